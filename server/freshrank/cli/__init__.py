@@ -1,0 +1,22 @@
+"""The `freshrank` command. Each module holds a few commands and imports what they need only when they run."""
+
+import sys
+
+import typer
+
+from session_group.errors import FreshrankError
+
+app = typer.Typer(
+    help="An online model server for recommendation rankers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except FreshrankError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

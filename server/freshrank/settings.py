@@ -1,0 +1,53 @@
+"""The server's settings: flags, or `FRESHRANK_*` environment variables."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from session_group.errors import SettingsError
+from session_group.machine import usable_cores
+
+
+class ServerSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FRESHRANK_", frozen=True, extra="forbid")
+
+    host: str = Field("127.0.0.1", description="The address that all three ports listen on.")
+    http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 takes a free one.")
+    grpc_port: int = Field(8001, ge=0, le=65535, description="The gRPC port; 0 takes a free one.")
+    admin_port: int = Field(8002, ge=0, le=65535, description="The port for metrics and status; 0 takes a free one.")
+    gateways: int | None = Field(
+        None, ge=0, le=256, description="Front-end processes. By default none on up to three cores, else one in three."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where models run, unless they say otherwise.")
+    drain_delay_s: float = Field(1, ge=0, le=3600, description="How long to keep accepting requests after SIGTERM.")
+    max_request_bytes: int = Field(64 * 2**20, ge=1024, le=2**30, description="The largest request body.")
+    poll_interval_s: float = Field(1, gt=0, le=3600, description="How often the repository is listed for changes.")
+    cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @classmethod
+    def from_flags(cls, **flags: Any) -> "ServerSettings":
+        """A flag that is None was not given, and leaves the choice to the environment."""
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as error:
+            raise SettingsError(describe_problems(error)) from None
+
+    @property
+    def gateway_count(self) -> int:
+        cores = usable_cores()
+        return self.gateways if self.gateways is not None else 0 if cores <= 3 else max(2, cores // 3)
+
+
+def describe_problems(error: ValidationError) -> str:
+    return "; ".join(
+        f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')} "
+        f"(got {str(problem['input'])[:80]!r})"
+        for problem in error.errors()
+    )

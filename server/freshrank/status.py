@@ -1,0 +1,60 @@
+"""What the processor says about its models, for the transports, the admin port and the metrics."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class TensorMetadata(Struct, frozen=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]  # -1 for a free size
+
+
+class ModelMetadata(Struct, frozen=True):
+    name: str
+    versions: tuple[str, ...]  # those that can be asked for, oldest first
+    platform: str
+    inputs: tuple[TensorMetadata, ...]
+    outputs: tuple[TensorMetadata, ...]
+
+
+class Refusal(Struct, frozen=True):
+    version: int
+    cause: str  # one of a few fixed words, fit for a metric's label
+    reason: str
+    time: float  # seconds since the Unix epoch
+
+
+class SessionStatus(Struct, frozen=True):
+    device: str
+    cpuset: tuple[int, ...]  # empty if not pinned
+    threads: int
+    batches: int
+    requests: int
+    rows: int
+    busy_s: float
+
+
+class TableStatus(Struct, frozen=True):
+    name: str
+    rows: int
+    bytes: int
+
+
+class ModelStatus(Struct, frozen=True):
+    name: str
+    state: Literal["loading", "ready", "failed"]
+    reason: str  # why it is not ready, or why its repository cannot be read; else empty
+    version: int | None = None
+    retained: tuple[int, ...] = ()
+    served_at: float | None = None  # when `version` began to serve, in seconds since the Unix epoch
+    update_lag_s: float | None = None  # from its commit being written until then
+    updates: int = 0  # versions served since the start
+    refusals: tuple[Refusal, ...] = ()  # the latest few, oldest first
+    refusal_counts: dict[str, int] = {}  # by cause, since the start
+    unknown_ids: dict[str, int] = {}  # by input, since the start
+    queued_requests: int = 0
+    table_bytes: int = 0  # reserved for the tables and keys of all retained versions
+    sessions: tuple[SessionStatus, ...] = ()
+    tables: tuple[TableStatus, ...] = ()

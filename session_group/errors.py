@@ -1,0 +1,61 @@
+"""One exception tree. Each transport has one table from `kind` to its own status."""
+
+from typing import ClassVar
+
+
+class FreshrankError(Exception):
+    """The base of every error that Freshrank raises on purpose. Its text names the cause."""
+
+    kind: ClassVar[str] = "internal"
+
+
+class InvalidRequestError(FreshrankError):
+    """The request is wrong, and sending it again will not help."""
+
+    kind = "invalid"
+
+
+class UnknownIdError(InvalidRequestError):
+    """An id or key has no row in the version that answered."""
+
+
+class NotFoundError(FreshrankError):
+    """No such model, or no such version among those retained."""
+
+    kind = "not_found"
+
+
+class TooLargeError(FreshrankError):
+    """The request is over a stated limit."""
+
+    kind = "too_large"
+
+
+class UnavailableError(FreshrankError):
+    """The model is not ready or its queue is full; the same request may succeed later."""
+
+    kind = "unavailable"
+
+
+class SettingsError(FreshrankError):
+    """A setting is unknown, malformed or does not fit the model or the machine."""
+
+
+class DeviceError(FreshrankError):
+    """A device that was asked for is missing or failed."""
+
+
+class ModelError(FreshrankError):
+    """An export cannot be read, planned or run."""
+
+
+class DeltaError(FreshrankError):
+    """A change is malformed or fails a guard, and is refused whole."""
+
+
+class CapacityError(FreshrankError):
+    """There is not enough memory or disk space. The text gives the needed and the free bytes."""
+
+
+class ReplanError(FreshrankError):
+    """A sound delta changes something that the plan relies on, so its version must be loaded whole."""

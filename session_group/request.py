@@ -1,0 +1,59 @@
+"""A request on its way through a session group."""
+
+from collections.abc import Callable
+from typing import Any
+
+from session_group.errors import FreshrankError
+from session_group.tensors import Tensor
+
+Sink = Callable[[list["Request"]], None]
+
+
+class Request:
+    """What the caller asks and, once its sink is called, the answer.
+
+    A sink is called on a session's thread, once a batch, with all of that batch's requests that name it (by
+    equality). It must be quick and must not raise. By then a request has either `error`, or `results` and `version`.
+    """
+
+    __slots__ = (
+        "binding",
+        "compute_s",
+        "connection",
+        "context",
+        "data",
+        "error",
+        "layout_key",
+        "outputs",
+        "queue_s",
+        "results",
+        "sink",
+        "strings",
+        "submitted",
+        "version",
+    )
+
+    def __init__(
+        self,
+        layout_key: bytes,
+        data: bytes,
+        sink: Sink,
+        context: Any = None,
+        outputs: tuple[str, ...] = (),
+        version: int | None = None,
+        connection: int = 0,
+    ) -> None:
+        self.layout_key = layout_key
+        self.data = data
+        self.sink = sink
+        self.context = context  # the caller's own, untouched
+        self.outputs = outputs  # empty means all
+        self.version = version  # None means the newest
+        self.connection = connection
+        self.results: list[Tensor] = []
+        self.error: FreshrankError | None = None
+        self.queue_s = self.compute_s = 0.0
+        # The group's own.
+        self.binding: Any = None
+        self.strings: Any = None
+        self.submitted = 0.0

@@ -1,0 +1,43 @@
+"""A tensor that lies in a file."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from session_group.errors import ModelError
+from session_group.tensors import Array, Shape
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    dtype: np.dtype[np.generic]
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self) -> Array:
+        """A read-only view. Truncating the file under it kills the process, so the processor uses `read`."""
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, math.prod(self.shape))).reshape(self.shape)
+
+    def read(self, into: Array | None = None) -> Array:
+        """A copy, in `into` if given. The GIL is released while it is read."""
+        array = np.empty(self.shape, self.dtype) if into is None else into
+        rest = array.reshape(-1).view(np.uint8).data
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                file.seek(self.offset)
+                while rest.nbytes:
+                    if not (count := file.readinto(rest)):
+                        raise ModelError(f"{self.path} ends before byte {self.offset + self.nbytes}")
+                    rest = rest[count:]
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        return array
