@@ -1,0 +1,1 @@
+"""Versioned rows and keys, and the kernels that read and write them."""
