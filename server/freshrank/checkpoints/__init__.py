@@ -1,0 +1,1 @@
+"""A model's versions: their format, the stores that hold them, and those who write and follow them."""
