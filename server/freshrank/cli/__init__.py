@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from freshrank.cli import serve
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -12,6 +13,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(serve.serve)
+
+
+@app.callback()
+def _group() -> None:
+    """An online model server for recommendation rankers."""
 
 
 def main() -> None:

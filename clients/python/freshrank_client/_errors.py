@@ -1,0 +1,47 @@
+"""What a call can raise. The text is the server's own, where the server gave one."""
+
+from typing import Any
+
+
+class ClientError(Exception):
+    """The base of every error that the client raises."""
+
+
+class InvalidRequestError(ClientError):
+    """The request is wrong, and sending it again will not help."""
+
+
+class NotFoundError(ClientError):
+    """No such model, or no such version among those that the server retains."""
+
+
+class TooLargeError(ClientError):
+    """The request is over one of the server's limits."""
+
+
+class UnavailableError(ClientError):
+    """The server is unreachable, not ready or overloaded; the same request may succeed later."""
+
+
+class DeadlineExceededError(ClientError, TimeoutError):
+    """The timeout passed first."""
+
+
+class ServerError(ClientError):
+    """The server failed, or its reply cannot be read."""
+
+
+_BY_STATUS: dict[str, type[ClientError]] = {
+    "INVALID_ARGUMENT": InvalidRequestError,
+    "NOT_FOUND": NotFoundError,
+    "RESOURCE_EXHAUSTED": TooLargeError,
+    "UNAVAILABLE": UnavailableError,
+    "DEADLINE_EXCEEDED": DeadlineExceededError,
+}
+
+
+def from_rpc_error(error: Any) -> ClientError:
+    status = error.code().name
+    if status in _BY_STATUS:
+        return _BY_STATUS[status](error.details())
+    return ServerError(f"{status}: {error.details()}")

@@ -1,0 +1,47 @@
+"""What calls return."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class Prediction(Mapping[str, Array]):
+    """A model's outputs by name. `version` is the version that answered."""
+
+    __slots__ = ("_outputs", "version")
+
+    def __init__(self, outputs: dict[str, Array], version: int) -> None:
+        self._outputs = outputs
+        self.version = version
+
+    def __getitem__(self, name: str) -> Array:
+        return self._outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __repr__(self) -> str:
+        return f"Prediction({self._outputs!r}, version={self.version})"
+
+
+@dataclass(frozen=True)
+class TensorMetadata:
+    name: str
+    datatype: str
+    shape: tuple[int, ...]  # -1 for a free size
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    name: str
+    versions: tuple[int, ...]  # those that can be asked for, oldest first
+    platform: str
+    inputs: tuple[TensorMetadata, ...]
+    outputs: tuple[TensorMetadata, ...]

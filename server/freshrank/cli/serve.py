@@ -1,0 +1,55 @@
+"""`freshrank serve`. Its flags are made from `ServerSettings`, so each setting has one, with the same help."""
+
+import inspect
+import socket
+from typing import Annotated, Any
+
+import typer
+
+from freshrank.settings import ServerSettings
+
+_METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N"}
+
+
+def serve(
+    path: Annotated[
+        str, typer.Argument(help="An .onnx file, one model's folder, a repository of them, or an s3:// URL.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A model setting, over config.yaml. May be repeated."),
+    ] = None,
+    launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **flags: Any,
+) -> None:
+    """Serve models over HTTP and gRPC, and follow their new versions.
+
+    Each server flag is also an environment variable: --http-port is FRESHRANK_HTTP_PORT.
+    """
+    settings = ServerSettings.from_flags(**flags)
+    launcher = None
+    if launcher_fd is not None:
+        launcher = socket.socket(fileno=launcher_fd)
+        launcher.set_inheritable(False)
+
+    from freshrank import serve as lifecycle
+
+    lifecycle.serve(path, settings, overrides or (), launcher)
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Flags stay text, so that one parser reads them and the environment alike."""
+    field, word = ServerSettings.model_fields[name], name.rpartition("_")[2]
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        metavar=_METAVARS.get(word, word.upper()),
+        help=field.description,
+        show_default=False if field.default is None else str(field.default),
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
+    )
+
+
+_own = [one for one in inspect.signature(serve).parameters.values() if one.kind is not one.VAR_KEYWORD]
+serve.__signature__ = inspect.Signature([*_own, *map(_flag, ServerSettings.model_fields)])  # type: ignore[attr-defined]

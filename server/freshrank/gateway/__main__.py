@@ -1,0 +1,57 @@
+"""A gateway process. Its arguments are the descriptors of its link and its HTTP listener; its settings are on stdin.
+
+It never imports the processor, whose runtimes would cost every gateway seconds and memory.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+
+import msgspec
+import uvloop
+
+from freshrank.api.front_end import FrontEndSettings, serve_front_end
+from freshrank.interpreter import tune_for_serving
+from freshrank.logs import configure_logging
+from freshrank.service import frames
+from freshrank.service.remote import RemoteService
+from session_group.errors import FreshrankError
+
+# Time to tell the callers in flight that the processor has gone.
+_LAST_WORDS_S = 0.2
+
+
+async def _serve(link: socket.socket, listener: socket.socket, settings: FrontEndSettings) -> None:
+    service = RemoteService()
+    await asyncio.get_running_loop().create_unix_connection(lambda: service.link, sock=link)
+    watching = asyncio.create_task(_exit_with_processor(service))
+    async with serve_front_end(service, settings, listener):
+        tune_for_serving()
+        service.link.send(frames.Listening())
+        await service.stop_asked.wait()
+    watching.cancel()
+
+
+async def _exit_with_processor(service: RemoteService) -> None:
+    await service.until_closed()
+    await asyncio.sleep(_LAST_WORDS_S)
+    os._exit(1)  # at once, whatever callers do: the next server needs the ports
+
+
+def main() -> None:
+    # A service manager may signal every process at once. The processor says when to stop, after its drain delay.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    configure_logging()
+    link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=FrontEndSettings)
+    try:
+        uvloop.run(_serve(link, listener, settings))
+    except FreshrankError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

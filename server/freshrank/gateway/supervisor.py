@@ -1,0 +1,119 @@
+"""Starts the gateways, replaces one that dies, and stops them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from freshrank.api.front_end import GRACE_S, FrontEndSettings
+from freshrank.metrics import Metrics
+from freshrank.service import frames
+from freshrank.service.dispatcher import Dispatcher
+from freshrank.service.responder import Responder
+from freshrank.waiting import first_of
+from session_group.errors import FreshrankError
+
+START_TIMEOUT_S = 120
+RETRY_DELAY_S = 1
+_EXIT_TIMEOUT_S = 5
+
+_log = logging.getLogger(__name__)
+
+
+class _Slot:
+    """One HTTP listener, and the gateway that serves it for now."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, metrics: Metrics, settings: FrontEndSettings, listener: socket.socket
+    ) -> None:
+        self.started = asyncio.Event()
+        self.stopping = asyncio.Event()
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._settings = settings
+        self._listener = listener
+
+    async def keep_filled(self) -> None:
+        """Returns once stopped. It raises only if the first gateway fails to start, as the next would too."""
+        while not self.stopping.is_set():
+            try:
+                listened, ending = await self._run_gateway()
+            except OSError as error:
+                listened, ending = False, f"could not be spawned ({error})"
+            if self.stopping.is_set():
+                return
+            if not self.started.is_set():
+                raise FreshrankError(f"a gateway {ending} before it listened; its own error is above")
+            _log.warning("a gateway %s; starting another", ending)
+            self._metrics.gateway_restarts += 1
+            if not listened:
+                await first_of(self.stopping, timeout_s=RETRY_DELAY_S)
+
+    async def _run_gateway(self) -> tuple[bool, str]:
+        """One gateway's whole life: whether it came to listen, and how it ended."""
+        responder = Responder(self._dispatcher)
+        link = responder.link
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.closing(link):
+            await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
+            process = self._spawn(theirs)
+            theirs.close()
+            try:
+                await first_of(responder.listening, link.closed, self.stopping, timeout_s=START_TIMEOUT_S)
+                if responder.listening.is_set():
+                    self.started.set()
+                    self._metrics.gateways += 1
+                    await first_of(link.closed, self.stopping)
+                    self._metrics.gateways -= 1
+                if self.stopping.is_set():
+                    self._listener.close()
+                    link.send(frames.Stop())
+                    await first_of(link.closed, timeout_s=GRACE_S + _EXIT_TIMEOUT_S)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(process.wait, _EXIT_TIMEOUT_S)
+            finally:
+                process.kill()
+                status = process.wait()
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return responder.listening.is_set(), f"(pid {process.pid}) {ending}"
+
+    def _spawn(self, link: socket.socket) -> subprocess.Popen[bytes]:
+        descriptors = link.fileno(), self._listener.fileno()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "freshrank.gateway", *map(str, descriptors)],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=descriptors,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a thread for each core, to no use
+            start_new_session=True,  # out of reach of Ctrl-C, even before it can ignore signals
+        )
+        assert process.stdin is not None
+        with process.stdin, contextlib.suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode(self._settings))
+        return process
+
+
+@contextlib.asynccontextmanager
+async def run_gateways(
+    dispatcher: Dispatcher, metrics: Metrics, settings: FrontEndSettings, listeners: list[socket.socket]
+) -> AsyncIterator[None]:
+    """Every gateway listens on entry. On exit each has finished its requests and ended."""
+    slots = [_Slot(dispatcher, metrics, settings, listener) for listener in listeners]
+    tasks = [asyncio.create_task(slot.keep_filled()) for slot in slots]
+    try:
+        for slot, task in zip(slots, tasks, strict=True):
+            task.add_done_callback(lambda _, slot=slot: slot.started.set())  # type: ignore[misc]
+            await slot.started.wait()
+            if task.done():
+                task.result()
+        yield
+    finally:
+        for slot in slots:
+            slot.stopping.set()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,73 @@
+"""The service for transports in a gateway: every call crosses the link to the processor."""
+
+import asyncio
+import itertools
+from typing import Any
+
+from freshrank.service import frames
+from freshrank.service.interface import Answer, Call
+from freshrank.status import ModelMetadata
+from session_group.errors import FreshrankError, UnavailableError
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+
+_GONE = "the processor has stopped"
+
+
+class RemoteService:
+    """`link` is to be connected before the first call. `stop_asked` is set when the processor says so."""
+
+    def __init__(self) -> None:
+        self.link = frames.Link(frames.FromProcessor, self._receive)
+        self.stop_asked = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+
+    def infer(self, call: Call) -> asyncio.Future[Answer]:
+        if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
+            return self._loop.create_task(self._shed(call.model))
+        return self._ask(call)
+
+    async def count_refusal(self, model: str, error: FreshrankError) -> None:
+        # Awaited, so that a caller who has seen the refusal also finds it in the metrics.
+        await self._ask(frames.CountRefusal(model, error.kind))
+
+    async def why_not_ready(self) -> str | None:
+        reason: str | None = await self._ask(frames.AskReady())
+        return reason
+
+    async def metadata(self, model: str, version: int | None) -> ModelMetadata:
+        metadata: ModelMetadata = await self._ask(frames.AskMetadata(model, version))
+        return metadata
+
+    async def until_closed(self) -> None:
+        """Returns when the processor is gone, having failed the calls that waited for it."""
+        await self.link.closed.wait()
+        self._receive([frames.Failure(ticket, UnavailableError.kind, _GONE) for ticket in self._waiting])
+
+    def _ask(self, message: Call | frames.Question) -> asyncio.Future[Any]:
+        if self.link.closed.is_set():
+            raise UnavailableError(_GONE)
+        message.ticket = ticket = next(self._tickets)
+        self._waiting[ticket] = future = self._loop.create_future()
+        self.link.send(message)
+        return future
+
+    async def _shed(self, model: str) -> Answer:
+        error = UnavailableError(f"over {MAX_BACKLOG_BYTES} bytes of requests wait for the processor; try again")
+        await self.count_refusal(model, error)
+        raise error
+
+    def _receive(self, messages: list[frames.FromProcessor]) -> None:
+        for message in messages:
+            if isinstance(message, frames.Stop):
+                self.stop_asked.set()
+            elif (future := self._waiting.pop(message.ticket)).cancelled():
+                continue
+            elif isinstance(message, Answer):
+                future.set_result(message)
+            elif isinstance(message, frames.Reply):
+                future.set_result(message.value)
+            else:
+                future.set_exception(message.error())
