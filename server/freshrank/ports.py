@@ -36,23 +36,31 @@ def address_of(bound: socket.socket) -> str:
 def claim_ports(settings: ServerSettings, front_ends: int) -> Iterator[Ports]:
     family, host = _resolve(settings.host)
 
-    def bind(port: int, shared: bool) -> socket.socket:
+    def bind(port: int, shared: bool, over_old_connections: bool = True) -> socket.socket:
         bound = stack.enter_context(socket.socket(family))
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # connections of an earlier run may linger
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, over_old_connections)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         bound.bind((host, port))
         return bound
+
+    def hold(port: int) -> socket.socket:
+        # With SO_REUSEADDR on, another server's probe would pass whenever no gateway listens.
+        try:
+            return bind(port, shared=True, over_old_connections=False)
+        except OSError:
+            bound = bind(port, shared=True)
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+            return bound
 
     def claim(name: str, port: int, count: int, listen: bool) -> list[socket.socket]:
         try:
             with bind(port, shared=False) as probe:
                 port = probe.getsockname()[1]
+            if not listen:
+                return [hold(port)]
             sockets = [bind(port, shared=True) for _ in range(count)]
             for bound in sockets:
-                if listen:
-                    bound.listen(BACKLOG)
-                else:  # with this option on, another server's probe would pass while nobody listens
-                    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+                bound.listen(BACKLOG)
         except OSError as error:
             cause = (error.strerror or str(error)).lower().replace("already ", "")
             raise SettingsError(f"cannot listen on {host}:{port}: {cause}; change --{name}-port or --host") from None

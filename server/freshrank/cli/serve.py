@@ -1,6 +1,7 @@
 """`freshrank serve`. Its flags are made from `ServerSettings`, so each setting has one, with the same help."""
 
 import inspect
+import os
 import socket
 from typing import Annotated, Any
 
@@ -32,6 +33,8 @@ def serve(
         launcher = socket.socket(fileno=launcher_fd)
         launcher.set_inheritable(False)
 
+    # Without this, importing ONNX Runtime starts its telemetry, which leaves a file in the temporary folder.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from freshrank import serve as lifecycle
 
     lifecycle.serve(path, settings, overrides or (), launcher)
