@@ -1,0 +1,87 @@
+"""What Numba kernels need and Numba lacks: raw addresses, atomics, prefetching and memcpy.
+
+A kernel that is handed an address does not keep its memory alive; the caller does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+INT = types.int64
+VECTOR = types.Array(INT, 1, "C")
+MATRIX = types.Array(INT, 2, "C")
+BYTES = types.Array(types.uint8, 1, "C")
+READ_VECTOR = types.Array(INT, 1, "C", readonly=True)
+READ_BYTES = types.Array(types.uint8, 1, "C", readonly=True)
+
+
+def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compiles at import, so that no request or delta ever waits for the compiler. Calls release the GIL."""
+
+    def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
+        options = {"nogil": True, "error_model": "numpy"}
+        try:
+            compiled: Callable[..., Any] = numba.njit(arguments, cache=True, **options)(function)
+        except (RuntimeError, OSError):  # no folder that the cache can be written to
+            compiled = numba.njit(arguments, **options)(function)
+        return compiled
+
+    return compile_now
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a kernel."""
+    compiled: Callable[..., Any] = numba.njit(forceinline=True, error_model="numpy")(function)
+    return compiled
+
+
+def _operation(result: Any, count: int, emit: Callable[..., Any]) -> Any:
+    """An intrinsic of `count` integers, whose code `emit(builder, *arguments)` writes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if result == types.void else value
+
+    typed = (result(*[INT] * count), generate)
+    typers = (lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed)
+    return intrinsic(typers[count - 1])
+
+
+def _at(builder: Any, address: Any, kind: Any = _I8) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+load32 = _operation(INT, 1, lambda b, at: b.sext(b.load(_at(b, at, _I32), align=1), _I64))
+load64 = _operation(INT, 1, lambda b, at: b.load(_at(b, at, _I64), align=1))
+load_acquire = _operation(INT, 1, lambda b, at: b.load_atomic(_at(b, at, _I64), "acquire", 8))
+store32 = _operation(types.void, 2, lambda b, at, value: b.store(b.trunc(value, _I32), _at(b, at, _I32), align=1))
+store64 = _operation(types.void, 2, lambda b, at, value: b.store(value, _at(b, at, _I64), align=1))
+store_release = _operation(types.void, 2, lambda b, at, value: b.store_atomic(value, _at(b, at, _I64), "release", 8))
+copy = _operation(types.void, 3, lambda b, to, at, size: cgutils.raw_memcpy(b, _at(b, to), _at(b, at), size, 1))
+clear = _operation(types.void, 2, lambda b, at, size: cgutils.memset(b, _at(b, at), size, 0))
+compare = _operation(INT, 3, lambda b, x, y, size: b.sext(_call(b, "memcmp", _I32, _at(b, x), _at(b, y), size), _I64))
+prefetch = _operation(
+    types.void, 1, lambda b, at: _call(b, "llvm.prefetch.p0", ir.VoidType(), _at(b, at), _I32(0), _I32(3), _I32(1))
+)
+
+
+@inlined
+def address(array: Any) -> int:
+    return numba.int64(array.ctypes.data)  # type: ignore[no-any-return]
+
+
+@inlined
+def aligned(size: int) -> int:
+    return (size + 63) & -64

@@ -1,0 +1,98 @@
+"""The kernel that does all of a batch's lookups in one call.
+
+Lookups are laid side by side in blocks, each of which becomes an input of the dense graph. For a device with its
+own copy of the tables the kernel writes each row's address there instead of its values, with 0 for a row of zeros.
+"""
+
+import numpy as np
+
+from session_group import native
+from session_group.native import BYTES, INT, MATRIX, VECTOR, kernel
+from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
+from session_group.tensors import Array
+
+# A lookup's columns. FALLBACK is the row for unknown ids, or one of the two values below.
+TABLE, SOURCE, ID_BYTES, PER_ROW, BLOCK, OFFSET, FALLBACK = range(7)
+REFUSE, ZEROS = -1, -2
+# A source of ids.
+ADDRESS, LENGTH = range(2)
+# A block. The kernel fills in the last two.
+STRIDE, START, ROWS = range(3)
+# What the kernel returns.
+DONE, NEEDS_ROOM, UNKNOWN_ID, WRONG_SHAPE = range(4)
+_TILE = 256
+
+
+@kernel(MATRIX, INT, MATRIX, MATRIX, MATRIX, BYTES, INT, VECTOR, VECTOR)
+def gather(
+    tables: Array,
+    epoch: int,
+    lookups: Array,
+    sources: Array,
+    blocks: Array,
+    out: Array,
+    addresses_only: int,
+    unknown: Array,
+    detail: Array,
+) -> int:
+    """`unknown` gets each lookup's count of unknown ids.
+
+    `detail` is (their sum) when done, (bytes) when `out` is too small, and else (lookup, id).
+    """
+    needed = 0
+    for k in range(len(lookups)):
+        lookup, block = lookups[k], blocks[lookups[k, BLOCK]]
+        count = sources[lookup[SOURCE], LENGTH] // lookup[ID_BYTES]
+        if lookup[OFFSET] == 0:
+            block[START], block[ROWS] = needed, count // lookup[PER_ROW]
+            needed += native.aligned(block[ROWS] * block[STRIDE])
+        if count != block[ROWS] * lookup[PER_ROW]:
+            detail[0] = k
+            return WRONG_SHAPE
+    if needed > len(out):
+        detail[0] = needed
+        return NEEDS_ROOM
+
+    # Three passes over a tile, so that the cache misses of its heads, and then of its rows, overlap.
+    tile, total = np.empty(_TILE, np.int64), 0
+    for k in range(len(lookups)):
+        lookup, block, table = lookups[k], blocks[lookups[k, BLOCK]], tables[lookups[k, TABLE]]
+        heads, size, row_bytes = table[HEAD], table[SIZE], table[ROW_BYTES]
+        directory, previous, shift = table[DIRECTORY], table[PREVIOUS], table[SHIFT]
+        ids, id_bytes, per_row = sources[lookup[SOURCE], ADDRESS], lookup[ID_BYTES], lookup[PER_ROW]
+        item_bytes = 8 if addresses_only else row_bytes
+        target, left = native.address(out) + block[START] + lookup[OFFSET], per_row
+        unknown[k] = 0
+        for first in range(0, block[ROWS] * per_row, _TILE):
+            count = min(_TILE, block[ROWS] * per_row - first)
+            for i in range(count):
+                at = ids + (first + i) * id_bytes
+                given = native.load64(at) if id_bytes == 8 else native.load32(at)
+                row = given + size if given < 0 else given
+                if not 0 <= row < size:
+                    row = lookup[FALLBACK]
+                    if row == REFUSE or row >= size:
+                        detail[0], detail[1] = k, given
+                        return UNKNOWN_ID
+                    unknown[k] += 1
+                tile[i] = 0 if row == ZEROS else heads + row * 8
+                native.prefetch(tile[i])
+            for i in range(count):
+                if tile[i]:
+                    tile[i] = resolve(tile[i], directory, previous, shift, row_bytes, epoch)
+                    if not addresses_only:
+                        native.prefetch(tile[i])
+                        native.prefetch(tile[i] + row_bytes - 1)
+            for i in range(count):
+                if addresses_only:
+                    native.store64(target, tile[i])
+                elif tile[i]:
+                    native.copy(target, tile[i], row_bytes)
+                else:
+                    native.clear(target, row_bytes)
+                target, left = target + item_bytes, left - 1
+                if not left:
+                    target, left = target + block[STRIDE] - per_row * item_bytes, per_row
+        total += unknown[k]
+    detail[0] = total
+    return DONE

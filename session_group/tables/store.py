@@ -1,0 +1,196 @@
+"""One model's tables and keys. One thread writes, an epoch at a time; readers each hold a `View` and take no lock."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from session_group.delta import Rows, TensorType, count_bad_values
+from session_group.errors import ReplanError
+from session_group.stored import Stored
+from session_group.tables import rows as kernels
+from session_group.tables.budget import Budget
+from session_group.tables.keys import KeyMap, rows_of
+from session_group.tables.pool import Mirror, Pool
+from session_group.tensors import Array
+
+_FIRST_EPOCH = 1
+_SCAN_BYTES = 2**22
+
+
+class KeyRows(NamedTuple):
+    """Distinct key codes, each with its new row or `NO_ROW`."""
+
+    keys: Array
+    rows: Array
+
+
+@dataclass(frozen=True)
+class View:
+    """The tables and keys as of one epoch. It can be read until the store is told that its epoch has passed."""
+
+    epoch: int
+    tables: Array  # [place, table, column], as the kernels take them
+    heads: tuple[Array, ...]  # owns the memory that `tables` points to
+    keys: Mapping[str, Array]
+
+
+class _Written(NamedTuple):
+    table: int
+    ids: Array
+    slots: Array
+    replaced: Array
+
+
+class Store:
+    def __init__(
+        self,
+        tables: Mapping[str, Stored | Array],
+        keys: Mapping[str, KeyRows],
+        budget: Budget,
+        mirrors: Sequence[Mirror] = (),
+    ) -> None:
+        self.budget = budget
+        self.numbers = {name: number for number, name in enumerate(tables)}
+        self.bad_values = 0  # in the tables as loaded
+        self._rows = [TensorType(table.dtype, table.shape[1:]) for table in tables.values()]
+        row_bytes = [math.prod(row.shape) * row.dtype.itemsize for row in self._rows]
+        budget.check(sum(table.nbytes + 16 * table.shape[0] for table in tables.values()), "the tables")
+        pools = {size: Pool(size, budget, mirrors) for size in row_bytes}
+        self._pools = [pools[size] for size in row_bytes]
+        self._places = 1 + len(mirrors)
+        self._heads = [self._new_head(table.shape[0]) for table in tables.values()]
+        for pool in pools.values():
+            self._load(pool, {n: table for n, table in enumerate(tables.values()) if self._pools[n] is pool})
+        self._keys = {name: KeyMap(name, budget) for name in keys}
+        for name, (codes, rows) in keys.items():
+            self._keys[name].assign(_FIRST_EPOCH, codes, rows)
+
+        self._epoch = _FIRST_EPOCH
+        self._written: list[_Written] = []
+        self._assigned: list[tuple[KeyMap, Array, Array]] = []
+        self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
+        self.first = self._view([table.shape[0] for table in tables.values()])
+
+    def size(self, view: View, table: str) -> int:
+        return int(view.tables[0, self.numbers[table], kernels.SIZE])
+
+    def sizes(self, view: View) -> dict[str, tuple[int, int]]:
+        """Each table's rows and bytes."""
+        columns = view.tables[0][:, [kernels.SIZE, kernels.ROW_BYTES]].tolist()
+        return {name: (rows, rows * row_bytes) for name, (rows, row_bytes) in zip(self.numbers, columns, strict=True)}
+
+    def read(self, view: View, table: str, ids: Array) -> Array:
+        """Rows by ids that are known to be inside the table."""
+        number = self.numbers[table]
+        values = np.empty((len(ids), *self._rows[number].shape), self._rows[number].dtype)
+        kernels.read_rows(view.tables[0, number], view.epoch, ids, values.reshape(-1).view(np.uint8))
+        return values
+
+    def read_keys(self, view: View, vocabulary: str, keys: Array) -> KeyRows:
+        return KeyRows(keys, rows_of(view.keys[vocabulary], view.epoch, keys))
+
+    def write(self, parent: View, rows: Mapping[str, Rows], keys: Mapping[str, KeyRows]) -> View:
+        """Writes a new epoch, which no other view sees. `commit` or `abort` must follow, even if this raises.
+
+        A table that is not in `rows` has its size in `parent`. Every row that a table gains must be given.
+        """
+        if self._epoch == kernels.MAX_EPOCH:
+            raise ReplanError("the tables have used all their epochs")
+        self._epoch += 1
+        sizes = parent.tables[0, :, kernels.SIZE].tolist()
+        for name, change in rows.items():
+            sizes[self.numbers[name]] = change.size
+            self._make_room(self.numbers[name], change.size)
+        for name, (codes, targets) in keys.items():
+            self._assigned.append((self._keys[name], *self._keys[name].assign(self._epoch, codes, targets)))
+        view = self._view(sizes)
+        for name, change in rows.items():
+            if len(change.ids):
+                self._write_rows(view, self.numbers[name], change)
+        return view
+
+    def commit(self) -> None:
+        for table, _, _, replaced in self._written:
+            slots = replaced[replaced != kernels.EMPTY] & kernels.SLOT_MASK
+            self._retired.append((self._epoch, self._pools[table], slots))
+        self._written, self._assigned = [], []
+
+    def abort(self) -> None:
+        """Restores every head and key. A reader may still be passing through the new slots, so they are retired."""
+        for table, ids, slots, replaced in self._written:
+            kernels.restore_heads(self._heads[table], ids, replaced)
+            self._retired.append((self._epoch, self._pools[table], slots))
+        for key_map, born, died in self._assigned:
+            key_map.revert(born, died)
+        self._written, self._assigned = [], []
+
+    def reclaim_aborted(self) -> None:
+        """Call after `abort`, once every read that began before it has finished."""
+        while self._retired and self._retired[-1][0] == self._epoch:
+            _, pool, slots = self._retired.pop()
+            pool.give_back(slots)
+
+    def reclaim(self, oldest: View) -> None:
+        """Reuses the slots that only views before `oldest` could reach. Those views must never be read again."""
+        while self._retired and self._retired[0][0] <= oldest.epoch:
+            _, pool, slots = self._retired.popleft()
+            pool.give_back(slots)
+
+    def _write_rows(self, view: View, table: int, change: Rows) -> None:
+        pool, count = self._pools[table], len(change.ids)
+        ids = np.require(change.ids, np.int64, ["C", "A"])
+        values = np.ascontiguousarray(change.values).reshape(-1).view(np.uint8)
+        slots, replaced = pool.take(count), np.empty(count, np.int64)
+        kernels.write_rows(view.tables[0, table], view.epoch, ids, slots, values, replaced)
+        self._written.append(_Written(table, ids, slots, replaced))
+        pool.mirror(slots, values.reshape(count, -1))
+
+    def _load(self, pool: Pool, tables: Mapping[int, Stored | Array]) -> None:
+        memory, slot = pool.first_rows(sum(table.shape[0] for table in tables.values())), 0
+        for number, table in tables.items():
+            count = table.shape[0]
+            values = memory[slot * pool.row_bytes : (slot + count) * pool.row_bytes].view(table.dtype)
+            if isinstance(table, Stored):
+                table.read(into=values)
+            else:
+                values[:] = table.reshape(-1)
+            step = _SCAN_BYTES // values.itemsize
+            self.bad_values += sum(count_bad_values(values[at : at + step]) for at in range(0, len(values), step))
+            for at in range(0, count, step):
+                stop = min(count, at + step)
+                self._heads[number][at:stop] = np.arange(slot + at, slot + stop) | _FIRST_EPOCH << 32
+            slot += count
+        pool.mirror_first_rows(memory)
+
+    def _make_room(self, table: int, size: int) -> None:
+        """Earlier views keep the old array of heads, which no longer changes."""
+        old = self._heads[table]
+        if size > len(old):
+            self._heads[table] = self._new_head(max(size, len(old) * 3 // 2))
+            self._heads[table][: len(old)] = old
+            self.budget.release(old)
+
+    def _new_head(self, count: int) -> Array:
+        head = self.budget.allocate(count * 8, "a table's index").view(np.int64)
+        head.fill(kernels.EMPTY)
+        return head
+
+    def _view(self, sizes: Sequence[int]) -> View:
+        addresses = {
+            pool: [array.ctypes.data for array in (pool.previous, *pool.directories)] for pool in {*self._pools}
+        }
+        tables = [
+            (head.ctypes.data, size, addresses[pool][1 + place], addresses[pool][0], pool.shift, pool.row_bytes)
+            for place in range(self._places)
+            for head, size, pool in zip(self._heads, sizes, self._pools, strict=True)
+        ]
+        return View(
+            self._epoch,
+            np.array(tables, np.int64).reshape(self._places, len(sizes), 6),
+            tuple(self._heads),
+            {name: key_map.entries for name, key_map in self._keys.items()},
+        )
