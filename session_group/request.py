@@ -25,6 +25,7 @@ class Request:
         "error",
         "layout_key",
         "outputs",
+        "packed",
         "queue_s",
         "results",
         "sink",
@@ -55,5 +56,6 @@ class Request:
         self.queue_s = self.compute_s = 0.0
         # The group's own.
         self.binding: Any = None
+        self.packed = data
         self.strings: Any = None
         self.submitted = 0.0

@@ -1,0 +1,89 @@
+"""ONNX Runtime sessions, made the same way for every backend."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from session_group.errors import DeviceError, InvalidRequestError, ModelError
+from session_group.tensors import Array
+
+CPU: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
+_FATAL_ONLY = 4  # failures arrive as exceptions; printed too, they would let callers fill the log
+_SOURCE_LINE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cu):\d+ (?:[^\n]*?\) (?:const )?(?:\[with .*?\] )?)?"
+)
+
+VERSION: str = onnxruntime.__version__
+onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+onnxruntime.disable_telemetry_events()
+
+
+def session_options(threads: int = 1, cpus: Sequence[int] = ()) -> Any:
+    """The calling thread is one of the `threads`, and pins itself. The others may run on any of `cpus`."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if cpus and threads > 1:
+        each = ",".join(str(cpu + 1) for cpu in cpus)
+        options.add_session_config_entry("session.intra_op_thread_affinities", ";".join([each] * (threads - 1)))
+    return options
+
+
+def open_session(model: bytes, options: Any, providers: Sequence[tuple[str, dict[str, str]]] = (CPU,)) -> Any:
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+    except Exception as error:
+        raise ModelError(f"ONNX Runtime cannot load the model: {explain(error)}") from None
+    session.disable_fallback()
+    if missing := [name for name, _ in providers if name not in session.get_providers()]:
+        raise DeviceError(f"ONNX Runtime could not start its {missing[0]}")
+    return session
+
+
+def explain(error: Exception) -> str:
+    return " ".join(_SOURCE_LINE.sub("", str(error)[:4000]).split())[:600]
+
+
+class CpuGraph:
+    """One graph on the CPU. Any number of threads may run it at once."""
+
+    def __init__(
+        self,
+        model: bytes,
+        weights: Mapping[str, Array] | None = None,
+        threads: int = 1,
+        cpus: Sequence[int] = (),
+        *,
+        optimise: bool = True,
+    ) -> None:
+        options = session_options(threads, cpus)
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # These replace the initializers before constant folding and prepacking, which `add_initializer` does not.
+        self._weights = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a) for name, a in (weights or {}).items()}
+        if self._weights:
+            options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        self._session = open_session(model, options)
+        self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Any]:
+        try:
+            results: list[Any] = self._session.run(self.outputs, feeds)
+        except Exception as error:
+            raise InvalidRequestError(f"the model cannot run this request: {explain(error)}") from None
+        return results
+
+
+def as_tensors(results: list[Any]) -> list[Array]:
+    """Stacks each output that is a sequence."""
+    try:
+        return [result if type(result) is np.ndarray else np.array(result) for result in results]
+    except ValueError:
+        raise InvalidRequestError(
+            "an output is a sequence of tensors with unequal shapes, and cannot be sent"
+        ) from None

@@ -1,0 +1,69 @@
+"""Runs the work that depends only on shared inputs once for each user.
+
+That work is copied to a user side with one row for each user. Where the rest of the graph needs one of its values,
+it gathers by `owner[rows]`, so a batch can hold many users.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from session_group.graph.facts import Facts
+from session_group.graph.graph import Graph, attribute, operator, subgraphs, value_info
+from session_group.graph.ports import with_first_axis
+from session_group.plan import OWNER, USER_PREFIX
+
+
+def user_values(graph: Graph, facts: Facts, shared: Collection[str]) -> set[str]:
+    """The values whose rows can be computed once for each user."""
+    return {name for name in _copyable(graph, shared) if name in facts and facts[name].steady}
+
+
+def share(graph: Graph, facts: Facts, shared: Collection[str]) -> Graph:
+    copyable, gathered = _copyable(graph, shared), user_values(graph, facts, shared)
+
+    def spread(name: str) -> NodeProto:
+        return helper.make_node("Gather", [USER_PREFIX + name, OWNER], [name], axis=0)
+
+    nodes = [spread(name) for name in graph.inputs if name in shared]
+    for node in graph.nodes:
+        outputs = [name for name in node.output if name]
+        if outputs[0] in copyable:
+            twin = NodeProto.FromString(node.SerializeToString())
+            twin.name = ""
+            for names in (twin.input, twin.output):
+                names[:] = [USER_PREFIX + name if name in copyable else name for name in names]
+            nodes.append(twin)
+        nodes.extend(map(spread, outputs) if gathered.issuperset(outputs) else [node])
+
+    inputs = [
+        with_first_axis(value, USER_PREFIX + name, "users") if name in shared else with_first_axis(value, name, "rows")
+        for name, value in graph.inputs.items()
+    ]
+    inputs.append(value_info(OWNER, np.dtype(np.int64), ["rows"]))
+    return replace(graph, nodes=tuple(nodes), inputs={value.name: value for value in inputs}).pruned()
+
+
+def multiplies(graph: Graph, facts: Facts, *, user_side: bool) -> int:
+    """The multiplications in one side's matrix products, in the first sample."""
+    total = 0
+    for node in graph.nodes:
+        if operator(node) in ("Gemm", "MatMul") and node.output[0].startswith(USER_PREFIX) == user_side:
+            left = facts.get(node.input[0]) or graph.weights.get(graph.origin(node.input[0]))
+            if left and (result := facts.get(node.output[0])):
+                total += math.prod(result.shape) * left.shape[0 if attribute(node, "transA", 0) else -1]
+    return total
+
+
+def _copyable(graph: Graph, shared: Collection[str]) -> set[str]:
+    names = set(shared)
+    for node in graph.nodes:
+        varying = [name for name in node.input if name in graph.sources]
+        # A Squeeze with no axes would drop the axis of a lone user.
+        bare_squeeze = operator(node) == "Squeeze" and not any(node.input[1:]) and attribute(node, "axes") is None
+        if varying and names.issuperset(varying) and not bare_squeeze and not any(subgraphs(node)):
+            names.update(filter(None, node.output))
+    return names

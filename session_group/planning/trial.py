@@ -1,0 +1,95 @@
+"""Runs graphs while planning. Weights are fed from their files as inputs, so tables are never copied."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from session_group.backends.runtime import CpuGraph, as_tensors
+from session_group.graph.facts import Fact
+from session_group.graph.graph import Graph
+from session_group.graph.lift import Lifted
+from session_group.plan import Side
+from session_group.planning.samples import Arrays, Batch
+from session_group.tensors import Array
+
+
+class Trial:
+    def __init__(self, graph: Graph, weights: Mapping[str, Array], *, optimise: bool = True) -> None:
+        self._inputs = tuple(graph.inputs)
+        self._weights = {name: weights[name] for name in graph.weights}
+        self._graph = CpuGraph(graph.serialised(weights_as_inputs=True), optimise=optimise)
+
+    @classmethod
+    def of_every_value(cls, graph: Graph, weights: Mapping[str, Array]) -> "Trial":
+        values = {name: ValueInfoProto(name=name) for name in graph.producers if name in graph.sources}
+        return cls(replace(graph, outputs={**values, **graph.outputs}), weights, optimise=False)
+
+    def run(self, feeds: Mapping[str, Array]) -> Arrays:
+        return dict(zip(self._graph.outputs, as_tensors(self._run(feeds)), strict=True))
+
+    def values(self, feeds: Mapping[str, Array]) -> Arrays:
+        """The inputs, and those outputs that are tensors."""
+        results = zip(self._graph.outputs, self._run(feeds), strict=True)
+        return {name: feeds[name] for name in self._inputs} | {n: v for n, v in results if isinstance(v, np.ndarray)}
+
+    def _run(self, feeds: Mapping[str, Array]) -> list[object]:
+        return self._graph.run({name: feeds[name] for name in self._inputs} | self._weights)
+
+
+class LiftedTrial:
+    """What a session will do with the pieces of a lifted graph, in plain NumPy."""
+
+    def __init__(self, lifted: Lifted, weights: Mapping[str, Array]) -> None:
+        self._index = Trial(lifted.index, weights) if lifted.index else None
+        self._dense = Trial(lifted.dense, weights)
+        self._blocks, self._weights = lifted.blocks, weights
+
+    def run(self, feeds: Mapping[str, Array]) -> Arrays:
+        values = {**feeds, **(self._index.run(feeds) if self._index else {})}
+        for block in self._blocks:
+            parts = [self._weights[lookup.table][values[lookup.ids]] for lookup in block.lookups]
+            lead = values[block.lookups[0].ids].shape
+            if block.fused:
+                lead = (values[block.lookups[0].ids].size // block.lookups[0].per_row,)
+                parts = [np.concatenate([part.reshape(*lead, -1) for part in parts], axis=1)]
+            values.update((view, np.reshape(parts[0], lead + shape)) for view, shape in block.views.items())
+        return self._dense.run(values)
+
+
+def observe(
+    graph: Graph, weights: Mapping[str, Array], batches: Sequence[Batch], shared: Collection[str] = ()
+) -> dict[str, Fact]:
+    """Facts from two batches that differ in their rows and users, and from a third with other lengths, if any."""
+    trial = Trial.of_every_value(graph, weights)
+    runs = [trial.values(batch.feeds(shared)) for batch in batches]
+    sizes: dict[Side, list[int]] = {"rows": [sum(batch.counts) for batch in batches]}
+    if shared:
+        sizes["users"] = [len(batch.counts) for batch in batches]
+    # With no second length to try, nothing that depends on a free axis can be called static.
+    untried = set() if len(batches) > 2 else {name for name, value in graph.inputs.items() if _has_free_length(value)}
+
+    facts = {}
+    for name, first in runs[0].items():
+        shapes = [run[name].shape for run in runs]
+        if len({len(shape) for shape in shapes}) > 1:
+            continue
+        side = next((side for side, wanted in sizes.items() if [(*shape, -1)[0] for shape in shapes] == wanted), None)
+        if len(shapes) < 2 or shapes[0][1:] != shapes[1][1:]:
+            side = None
+        static = bool(side) and shapes[-1][1:] == shapes[0][1:] and untried.isdisjoint(graph.sources.get(name, ()))
+        steady = side == "rows" and all(_steady(run[name], b.counts) for run, b in zip(runs, batches, strict=True))
+        facts[name] = Fact(first.dtype, first.shape, side, static, steady)
+    return facts
+
+
+def _has_free_length(value: ValueInfoProto) -> bool:
+    return any(dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim[1:])
+
+
+def _steady(value: Array, counts: tuple[int, ...]) -> bool:
+    firsts = value[np.repeat(np.cumsum((0, *counts[:-1])), counts)]
+    if value.dtype.kind == "f":
+        return bool(np.allclose(value, firsts, rtol=1e-4, atol=1e-5, equal_nan=True))
+    return bool(np.array_equal(value, firsts))

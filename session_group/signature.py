@@ -1,0 +1,181 @@
+"""Checks a request against a model's inputs. The work is done once for each layout and then cached."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from session_group.delta import key_codes, nearest
+from session_group.errors import InvalidRequestError, TooLargeError
+from session_group.plan import Port
+from session_group.request import Request
+from session_group.tensors import DTYPES, Array, Entry, Layout, Shape, quote, unpack
+
+MAX_BROADCAST_BYTES = 2**30
+_CACHED_KEY_BYTES = 2**23
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """How one layout feeds the model. Per-input members are in the model's order.
+
+    A model that cannot be batched sees each request as one row, which holds the whole of each input.
+    """
+
+    layout: Layout
+    shapes: tuple[Shape, ...]
+    rows: int
+    row_shapes: tuple[Shape, ...]  # requests can share a batch when these are equal
+    row_bytes: Array
+    all_row_bytes: int
+    recipe: bytes  # for the `assemble` kernel
+    size: int
+    converts: bool  # the bytes as sent will not do
+
+
+class Signature:
+    def __init__(
+        self, inputs: Sequence[Port], keyed: Mapping[str, str], *, batchable: bool, max_rows: int = 2**20
+    ) -> None:
+        """`keyed` gives the kind of key for each input that takes keys in place of row numbers."""
+        wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
+        self.inputs = tuple(Port(p.name, wire_types.get(p.name, p.datatype), p.shape) for p in inputs)
+        # Keys travel as int64 codes, and other strings beside the packed bytes.
+        self._packed = [DTYPES["INT64" if p.name in keyed else p.datatype] for p in inputs]
+        self._batchable, self._max_rows = batchable, max_rows
+        self._bindings: dict[bytes, Binding] = {}
+        self._cached_bytes = 0
+
+    def bind(self, request: Request) -> Binding:
+        """Makes a request ready for a batch, or raises naming the input that is wrong."""
+        binding = self._bindings.get(request.layout_key) or self._remember(Layout.from_key(request.layout_key))
+        request.packed = self._repack(request, binding) if binding.converts else request.data
+        if len(request.packed) != binding.size:
+            raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.packed)}")
+        request.binding = binding
+        return binding
+
+    def arrays(self, layout: Layout, data: bytes) -> dict[str, Array]:
+        """A request's inputs, in the model's order, shapes and types."""
+        return self._arrays(self._bindings.get(layout.key) or self._remember(layout), data)
+
+    def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
+        given = unpack(binding.layout, data)
+        return {
+            port.name: _convert(port, given[port.name]).reshape(shape)
+            for port, shape in zip(self.inputs, binding.shapes, strict=True)
+        }
+
+    def _repack(self, request: Request, binding: Binding) -> bytes:
+        arrays = self._arrays(binding, request.data)
+        request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
+        return b"".join(
+            (key_codes(array) if array.dtype == object else array).tobytes()
+            for array, dtype in zip(arrays.values(), self._packed, strict=True)
+            if dtype.kind != "O"
+        )
+
+    def _remember(self, layout: Layout) -> Binding:
+        binding = self._work_out(layout)
+        self._cached_bytes += len(layout.key) + 256
+        if self._cached_bytes > _CACHED_KEY_BYTES:
+            self._bindings, self._cached_bytes = {}, 0
+        self._bindings[layout.key] = binding
+        return binding
+
+    def _work_out(self, layout: Layout) -> Binding:
+        entries = self._entries(layout)
+        shapes = tuple(_fit(port, entries[port.name]) for port in self.inputs)
+        rows = self._count_rows(shapes) if self._batchable else 1
+        row_shapes = tuple(shape[1:] for shape in shapes) if self._batchable else shapes
+        counts = [shape[0] if self._batchable else 1 for shape in shapes]
+        row_bytes = [
+            0 if dtype.kind == "O" else math.prod(shape) * dtype.itemsize
+            for shape, dtype in zip(row_shapes, self._packed, strict=True)
+        ]
+        if (total := max(rows, 1) * sum(row_bytes)) > MAX_BROADCAST_BYTES:
+            raise TooLargeError(f"the inputs make {total} bytes once broadcast; the limit is {MAX_BROADCAST_BYTES}")
+
+        converts = any(entries[p.name].datatype != p.datatype or p.datatype in ("BYTES", "BOOL") for p in self.inputs)
+        sizes = {p.name: count * size for p, count, size in zip(self.inputs, counts, row_bytes, strict=True)}
+        offsets, size = {}, 0
+        for name in sizes if converts else entries:
+            offsets[name], size = size, size + sizes[name]
+        places = [number for p, count in zip(self.inputs, counts, strict=True) for number in (offsets[p.name], count)]
+        recipe = np.array([size, rows, *places], np.int64).tobytes()
+        return Binding(
+            layout, shapes, rows, row_shapes, np.array(row_bytes, np.int64), sum(row_bytes), recipe, size, converts
+        )
+
+    def _entries(self, layout: Layout) -> dict[str, Entry]:
+        known, entries = dict.fromkeys(port.name for port in self.inputs), {}
+        for entry in layout.entries:
+            if entry.name not in known:
+                raise InvalidRequestError(f"the model has no input {quote(entry.name)}; {nearest(entry.name, known)}")
+            if entry.name in entries:
+                raise InvalidRequestError(f"input {quote(entry.name)} is given more than once")
+            entries[entry.name] = entry
+        if missing := [name for name in known if name not in entries]:
+            others = f" (and {len(missing) - 8} more)" * (len(missing) > 8)
+            raise InvalidRequestError(f"the request lacks input {', '.join(map(quote, missing[:8]))}{others}")
+        return entries
+
+    def _count_rows(self, shapes: Sequence[Shape]) -> int:
+        rows, longest = 1, ""
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if rows == 1:
+                rows, longest = shape[0], port.name
+            elif shape[0] not in (1, rows):
+                raise InvalidRequestError(
+                    f"input {quote(port.name)} has {shape[0]} rows and input {quote(longest)} has {rows}; "
+                    "give each input one row, or one for each candidate"
+                )
+        if rows > self._max_rows:
+            raise TooLargeError(f"input {quote(longest)} has {rows} rows; max_request_rows is {self._max_rows}")
+        return rows
+
+
+def _fit(port: Port, entry: Entry) -> Shape:
+    """The shape as the model takes it. [N] and [N, 1] stand for each other, and a scalar for [1]."""
+    if (entry.datatype == "BYTES") != (port.datatype == "BYTES"):
+        raise InvalidRequestError(f"input {quote(port.name)} is {entry.datatype}, but the model takes {port.datatype}")
+    shape, wanted = entry.shape, port.shape
+    if wanted is None:
+        return shape
+    while len(shape) > len(wanted) and shape[-1] == 1:
+        shape = shape[:-1]
+    if wanted and not shape:
+        shape = (1,)
+    if len(shape) < len(wanted) and all(size == 1 for size in wanted[len(shape) :]):
+        shape += wanted[len(shape) :]
+    if len(shape) != len(wanted) or any(need not in (-1, size) for size, need in zip(shape, wanted, strict=True)):
+        raise InvalidRequestError(
+            f"input {quote(port.name)} has shape {list(entry.shape)}, but the model takes {list(wanted)}"
+        )
+    return shape
+
+
+def _convert(port: Port, array: Array) -> Array:
+    """Floats may be rounded to a narrower float. Every other conversion must be exact."""
+    dtype = DTYPES[port.datatype]
+    if dtype.kind == "O":
+        try:
+            return np.array([item.decode() for item in array.ravel().tolist()], object)
+        except UnicodeDecodeError:
+            raise InvalidRequestError(f"input {quote(port.name)} holds a string that is not UTF-8") from None
+    if array.dtype.kind == "b":
+        array = array.view(np.uint8) != 0
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if array.dtype.kind == dtype.kind == "f":
+            lost = np.isfinite(array) & ~np.isfinite(converted)
+        else:
+            lost = (converted.astype(array.dtype) != array) | (converted != array)
+            if array.dtype.kind == "f":  # beyond this a float has probably been rounded already
+                lost |= np.abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)
+    if lost.any():
+        raise InvalidRequestError(f"input {quote(port.name)}: {array[lost].flat[0]} is not exactly a {port.datatype}")
+    return converted
