@@ -1,16 +1,19 @@
 """What this process may use: cores by affinity mask and cgroup quota, and memory by cgroup limit."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
 
 
 def allowed_cpus() -> tuple[int, ...]:
+    """Those of the main thread, which is never pinned."""
     if hasattr(os, "sched_getaffinity"):
-        return tuple(sorted(os.sched_getaffinity(0)))
+        return tuple(sorted(os.sched_getaffinity(os.getpid())))
     return tuple(range(os.cpu_count() or 1))
 
 
@@ -38,9 +41,15 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
 
 
 def pin_thread(cpus: tuple[int, ...]) -> None:
-    """Pins the calling thread, and the threads that it starts later. No CPUs leaves it as it is."""
-    if cpus:
-        os.sched_setaffinity(0, cpus)
+    """Pins the calling thread, and the threads that it starts later. No CPUs undoes an inherited pinning."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus or allowed_cpus())
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a large model's many small allocations have freed, unless it is asked."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

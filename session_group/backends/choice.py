@@ -1,0 +1,44 @@
+"""Picks a backend."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from session_group.backends.cpu import CpuBackend
+from session_group.backends.cuda import CudaBackend
+from session_group.backends.interface import Backend
+from session_group.errors import DeviceError
+from session_group.options import GroupOptions
+from session_group.placement import Seat
+from session_group.plan import Plan
+
+
+@cache
+def why_no_gpu() -> str | None:
+    try:
+        from session_group.backends import cupy_device
+    except ImportError as error:
+        return f"{error.name or error} cannot be imported; install Freshrank with its `gpu` extra"
+    try:
+        cupy_device.check_usable()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def require_gpu() -> None:
+    if reason := why_no_gpu():
+        raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
+
+
+def why_cpu_only(plan: Plan) -> str | None:
+    ports = [*plan.outputs, *(port for port in plan.inputs if port.name in plan.dense_inputs)]
+    return "its dense graph takes or gives strings" if any(port.datatype == "BYTES" for port in ports) else None
+
+
+def open_backend(plan: Plan, options: GroupOptions, seats: Sequence[Seat]) -> Backend:
+    if options.backend == "cpu":
+        return CpuBackend(plan, seats)
+    require_gpu()
+    from session_group.backends.cupy_device import CupyDevice
+
+    return CudaBackend(plan, seats, options.max_batch_rows, CupyDevice)

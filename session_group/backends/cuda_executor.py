@@ -1,0 +1,222 @@
+"""One session on a GPU.
+
+For each bucket of batch sizes it captures one CUDA graph: copy in, gather, dense graph, copy out. Row addresses
+are data and the dense weights are bound buffers, so neither a delta nor a growing table needs a new capture.
+"""
+
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from session_group.agreement import disagreement
+from session_group.backends.device import Device, DeviceTensor, Memory
+from session_group.backends.interface import Feeds
+from session_group.errors import DeviceError, InvalidRequestError
+from session_group.plan import OWNER, USER_PREFIX, Block, Plan, Side
+from session_group.tensors import DTYPES, Array, Shape
+
+_log = logging.getLogger(__name__)
+_SMALLEST_BUCKET = 8
+_FEW_USERS = 16  # the usual batch has at most one user for this many rows, and has a bucket of its own
+_MAX_FORMS = 4  # sets of free lengths that are captured
+_WARM_RUNS = 3  # ONNX Runtime allocates during its first runs of a shape, which a capture cannot record
+
+
+@dataclass(frozen=True)
+class DeviceWeights:
+    """One version's dense weights, packed. They never change."""
+
+    copies: Sequence[Memory]  # one for each GPU
+    size: int
+    places: Mapping[str, tuple[int, np.dtype[Any], Shape]]
+    identity: object = field(default_factory=object)  # lets a session remember them without keeping their memory
+
+
+class _Buffers(NamedTuple):
+    """Pinned memory, and device memory that is at least as large."""
+
+    host: Array
+    device: Memory
+    device_bytes: int
+
+
+class _Staging(NamedTuple):
+    buffers: _Buffers
+    feeds: dict[str, Array]  # where to put each feed, in the pinned memory
+    inputs: dict[str, DeviceTensor]  # the dense graph's
+    queue: Callable[[], None]  # copy in and gather
+
+
+class _Step(NamedTuple):
+    feeds: dict[str, Array]
+    launch: Callable[[], None]
+    outputs: list[Array]
+    owns: tuple[object, ...]
+
+
+def lay_out(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    offsets, end = {}, 0
+    for name, size in sizes.items():
+        offsets[name], end = end, end + -(-size // 256) * 256
+    return offsets, end
+
+
+class CudaExecutor:
+    def __init__(self, plan: Plan, device: Device, gpu: int, place: int, max_batch_rows: int) -> None:
+        self._plan, self._device, self._gpu, self.place = plan, device, gpu, place
+        self._stream = device.stream()
+        self._session = self._stream.open_session(plan.dense_graph)
+        self._sides: dict[str, Side] = {n: "users" if n.startswith(USER_PREFIX) else "rows" for n in plan.dense_inputs}
+        self._sides.update((block.name, block.side) for block in plan.blocks)
+        self._columns = {block.name: self._upload_columns(block) for block in plan.blocks}
+        doublings = (_SMALLEST_BUCKET << n for n in range(32))
+        largest = max(max_batch_rows, plan.min_rows)
+        self._buckets = [*(size for size in doublings if size < largest), largest]
+        self._steps: dict[tuple[int, int, tuple[Shape, ...]], _Step] = {}
+        self._uncaptured = plan.unbatched or self._session.why_not_capturable
+        if None in self._sides.values():
+            self._uncaptured = self._uncaptured or "a lookup's first axis is not the batch"
+        self._scratch: _Buffers | None = None
+        self._weight_memory: Memory | None = None
+        self._weights: dict[str, DeviceTensor] = {}
+        self._loaded: object = None
+
+    def describe(self) -> str:
+        return f"cuda:{self._gpu}" + (f", uncaptured: {self._uncaptured or 'no sample'}" if not self._steps else "")
+
+    def run(self, dense: DeviceWeights, feeds: Feeds) -> list[Array]:
+        self._load(dense)
+        step = self._steps.get(self._key(feeds)) if self._steps else None
+        return self._replay(step, feeds) if step else self._run_uncaptured(feeds)
+
+    def warm(self, dense: DeviceWeights, samples: Sequence[Feeds]) -> None:
+        for feeds in samples:
+            self.run(dense, feeds)
+        if self._uncaptured:
+            return
+        forms: dict[tuple[Shape, ...], list[Feeds]] = {}
+        for feeds in samples:
+            forms.setdefault(self._key(feeds)[2], []).append(feeds)
+        try:
+            for alike in list(forms.values())[:_MAX_FORMS]:
+                self._capture_buckets(alike[0], alike[-1])
+        except (DeviceError, InvalidRequestError) as error:
+            self._steps, self._uncaptured = {}, str(error)
+            _log.warning("GPU %d runs this model uncaptured: %s", self._gpu, error)
+
+    def _key(self, feeds: Feeds) -> tuple[int, int, tuple[Shape, ...]]:
+        rows = self._buckets[min(bisect_left(self._buckets, feeds.rows), len(self._buckets) - 1)]
+        few = max(1, rows // _FEW_USERS)
+        users = few if feeds.users <= few and self._plan.shared else rows
+        return rows if rows >= feeds.rows else 0, users, tuple([array.shape[1:] for array in feeds.arrays.values()])
+
+    def _load(self, dense: DeviceWeights) -> None:
+        if self._weight_memory is None:
+            memory = self._weight_memory = self._device.allocate(dense.size)
+            self._weights = {n: DeviceTensor(memory.ptr + at, *kind) for n, (at, *kind) in dense.places.items()}  # type: ignore[arg-type]
+        if dense.identity is not self._loaded:
+            self._stream.copy(self._weight_memory.ptr, dense.copies[self.place - 1].ptr, dense.size)
+            self._loaded = dense.identity
+
+    def _replay(self, step: _Step, feeds: Feeds) -> list[Array]:
+        for name, array in feeds.arrays.items():
+            staged = step.feeds[name]
+            staged[: len(array)] = array
+            staged[len(array) :] = array[-1]  # padding is a copy of a real row
+        step.launch()
+        self._stream.wait()
+        return [output[: feeds.rows].copy() for output in step.outputs]
+
+    def _run_uncaptured(self, feeds: Feeds) -> list[Array]:
+        staging = self._stage(feeds, self._scratch)
+        self._scratch = staging.buffers
+        staging.queue()
+        self._stream.wait()  # ONNX Runtime copies the inputs of its CPU nodes on another stream
+        return self._session.run(staging.inputs)
+
+    def _capture_buckets(self, sample: Feeds, other: Feeds) -> None:
+        """A capture that went wrong replays stale values in silence, so each is checked on another sample."""
+        sizes = {self._key(Feeds({}, rows, users))[:2] for rows in self._buckets for users in (1, rows)}
+        for rows, users in sorted(sizes, reverse=True):
+            feeds = self._resized(sample, rows, users)
+            self._steps[self._key(feeds)] = self._capture(feeds)
+        for rows, users in sizes:
+            feeds = self._resized(other, rows, users)
+            runs = (self._replay(self._steps[self._key(feeds)], feeds), self._run_uncaptured(feeds))
+            got, wanted = ({port.name: a for port, a in zip(self._plan.outputs, run, strict=True)} for run in runs)
+            if reason := disagreement(got, wanted, 1e-3):
+                raise DeviceError(f"the captured graph for {rows} rows is wrong: {reason}")
+
+    def _capture(self, feeds: Feeds) -> _Step:
+        examples = dict(zip((port.name for port in self._plan.outputs), self._run_uncaptured(feeds), strict=True))
+        staging = self._stage(feeds, None)
+        offsets, size = lay_out({name: array.nbytes for name, array in examples.items()})
+        host, memory = self._device.pinned(size), self._device.allocate(size)
+        targets = {name: DeviceTensor(memory.ptr + offsets[name], a.dtype, a.shape) for name, a in examples.items()}
+        run_dense = self._session.bind(staging.inputs, targets)
+
+        def work() -> None:
+            staging.queue()
+            run_dense()
+            self._stream.download(host, memory.ptr)
+
+        for _ in range(_WARM_RUNS):
+            work()
+            self._stream.wait()
+        outputs = [np.ndarray(array.shape, array.dtype, host, offsets[name]) for name, array in examples.items()]
+        return _Step(staging.feeds, self._stream.capture(work), outputs, (staging, memory, run_dense))
+
+    def _resized(self, feeds: Feeds, rows: int, users: int) -> Feeds:
+        counts = {"rows": rows, "users": users}
+        arrays = {n: a[np.arange(counts[self._sides[n] or "rows"]) % len(a)] for n, a in feeds.arrays.items()}
+        if OWNER in arrays:
+            arrays[OWNER] %= users
+        return Feeds(arrays, rows, users)
+
+    def _stage(self, feeds: Feeds, buffers: _Buffers | None) -> _Staging:
+        """Puts the feeds in pinned memory, in `buffers` if they fit. On the device the gathered blocks follow them."""
+        arrays, blocks = feeds.arrays, self._plan.blocks
+        rows = {block.name: math.prod(arrays[block.name].shape[:-1]) for block in blocks}
+        offsets, upload_bytes = lay_out({name: array.nbytes for name, array in arrays.items()})
+        starts, block_bytes = lay_out({b.name: rows[b.name] * _width(b) * DTYPES[b.datatype].itemsize for b in blocks})
+        if buffers is None or len(buffers.host) < upload_bytes or buffers.device_bytes < upload_bytes + block_bytes:
+            host_bytes = max(upload_bytes, len(buffers.host) if buffers else 0)
+            device_bytes = max(upload_bytes + block_bytes + 256, buffers.device_bytes if buffers else 0)
+            buffers = _Buffers(self._device.pinned(host_bytes), self._device.allocate(device_bytes), device_bytes)
+        base, upload = buffers.device.ptr, buffers.host[:upload_bytes]
+
+        staged = {name: np.ndarray(a.shape, a.dtype, buffers.host, offsets[name]) for name, a in arrays.items()}
+        for name, array in arrays.items():
+            staged[name][...] = array
+        inputs = {n: DeviceTensor(base + offsets[n], arrays[n].dtype, arrays[n].shape) for n in self._plan.dense_inputs}
+        gathers = []
+        for block in blocks:
+            *lead, pieces = arrays[block.name].shape
+            target, dtype = base + upload_bytes + starts[block.name], DTYPES[block.datatype]
+            inputs.update((name, DeviceTensor(target, dtype, (*lead, *shape))) for name, shape in block.views.items())
+            addresses, columns = base + offsets[block.name], self._columns[block.name].ptr
+            gathers.append((target, addresses, columns, rows[block.name], pieces, _width(block), dtype.itemsize))
+
+        def queue() -> None:
+            self._stream.upload(base, upload)
+            for arguments in gathers:
+                self._stream.gather(*arguments)
+
+        return _Staging(buffers, staged, inputs | self._weights, queue)
+
+    def _upload_columns(self, block: Block) -> Memory:
+        widths = np.repeat(block.widths, [lookup.per_row for lookup in block.lookups])
+        columns = np.array([(piece, place) for piece, width in enumerate(widths) for place in range(width)], np.int32)
+        memory = self._device.allocate(columns.nbytes)
+        self._stream.upload(memory.ptr, columns)
+        self._stream.wait()
+        return memory
+
+
+def _width(block: Block) -> int:
+    return sum(lookup.per_row * width for lookup, width in zip(block.lookups, block.widths, strict=True))

@@ -1,0 +1,228 @@
+"""A session group: one export, its versions, and the sessions that serve them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from session_group.agreement import disagreement
+from session_group.backends.choice import open_backend
+from session_group.backends.interface import Backend
+from session_group.backends.runtime import CpuGraph
+from session_group.batcher import Batcher
+from session_group.delta import Delta, Vocabulary, nearest
+from session_group.errors import DeltaError, InvalidRequestError, ModelError
+from session_group.guards import Guards, all_finite, compare
+from session_group.history import History
+from session_group.ids import IdRules
+from session_group.machine import allowed_cpus
+from session_group.options import GroupOptions
+from session_group.placement import Seat, place_sessions
+from session_group.plan import Plan, Port
+from session_group.request import Request
+from session_group.runner import Program, Runner
+from session_group.session import Session, Shelf
+from session_group.signature import Signature
+from session_group.stored import Stored
+from session_group.tables.budget import Budget
+from session_group.tensors import Array, quote
+from session_group.version import Version
+
+_GUARD_EXAMPLES = 8
+_GRACE_S = 5
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole model. Its tensors are copied, so its files may change or go once the group is made."""
+
+    number: int
+    plan: Plan
+    tensors: Mapping[str, Stored | Array]
+    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    warmup: Sequence[Mapping[str, Array]] = ()
+
+
+class SessionGroup:
+    """`submit` may be called from any thread. All else belongs to one thread, which applies the updates.
+
+    Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: GroupOptions,
+        make_backend: Callable[[Plan, GroupOptions, Sequence[Seat]], Backend] = open_backend,
+    ) -> None:
+        plan = self.plan = source.plan
+        self._options, self._warmup = options, source.warmup
+        seats = place_sessions(options, allowed_cpus())
+        self._backend = make_backend(plan, options, seats)
+        rules = IdRules(plan, source.vocabularies, options)
+        rules.check_default_rows(plan, {name: source.tensors[name].shape[0] for name in plan.tables})
+        batchable = plan.unbatched is None
+        self._program = Program(
+            plan,
+            rules,
+            Signature(plan.inputs, rules.kinds, batchable=batchable, max_rows=options.max_request_rows),
+            Signature(plan.inputs, dict.fromkeys(rules.kinds, "int64"), batchable=batchable),
+            CpuGraph(plan.index_graph) if plan.index_graph else None,
+            options.max_batch_rows if batchable else 1,
+        )
+        self._output_names = {port.name for port in plan.outputs}
+        budget = Budget(options.memory_budget_bytes)
+        self._history = History(plan, source.number, source.tensors, source.vocabularies, budget, self._backend.mirrors)
+        first, self._first_number = self._history.held[0], source.number
+        self._guards = Guards(self._program, _guard_samples(source), options.max_score_drift)
+        first.scores = self._guards.score(first)
+
+        self._shelf = Shelf()
+        self._batcher = Batcher(
+            len(seats), options.selection, self._program.max_batch_rows, options.max_queued_requests
+        )
+        self.sessions = tuple(Session(n, seat, plan, self._batcher, self._shelf) for n, seat in enumerate(seats))
+        self._started = False
+        self._shelve([first])
+
+    def submit(self, request: Request) -> None:
+        """Raises at once, or else calls the request's sink later."""
+        request.submitted = time.perf_counter()
+        self._program.signature.bind(request)
+        for name in request.outputs:
+            if name not in self._output_names:
+                raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
+        self._batcher.put(request)
+
+    def start(self) -> None:
+        """Returns once every session is warm and has given the right answers."""
+        if self._started:
+            return
+        self._started = True
+        try:
+            for version in self._history.held:
+                self._prepare(version)
+            warm = partial(self._warmed_runner, self._expected_answers())
+            warming = [session.start(warm) for session in self.sessions]
+            wait(warming)
+            for future in warming:
+                future.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def apply(self, number: int, parent: int, delta: Delta) -> None:
+        """Makes the newest version from a retained one. If it raises, no request ever sees any of the delta."""
+        try:
+            version = self._history.extend(self._shelf.versions[parent], number, delta, self._guards, self._prepare)
+        except Exception:
+            if self._await_batches():
+                self._history.store.reclaim_aborted()
+            raise
+        self._shelve([*(held for key, held in self._shelf.versions.items() if key is not None), version])
+
+    def retain(self, numbers: Collection[int]) -> None:
+        """Keeps these versions and the newest. The others are freed here, once no batch is reading them."""
+        newest = self._shelf.versions[None]
+        kept = [v for key, v in self._shelf.versions.items() if key is not None and (key in numbers or v is newest)]
+        if len(kept) + 1 < len(self._shelf.versions):
+            self._shelve(kept)
+        self._history.drop_all_but([*kept, *filter(None, (session.reading for session in self.sessions))])
+
+    def check_as_successor(self, parent: "SessionGroup", number: int) -> None:
+        """The guards for a whole new export, against a version of the group that it follows."""
+        if self._history.bad_values > parent._history.bad_values:
+            raise DeltaError(f"{self._history.bad_values} of its weights are NaN, or are infinite or huge in a table")
+        before = parent._guards.score_others(parent._shelf.versions[number], self._guards.samples)
+        compare(before, self._shelf.versions[None].scores, self._options.max_score_drift)
+
+    def close(self) -> None:
+        """Answers what is waiting, then ends the sessions."""
+        self._batcher.close()
+        for session in self.sessions:
+            session.join()
+
+    @property
+    def looks_sound(self) -> bool:
+        """Whether the guards that need no parent found nothing."""
+        return not self._history.bad_values and all_finite(self._shelf.versions[None].scores)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """As callers send them: a keyed input has the type of its keys."""
+        return self._program.signature.inputs
+
+    @property
+    def versions(self) -> list[int]:
+        return [number for number in self._shelf.versions if number is not None]
+
+    @property
+    def queued_requests(self) -> int:
+        return self._batcher.queued
+
+    @property
+    def table_bytes(self) -> int:
+        return self._history.store.budget.used_bytes
+
+    def table_sizes(self) -> dict[str, tuple[int, int]]:
+        """Each lifted table's rows and bytes, in the newest version."""
+        return self._history.store.sizes(self._shelf.versions[None].view)
+
+    def unknown_ids(self) -> Counter[str]:
+        return sum((session.unknown_ids for session in self.sessions), Counter())
+
+    def _shelve(self, versions: Sequence[Version]) -> None:
+        self._shelf.versions = {**{version.number: version for version in versions}, None: versions[-1]}
+
+    def _prepare(self, version: Version) -> None:
+        if self._started and version.dense is None:
+            twin = next((v for v in self._history.held if v.weights is version.weights and v.dense is not None), None)
+            version.dense = twin.dense if twin else self._backend.prepare(version.weights)
+
+    def _await_batches(self) -> bool:
+        """Whether every batch that is running now has finished within the grace period."""
+        running = [(session, session.batches) for session in self.sessions if session.reading]
+        deadline = time.monotonic() + _GRACE_S
+        while any(session.reading and session.batches == batches for session, batches in running):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
+    def _expected_answers(self) -> list[tuple[Request, Mapping[str, Array]]]:
+        """The original graph's answers to the plan's samples or, after deltas, those of the dense graph on the CPU."""
+        version, answers = self._shelf.versions[None], list[tuple[Request, Mapping[str, Array]]]()
+        for sample in self.plan.samples:
+            request, wanted = self._program.request(sample.inputs.arrays(), "rows"), sample.outputs.arrays()
+            changed = wanted and version.number != self._first_number  # a model that answers at random has none
+            answers.append((request, self._guards.answer(request, version) if changed else wanted))
+        return answers
+
+    def _warmed_runner(self, answers: Sequence[tuple[Request, Mapping[str, Array]]], session: int) -> Runner:
+        runner, version = Runner(self._program, self._backend.open(session)), self._shelf.versions[None]
+        examples = [request for request in map(self._program.request, self._warmup) if request.binding.rows]
+        feeds = [runner.feeds(request, version.view, "lenient") for request in examples]
+        runner.executor.warm(
+            version.dense, feeds + [runner.feeds(request, version.view, "rows") for request, _ in answers]
+        )
+        for request, wanted in answers:
+            got = runner.answer(request, version.view, version.dense, "rows")
+            if reason := disagreement(got, wanted, 2 * self._backend.tolerance):
+                raise ModelError(f"on {runner.executor.describe()} it disagrees with ONNX Runtime: {reason}")
+        return runner
+
+
+def _guard_samples(source: Source) -> list[Mapping[str, Array]]:
+    """The user's warm-up requests or, without any, the plan's samples with keys in place of row numbers."""
+    if source.warmup:
+        return list(source.warmup[:_GUARD_EXAMPLES])
+    samples = [sample.inputs.arrays() for sample in sorted(source.plan.samples, key=lambda s: len(s.inputs.data))[-2:]]
+    for vocabulary in source.vocabularies.values():
+        keys = vocabulary.keys if len(vocabulary.keys) else np.array(["" if vocabulary.kind == "string" else 0])
+        for sample in samples:
+            sample.update((name, keys[sample[name] % len(keys)]) for name in vocabulary.inputs)
+    return list(samples)

@@ -1,0 +1,20 @@
+"""One version of a model, as a batch sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from session_group.tables.store import View
+from session_group.tensors import Array
+
+
+@dataclass(eq=False)
+class Version:
+    """Nothing that a batch reads changes once the version can be asked for."""
+
+    number: int
+    view: View
+    originals: Mapping[str, Array]  # the export's weights that the dense graph needs
+    weights: Mapping[str, Array]  # as the dense graph takes them
+    dense: Any = None  # the backend's form of `weights`
+    scores: list[dict[str, Array] | None] = field(default_factory=list)  # for the guards' samples
