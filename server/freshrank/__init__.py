@@ -3,5 +3,28 @@
 The names in `__all__` are public. Every submodule is private unless the manual names it.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from freshrank.checkpoints.errors import ConflictError
+    from freshrank.checkpoints.publisher import Publisher
+    from freshrank.checkpoints.torch_publisher import TorchPublisher
+    from session_group.errors import FreshrankError
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["ConflictError", "FreshrankError", "Publisher", "TorchPublisher", "__version__"]
+
+# Imported on first use, so that gateways and the command line do not pay for them.
+_HOMES = {
+    "ConflictError": "freshrank.checkpoints.errors",
+    "FreshrankError": "session_group.errors",
+    "Publisher": "freshrank.checkpoints.publisher",
+    "TorchPublisher": "freshrank.checkpoints.torch_publisher",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -97,6 +97,19 @@ class Keybook:
             )
 
 
+def distinct(name: str, *vectors: Array) -> tuple[Array, list[Array]]:
+    """The keys of several vectors, each once, and where each vector's are among them. No vector may repeat a key."""
+    keys = np.concatenate(vectors)
+    _, first, inverse = np.unique(key_codes(keys), return_index=True, return_inverse=True)
+    for position in np.flatnonzero(keys[first][inverse] != keys)[:1]:
+        raise collision(name, keys[position], keys[first[inverse[position]]])
+    places = np.split(inverse, np.cumsum([len(vector) for vector in vectors[:-1]], dtype=np.int64))
+    for place in places:
+        for key in keys[first[np.bincount(place, minlength=len(first)) > 1]][:1].tolist():
+            raise DeltaError(f"vocabulary {quote(name)}: key {key!r:.200} is given more than once")
+    return keys[first], places
+
+
 def collision(name: str, key: str, other: str) -> DeltaError:
     return DeltaError(
         f"vocabulary {quote(name)}: keys {quote(key)} and {quote(other)} have the same 64-bit hash; rename one"

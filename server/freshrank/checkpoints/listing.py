@@ -8,12 +8,25 @@ from functools import cached_property
 from freshrank.checkpoints.commit import Header, commit_name
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.snapshot import MANIFEST, MODEL, SNAPSHOTS
-from freshrank.checkpoints.store import View
+from freshrank.checkpoints.store import Stat, View
 
 # Names are matched in one call over their joined text, since a listing is made for every delta.
 _COMMITS = re.compile(r"/(0|[1-9][0-9]{0,17})\.safetensors(?=/)")
 _FOLDERS = re.compile(r"/([0-9]{1,18})(?=/)")
 CONTENT_ID = re.compile(r"[0-9a-f]{32}")
+
+
+class Nothing:
+    """The view of a folder that does not exist."""
+
+    def names(self, folder: str = "") -> list[str]:
+        return []
+
+    def stat(self, name: str) -> Stat | None:
+        return None
+
+    def files(self, folder: str) -> dict[str, Stat]:
+        return {}
 
 
 class Listing:

@@ -2,23 +2,24 @@
 
 import tempfile
 import threading
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from freshrank.checkpoints import container
 from freshrank.checkpoints.commit import Commit, Header, commit_name, decode_commit, decode_header
 from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreError
-from freshrank.checkpoints.listing import Listing
+from freshrank.checkpoints.listing import Listing, Nothing
 from freshrank.checkpoints.local import file_errors
 from freshrank.checkpoints.replay import Replay
 from freshrank.checkpoints.snapshot import SNAPSHOTS, Base, export_id, read_manifest, verified_base, write_model
 from freshrank.checkpoints.store import Stat, Store, require_space
-from session_group.errors import ModelError
+from session_group.errors import DeltaError, ModelError
 
 __all__ = ["Base", "Chain", "Commit", "Header", "Listing", "ModelFolder", "export_id", "find_models"]
 
+DAMAGE = (CheckpointError, DeltaError, ModelError)  # what reading a version raises if the fault is its own
 _FIRST_READ_BYTES = 32 * 2**10
 _CACHED_HEADERS = 256
 _CACHED_IDS = 64
@@ -59,8 +60,13 @@ class ModelFolder:
         self._headers: dict[tuple[int, Stat | None], Header] = {}
         self._export_ids: dict[Hashable, str] = {}
 
-    def list(self) -> Listing:
-        return Listing(self.store.view(), self.header)
+    def list(self, *, missing_ok: bool = False) -> Listing:
+        try:
+            return Listing(self.store.view(), self.header)
+        except MissingError:
+            if not missing_ok:
+                raise
+            return Listing(Nothing(), self.header)
 
     def read_commit(self, version: int) -> Commit:
         name = commit_name(version)
@@ -125,6 +131,7 @@ class ModelFolder:
         with _on_disk(source, files) as folder:
             if content_id:
                 base = verified_base(folder, read_manifest(source, content_id), str(source))
+                base = replace(base, time=self.header(listing, version).time)  # a rollback shares its target's snapshot
             else:
                 export = listing.export_name(version)
                 try:
@@ -152,14 +159,50 @@ class ModelFolder:
             yield commit
 
     @contextmanager
-    def replay(self, listing: Listing, version: int, scratch: Path | None = None) -> Iterator[Replay]:
-        """Any version's values, inside the block. A delta that does not fit its parent raises DeltaError."""
+    def replay(
+        self,
+        listing: Listing,
+        version: int,
+        scratch: Path | None = None,
+        reading: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[Replay]:
+        """Any version's values, inside the block. A delta that does not fit its parent raises DeltaError.
+
+        `reading` is told of each version before it is read.
+        """
         chain = self.chain(listing, version)
-        with self.open_base(listing, chain.base) as base:
-            replay = Replay(base, scratch or Path(tempfile.gettempdir()))
-            for commit in self.commits(chain, base):
-                replay.apply(commit)
+        with ExitStack() as stack:
+            try:
+                reading(chain.base)
+                base = stack.enter_context(self.open_base(listing, chain.base))
+            except CheckpointError:
+                # A damaged snapshot is no loss while the history that it was made from is still there.
+                nearest, chain = chain, self.chain(listing, version, longest=True)
+                if chain.base_id == nearest.base_id:
+                    raise
+                base = stack.enter_context(self.open_base(listing, chain.base))
+            replay, commits = Replay(base, scratch or Path(tempfile.gettempdir())), self.commits(chain, base)
+            for step in chain.deltas:
+                reading(step)
+                replay.apply(next(commits))
             yield replay
+
+    def newest_sound(self, listing: Listing, highest: int) -> int | None:
+        """The newest version up to `highest` whose files are whole and whose deltas all fit."""
+        broken: set[int] = set()
+        for version in reversed(listing.versions):
+            if version > highest or version in broken:
+                continue
+            read, steps = [version], [version]
+            try:
+                chain = self.chain(listing, version)
+                steps = [chain.base, *chain.deltas]
+                if broken.isdisjoint(steps):
+                    with self.replay(listing, version, reading=read.append):
+                        return version
+            except DAMAGE:
+                broken.update(step for step in steps if step >= read[-1])
+        return None
 
     def materialise(self, listing: Listing, version: int, folder: Path) -> Base:
         """Writes any version as a whole export into a local folder."""
@@ -177,7 +220,8 @@ class ModelFolder:
                 f"{listing.dropped[version]} and another version with that number; give the folder a new number"
             )
         if version not in listing.commits and version not in listing.dropped:
-            raise CheckpointError(f"version {version} is not in {self.store}")
+            held = f"versions {listing.versions[0]} to {listing.versions[-1]}" if listing.versions else "no version"
+            raise CheckpointError(f"version {version} is not in {self.store}, which holds {held}")
 
     def _parent_id(self, listing: Listing, child: Header, parent: int) -> str:
         if parent not in listing.commits and parent not in listing.dropped:

@@ -46,6 +46,13 @@ class Schema:
     def fixed(self) -> dict[str, str]:
         return self.lookups.fixed_sizes()
 
+    def book_of(self, name: str) -> Keybook:
+        """By the name of one of its inputs or tables."""
+        books = {each: book for book in self.books.values() for each in (*book.tables, *book.inputs, book.name)}
+        if name not in books:
+            raise DeltaError(f"{quote(str(name))} is not a keyed input or table; {nearest(str(name), books)}")
+        return books[name]
+
     def size(self, book: Keybook, delta: Delta | None = None) -> int:
         """The rows that all of a vocabulary's tables have, after `delta` if one is given."""
         rows = delta.rows if delta else {}

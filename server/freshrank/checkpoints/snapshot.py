@@ -142,7 +142,8 @@ def verified_base(folder: Path, manifest: Manifest, where: str) -> Base:
 
 
 def _encode_ledgers(ledgers: Mapping[str, Ledger]) -> list[Bytes]:
-    tensors, described = {}, {}
+    tensors: dict[str, Array] = {}
+    described = {}
     for name, ledger in ledgers.items():
         vocabulary = ledger.vocabulary
         described[name] = _Described(vocabulary.inputs, vocabulary.kind)
