@@ -75,6 +75,16 @@ class Packed(Struct, frozen=True):
         return unpack(Layout.from_key(self.layout_key), self.data)
 
 
+class Brief(Struct, frozen=True):
+    """All that a plan depends on, besides the export and the libraries."""
+
+    shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
+    keyed_inputs: tuple[str, ...] = ()
+    examples: tuple[Packed, ...] = ()  # the warm-up requests, with row numbers for keyed inputs
+    batching: bool = True
+    generate: bool = True  # whether to try generated requests too
+
+
 class Sample(Struct, frozen=True):
     """A request, with row numbers for keyed inputs, and the original graph's answer."""
 

@@ -24,6 +24,9 @@ class ServerSettings(BaseSettings):
     drain_delay_s: float = Field(1, ge=0, le=3600, description="How long to keep accepting requests after SIGTERM.")
     max_request_bytes: int = Field(64 * 2**20, ge=1024, le=2**30, description="The largest request body.")
     poll_interval_s: float = Field(1, gt=0, le=3600, description="How often the repository is listed for changes.")
+    unload_after_s: float = Field(
+        30, ge=0, le=1e9, description="How long a model's folder must be gone before the model is unloaded."
+    )
     cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
 
     @field_validator("device", mode="before")

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from msgspec import Struct
 
 from session_group.agreement import disagreement
 from session_group.delta import nearest
@@ -20,7 +19,7 @@ from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
 from session_group.graph.split import split_products
 from session_group.options import matches
-from session_group.plan import USER_PREFIX, Derived, Packed, Plan, Port, Sample, Sharing
+from session_group.plan import USER_PREFIX, Brief, Derived, Packed, Plan, Port, Sample, Sharing
 from session_group.planning.samples import Arrays
 from session_group.planning.study import Examiner
 from session_group.planning.trial import LiftedTrial, observe
@@ -28,16 +27,6 @@ from session_group.signature import Signature
 from session_group.tensors import Layout, quote
 
 _SAMPLE_BYTES = 2**24
-
-
-class Brief(Struct, frozen=True):
-    """All that a plan depends on, besides the export and the libraries."""
-
-    shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
-    keyed_inputs: tuple[str, ...] = ()
-    examples: tuple[Packed, ...] = ()  # the warm-up requests, with row numbers for keyed inputs
-    batching: bool = True
-    generate: bool = True  # whether to try generated requests too
 
 
 def make_plan(path: Path, brief: Brief) -> Plan:

@@ -1,0 +1,125 @@
+"""From a whole export and a model's settings to a session group."""
+
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import numpy as np
+
+from freshrank.checkpoints.repository import Base, Listing
+from freshrank.checkpoints.store import Store
+from freshrank.loader import Loader
+from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
+from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
+from session_group.backends.choice import require_gpu, why_cpu_only, why_no_gpu
+from session_group.delta import Vocabulary, key_codes
+from session_group.errors import ModelError, SettingsError
+from session_group.graph.export import read_export
+from session_group.group import SessionGroup, Source
+from session_group.machine import allowed_cpus
+from session_group.options import GroupOptions
+from session_group.placement import check_cpus
+from session_group.plan import Brief, Packed, Plan
+from session_group.tensors import quote
+
+_log = logging.getLogger(__name__)
+_WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
+_MAX_WARMUP_REQUESTS = 64
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a model's folder and the `--set` flags say about how to serve it."""
+
+    settings: ModelSettings
+    warmup: Sequence[Arrays] = ()
+
+
+class Builder:
+    def __init__(self, loader: Loader, overrides: Mapping[str, Any], device: str, cores: int) -> None:
+        self._loader, self._overrides, self._device, self._cores = loader, overrides, device, cores
+
+    def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
+        """Changes when a file that `read_setup` reads does."""
+        named = setup.settings.warmup_file if setup and "warmup_file" not in self._overrides else None
+        return tuple(map(listing.file_stamp, (*CONFIG_NAMES, *([named] if named else _WARMUP_NAMES))))
+
+    def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
+        """A lone export has no folder, and so only the flags."""
+        values: dict[str, Any] = {}
+        present = [name for name in (*CONFIG_NAMES, *_WARMUP_NAMES) if listing and listing.file_stamp(name)]
+        if store and (config := next((name for name in present if name in CONFIG_NAMES), None)):
+            values = parse_config(store.read(config, MAX_CONFIG_BYTES + 1), f"{store}/{config}")
+        settings = ModelSettings.of(values | dict(self._overrides))
+        check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
+
+        name = settings.warmup_file or next((name for name in present if name in _WARMUP_NAMES), None)
+        if name is None:
+            return Setup(settings)
+        outside = PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
+        if store and listing and not outside and listing.file_stamp(name):
+            data, where = store.read(name, MAX_FILE_BYTES + 1), f"{store}/{name}"
+        elif "warmup_file" in self._overrides:  # only the operator's own flag may name any file
+            data, where = _read_file(Path(name).expanduser()), name
+        else:
+            raise SettingsError(f"setting warmup_file: {quote(name)} is not a file in the model's folder")
+        return Setup(settings, read_requests(data, where)[:_MAX_WARMUP_REQUESTS])
+
+    def plan(self, base: Base, setup: Setup) -> Plan:
+        keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
+        examples = tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed)))
+        brief = Brief(setup.settings.shared_inputs, tuple(keyed), examples, setup.settings.batching)
+        return self._loader.plan(base.path, base.content_id, brief)
+
+    def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
+        """With the reason, if the model is on the CPU and nobody asked for that."""
+        wanted = settings.backend if settings.backend != "auto" else "cuda" if settings.gpus else self._device
+        backend: Literal["cpu", "cuda"] = "cpu"
+        reason = None
+        if wanted != "cpu":
+            if wanted != "auto":
+                require_gpu()
+            reason = why_no_gpu() or why_cpu_only(plan)
+            backend = "cpu" if reason else "cuda"
+        return settings.group_options(backend, self._cores), reason or ""
+
+    def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
+        """The group has its own copy of everything, and is not yet started."""
+        plan = self.plan(base, setup)
+        options, why_cpu = self.options(plan, setup.settings)
+        source = Source(number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup)
+        group = SessionGroup(source, options)
+        summary = [
+            f"{len(group.sessions)} sessions on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
+            f"{len(plan.tables)} tables lifted",
+            f"{len(plan.shared)} inputs shared",
+            f"unbatched, since {plan.unbatched}" if plan.unbatched else "batched",
+        ]
+        _log.info("model %s version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
+        return group
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"setting warmup_file: cannot read {path}: {error.strerror}") from None
+
+
+def _with_row_numbers(requests: Sequence[Arrays], keyed: Mapping[str, Vocabulary]) -> list[Arrays]:
+    """As the export itself takes them. A key that is not in the vocabulary, perhaps no longer, gets row 0."""
+    mapped = [dict(request) for request in requests]
+    for name, vocabulary in keyed.items() if requests else ():
+        known = key_codes(vocabulary.keys)
+        order = np.argsort(known)
+        known, rows = np.append(known[order], 0), np.append(vocabulary.rows[order], 0)
+        for request in (request for request in mapped if name in request):
+            if request[name].size and request[name].dtype.kind not in ("OUS" if vocabulary.kind == "string" else "iu"):
+                raise ModelError(f"input {quote(name)} of a warm-up request must hold {vocabulary.kind} keys")
+            codes = key_codes(request[name])
+            places = np.searchsorted(known[:-1], codes)
+            request[name] = np.where(known[places] == codes, rows[places], 0)
+    return mapped

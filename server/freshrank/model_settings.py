@@ -1,0 +1,143 @@
+"""One model's settings: `config.yaml` in its folder, under the server's `--set` flags."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from freshrank import notation
+from freshrank.settings import describe_problems
+from freshrank.text import decode_text
+from session_group.delta import MAX_TABLE_ROWS, nearest
+from session_group.errors import SettingsError
+from session_group.options import GroupOptions, Selection, UnknownIds
+from session_group.tensors import quote
+
+CONFIG_NAMES = ("config.yaml", "config.yml")
+MAX_CONFIG_BYTES = 2**20
+_DEEPREC_POLICIES = {"rr": "round_robin", "mod": "by_connection"}
+
+
+def _policy(value: Any) -> Any:
+    return _DEEPREC_POLICIES.get(notation.word(value), notation.word(value)) if isinstance(value, str) else value
+
+
+_Word = BeforeValidator(notation.word)
+_Numbers = Annotated[tuple[int, ...], BeforeValidator(notation.numbers)]
+_Bytes = Annotated[int | None, BeforeValidator(notation.byte_count), Field(gt=0)]
+
+
+class ModelSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    shared_inputs: Annotated[tuple[str, ...] | None, BeforeValidator(notation.names)] = Field(
+        None,
+        description="Names or globs of the user's inputs, whose work is done once for each user. By default, the "
+        "inputs that have one row beside longer ones in every warm-up request.",
+    )
+    warmup_file: str | None = Field(
+        None, description="Sample requests, in the model's folder. By default `warmup.npz`, `.json` or `.jsonl`."
+    )
+    backend: Annotated[Literal["auto", "cpu", "cuda"], _Word] = Field(
+        "auto", description="`cpu` or `cuda`; `auto` follows the server's `--device`."
+    )
+    sessions: int | None = Field(
+        None, ge=1, le=1024, description="By default one for each cpuset, else for each GPU, else for each free core."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Threads in each CPU session. By default the size of its cpuset, else 1."
+    )
+    cpusets: Annotated[tuple[tuple[int, ...], ...], BeforeValidator(notation.number_sets)] = Field(
+        (), description="The CPUs of each session, such as `0-3;4-7`. By default sessions are not pinned."
+    )
+    gpus: _Numbers = Field((), description="The GPUs that sessions are dealt to. By default GPU 0.")
+    selection: Annotated[Selection, BeforeValidator(_policy)] = Field(
+        "least_busy", description="How a request finds a session: `least_busy`, `round_robin` or `by_connection`."
+    )
+    batching: bool = Field(True, description="Whether requests may be batched, when the model's rows are independent.")
+    max_batch_rows: int | None = Field(
+        None, ge=1, le=2**20, description="The most rows in a batch: 1,024 on a CPU, 4,096 on a GPU. More are split."
+    )
+    max_request_rows: int = Field(2**20, ge=1, le=2**24, description="The most rows in a request.")
+    max_queued_requests: int = Field(
+        4096, ge=1, le=2**20, description="Beyond this many waiting, requests are refused."
+    )
+    unknown_ids: Annotated[dict[str, UnknownIds], BeforeValidator(notation.by_input)] = Field(
+        {}, description="`error` (the default), `zeros` or `default`: one word, or a mapping from input globs to words."
+    )
+    default_row: Annotated[
+        dict[str, Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]], BeforeValidator(notation.by_input)
+    ] = Field({}, description="The row that `unknown_ids: default` reads, 0 unless set: one number, or a mapping.")
+    max_score_drift: float | None = Field(
+        None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."
+    )
+    retained_versions: int = Field(2, ge=1, le=64, description="How many versions can be asked for by number.")
+    update_cpus: _Numbers = Field((), description="The CPUs for loading and applying updates. By default any.")
+    memory_budget_bytes: _Bytes = Field(
+        None, description="The most memory for one export's tables and keys, such as `8GiB`. By default what is free."
+    )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "ModelSettings":
+        for key in values:
+            if key not in cls.model_fields:
+                raise SettingsError(f"there is no setting {quote(key)}; {nearest(key, cls.model_fields)}")
+        try:
+            return cls(**{key: value for key, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise SettingsError(describe_problems(error)) from None
+
+    def group_options(self, backend: Literal["cpu", "cuda"], cores: int) -> GroupOptions:
+        same = GroupOptions.__dataclass_fields__.keys() & type(self).model_fields.keys()
+        values: dict[str, Any] = {name: getattr(self, name) for name in same} | {"backend": backend, "cores": cores}
+        values["max_batch_rows"] = self.max_batch_rows or (1024 if backend == "cpu" else 4096)
+        return GroupOptions(**values)
+
+
+def parse_overrides(flags: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts, checked. `KEY.PATTERN=VALUE` sets one entry of a mapping."""
+    values: dict[str, Any] = {}
+    for flag in flags:
+        name, equals, text = flag.partition("=")
+        if not equals:
+            raise SettingsError(f"--set takes KEY=VALUE, not {quote(flag)}")
+        key, dot, pattern = name.strip().partition(".")
+        key, value = notation.word(key), notation.flag_value(text)
+        values[key] = notation.by_input(values.get(key)) | {pattern: value} if dot else value
+    ModelSettings.of(values)
+    return values
+
+
+def parse_config(data: bytes, where: str) -> dict[str, Any]:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise SettingsError(f"{where} is over the limit of {MAX_CONFIG_BYTES} bytes")
+    try:
+        values = yaml.load(decode_text(data), _Loader)
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        hint = "; put quotes round a value that starts with *" if "alias" in str(error) else ""
+        raise SettingsError(f"{where} is not YAML: {' '.join(str(error).split())[:300]}{hint}") from None
+    if not isinstance(values, dict | None):
+        raise SettingsError(f"{where} must hold lines of the form `key: value`")
+    keys = [notation.word(str(key)) for key in values or {}]
+    if repeated := [key for key in set(keys) if keys.count(key) > 1]:
+        raise SettingsError(f"{where} sets {quote(repeated[0])} more than once")
+    return dict(zip(keys, (values or {}).values(), strict=True))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what PyYAML would take in silence: a repeated key, and aliases, which can expand without bound."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("an alias is not allowed")
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str):
+                if key.value in seen:
+                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {quote(key.value)}")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)

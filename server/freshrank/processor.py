@@ -1,0 +1,162 @@
+"""The processor: the one place that holds models. It follows the repository and takes requests from any thread."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+from freshrank.builder import Builder
+from freshrank.checkpoints.follower import Follower
+from freshrank.checkpoints.follower_file import FileFollower
+from freshrank.checkpoints.repository import ModelFolder, find_models
+from freshrank.checkpoints.store import open_store
+from freshrank.checkpoints.watch import FileEvents, Poller
+from freshrank.loader import Loader
+from freshrank.model import Model
+from freshrank.model_settings import parse_overrides
+from freshrank.settings import ServerSettings
+from freshrank.status import ModelMetadata, ModelStatus
+from session_group.backends.choice import require_gpu
+from session_group.delta import nearest
+from session_group.errors import NotFoundError, SettingsError, UnavailableError
+from session_group.machine import usable_cores
+from session_group.request import Request
+from session_group.tensors import quote
+
+_log = logging.getLogger(__name__)
+_STOP_TIMEOUT_S = 5
+
+
+def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[str]) -> Builder:
+    values = parse_overrides(overrides)
+    if settings.device == "cuda" or str(values.get("backend", "auto")).strip().lower() not in ("auto", "cpu"):
+        require_gpu()
+    return Builder(loader, values, settings.device, max(1, usable_cores() - settings.gateway_count))
+
+
+class Processor:
+    def __init__(self, path: str, settings: ServerSettings, overrides: Sequence[str] = ()) -> None:
+        """`path` is an `.onnx` file, one model's folder, a folder of those, or an `s3://` URL of either."""
+        self._settings = settings
+        self._store = open_store(path)
+        local = self._store.local_path
+        if local and not local.exists():
+            raise SettingsError(f"there is no file or folder {quote(path)}")
+        self._file: Path | None = local if local and local.is_file() else None
+        self._loader = Loader(settings.cache_dir)
+        self._builder = make_builder(self._loader, settings, overrides)
+        # Both are replaced whole, by the discovery thread alone.
+        self._models: dict[str, Model] = {}
+        self._pollers: dict[str, Poller] = {}
+        self._absent_since: dict[str, float] = {}
+        self._problem: str | None = "the repository has not been read yet"
+        self._was_ready = False
+        self._discovery = Poller("discovery", self._discover, self._discovered, settings.poll_interval_s)
+        self._events = FileEvents(local, self._changed) if local and not self._file else None
+
+    def __enter__(self) -> Self:
+        if self._events:
+            self._events.start()
+        self._discovery.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._events:
+            self._events.stop()
+        self._discovery.stop()
+        self._discovery.join(_STOP_TIMEOUT_S)
+        for poller in self._pollers.values():
+            poller.stop()
+        self._loader.close()
+        for name in list(self._models):
+            self._unload(name)
+
+    def submit(self, model: str, request: Request) -> None:
+        """Never blocks. It raises, or else the request's sink is called later on a session's thread."""
+        (self._models.get(model) or self._model(model)).submit(request)
+
+    def why_not_ready(self) -> str | None:
+        """It first turns ready when every model found has loaded or failed, and stays so while any serves."""
+        models = list(self._models.values())
+        if not self._was_ready and (loading := [model for model in models if not model.settled]):
+            return f"model {quote(loading[0].name)} is loading"
+        if any(model.serving for model in models):
+            self._was_ready = True
+            return None
+        reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
+        return "; ".join(reasons) or self._problem or f"there is no model in {self._store}"
+
+    def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
+        return self._model(model).metadata(version)
+
+    def has_model(self, model: str) -> bool:
+        return model in self._models
+
+    def status(self) -> list[ModelStatus]:
+        return [model.status() for model in self._models.values()]
+
+    def _model(self, name: str) -> Model:
+        models = self._models
+        if name in models:
+            return models[name]
+        if self._problem and not models:
+            raise UnavailableError(self._problem)
+        raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
+
+    def _discover(self) -> None:
+        polls: dict[Model, Callable[[], None]] = {}
+        if self._file and not self._models:
+            model = Model(self._file.stem)
+            polls[model] = FileFollower(model, self._file, self._builder).poll
+        elif not self._file:
+            found = find_models(self._store)
+            for name, store in found.items():
+                if name not in self._models:
+                    model = Model(name)
+                    polls[model] = Follower(model, ModelFolder(store), self._builder).poll
+            self._unload_removed(set(self._models) - set(found))
+        pollers = {model.name: self._poller(model, poll) for model, poll in polls.items()}
+        self._models, self._pollers = self._models | {model.name: model for model in polls}, self._pollers | pollers
+        for poller in pollers.values():
+            poller.start()
+
+    def _poller(self, model: Model, poll: Callable[[], None]) -> Poller:
+        def ended(problem: str) -> None:
+            if problem:
+                model.report(problem)
+            model.settled = True
+
+        return Poller(f"update-{model.name}", poll, ended, self._settings.poll_interval_s)
+
+    def _discovered(self, problem: str) -> None:
+        if problem and problem != self._problem:
+            _log.error("%s", problem)
+        self._problem = problem or None
+
+    def _unload_removed(self, unlisted: set[str]) -> None:
+        """A model goes only once its whole folder has stayed away: a store may leave things out for a while."""
+        names, now = set(self._store.view().names()) if unlisted else set(), time.monotonic()
+        gone = unlisted - names - {self._store.name} if names else set()
+        self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
+        for name, since in self._absent_since.items():
+            if now - since >= self._settings.unload_after_s:
+                _log.info("model %s is unloaded: its folder has gone", quote(name))
+                self._unload(name)
+
+    def _unload(self, name: str) -> None:
+        model, poller = self._models[name], self._pollers[name]
+        poller.stop()
+        poller.join(_STOP_TIMEOUT_S)
+        self._models = {other: kept for other, kept in self._models.items() if other != name}
+        self._pollers = {other: kept for other, kept in self._pollers.items() if other != name}
+        model.serve({}, 0)
+
+    def _changed(self, entries: set[str]) -> None:
+        pollers = self._pollers
+        single = pollers.keys() == {self._store.name}
+        for name, poller in pollers.items():
+            if name in entries or not entries <= pollers.keys():
+                poller.wake()
+        if not single and not entries <= pollers.keys():
+            self._discovery.wake()
