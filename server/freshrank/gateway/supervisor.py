@@ -44,11 +44,12 @@ class _Slot:
         while not self.stopping.is_set():
             try:
                 listened, ending = await self._run_gateway()
-            except OSError as error:
-                listened, ending = False, f"could not be spawned ({error})"
+            except Exception as error:  # nothing may leave the slot empty for good
+                listened, ending = False, f"could not be run ({error!r})"
             if self.stopping.is_set():
                 return
             if not self.started.is_set():
+                self.started.set()  # whoever waits for it finds this task ended
                 raise FreshrankError(f"a gateway {ending} before it listened; its own error is above")
             _log.warning("a gateway %s; starting another", ending)
             self._metrics.gateway_restarts += 1
@@ -108,7 +109,6 @@ async def run_gateways(
     tasks = [asyncio.create_task(slot.keep_filled()) for slot in slots]
     try:
         for slot, task in zip(slots, tasks, strict=True):
-            task.add_done_callback(lambda _, slot=slot: slot.started.set())  # type: ignore[misc]
             await slot.started.wait()
             if task.done():
                 task.result()

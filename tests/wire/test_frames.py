@@ -1,0 +1,89 @@
+import asyncio
+import socket
+
+import pytest
+
+from freshrank.service import frames, remote
+from freshrank.service.interface import Answer, Call
+from session_group.errors import NotFoundError, UnavailableError
+from session_group.tensors import Tensor
+
+
+def call(data):
+    return Call("m", None, (), b"key", data, 0, 0.0)
+
+
+def with_processor(respond, scenario):
+    """Runs `scenario(service, far_end)`, where the far end answers by `respond`. Returns the frames that it got."""
+    received = []
+
+    def receive(messages):
+        received.append(messages)
+        far_end.send_now([reply for reply in map(respond, messages) if reply])
+
+    async def run():
+        nonlocal far_end
+        service, far_end = remote.RemoteService(), frames.Link(frames.FromGateway, receive)
+        for link, end in zip((service.link, far_end), socket.socketpair(), strict=True):
+            await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=end)
+        watching = asyncio.create_task(service.until_closed())
+        await asyncio.wait_for(scenario(service, far_end), 60)
+        far_end.close()
+        await watching
+
+    far_end = None
+    asyncio.run(run())
+    return received
+
+
+def echo(message):
+    if isinstance(message, frames.CountRefusal):
+        return frames.Reply(message.ticket, None)
+    return Answer(message.ticket, 1, [Tensor("y", "UINT8", (len(message.data),), message.data)])
+
+
+def test_calls_of_one_turn_share_a_frame_and_each_gets_its_own_answer():
+    payloads = [bytes([number]) * size for number, size in enumerate([0, 1, 3_000_000, 7])]
+
+    async def scenario(service, _):
+        abandoned = service.infer(call(b"gone"))
+        waiting = [service.infer(call(payload)) for payload in payloads]
+        abandoned.cancel()
+        assert [answer.results[0].data for answer in await asyncio.gather(*waiting)] == payloads
+
+    assert [len(frame) for frame in with_processor(echo, scenario)] == [5]
+
+
+def test_an_error_keeps_its_kind_and_text():
+    async def scenario(service, _):
+        with pytest.raises(NotFoundError, match="no such thing"):
+            await service.infer(call(b""))
+
+    with_processor(lambda message: frames.Failure.of(message.ticket, NotFoundError("no such thing")), scenario)
+
+
+def test_calls_fail_when_the_processor_goes():
+    async def scenario(service, far_end):
+        waiting = service.infer(call(b""))
+        far_end.close()
+        with pytest.raises(UnavailableError, match="processor has stopped"):
+            await waiting
+        with pytest.raises(UnavailableError, match="processor has stopped"):
+            await service.why_not_ready()
+
+    with_processor(lambda message: None, scenario)
+
+
+def test_a_backed_up_link_refuses_requests_and_counts_them(monkeypatch):
+    monkeypatch.setattr(remote, "MAX_BACKLOG_BYTES", 1000)
+
+    async def scenario(service, _):
+        large = service.infer(call(bytes(20_000_000)))
+        await asyncio.sleep(0)
+        with pytest.raises(UnavailableError, match="wait for the processor"):
+            await service.infer(call(b""))
+        await large
+        assert (await service.infer(call(b"after"))).results[0].data == b"after"
+
+    (refusal,) = with_processor(echo, scenario)[1]
+    assert (refusal.model, refusal.kind) == ("m", "unavailable")
