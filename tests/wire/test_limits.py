@@ -1,13 +1,18 @@
+import asyncio
+import contextlib
 import gzip
 import json
 import zlib
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 
 from freshrank_client import TooLargeError
 from freshrank_client import _messages as messages
+from freshrank_client._client import channel_options
+from freshrank_client._codec import INFER_METHOD, encode_request
 from tests.wire import models
 from tests.wire.calls import connect, gateways_of, grpc_refusal, post, rank_body, read_reply, tensor
 
@@ -139,3 +144,22 @@ def test_grpc_data_must_be_exactly_what_its_shape_says(server, tensors, raw, tex
 
 def test_bytes_that_are_no_message_are_invalid(server):
     assert grpc_refusal(server, b"\xff\xff\xff")[0] == "INVALID_ARGUMENT"
+
+
+def test_a_burst_of_grpc_calls_is_answered_or_refused_but_never_dropped(server):
+    message = encode_request("ranker", {"item_id": [1]})
+
+    async def burst():
+        async with grpc.aio.insecure_channel(server.grpc, channel_options(server.grpc)) as channel:
+            infer = channel.unary_unary(INFER_METHOD)
+            await infer(message, timeout=60)
+            # Held still while the calls are sent, so that they all arrive together.
+            with contextlib.ExitStack() as stack:
+                for process in gateways_of(server) or [psutil.Process(server.pid)]:
+                    process.suspend()
+                    stack.callback(process.resume)
+                calls = [infer(message, timeout=120) for _ in range(4000)]
+                await asyncio.sleep(0)
+            return {(await call.code()).name for call in calls}
+
+    assert asyncio.run(burst()) - {"UNAVAILABLE"} == {"OK"}

@@ -13,6 +13,10 @@ from freshrank.service.interface import Service
 from freshrank_client import _messages as messages
 from session_group.errors import FreshrankError, NotFoundError, SettingsError, UnavailableError
 
+# gRPC cancels calls beyond this many that no handler has taken yet. At its default, 1,000, a burst loses calls with no
+# reason given and no count, before the model's own queue can accept or refuse them.
+MAX_PENDING_CALLS = 2**15
+
 _STATUS = {
     "invalid": grpc.StatusCode.INVALID_ARGUMENT,
     "not_found": grpc.StatusCode.NOT_FOUND,
@@ -80,6 +84,8 @@ async def serve_grpc(service: Service, address: str, max_request_bytes: int, gra
         options=[
             ("grpc.so_reuseport", 1),
             ("grpc.max_receive_message_length", max_request_bytes),
+            ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
             ("grpc.enable_channelz", 0),
         ],
     )
