@@ -1,7 +1,7 @@
 """Plans on disk, by content, settings and library versions. A cache that is damaged or cannot be written is a miss."""
 
 import os
-import tempfile
+import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -45,9 +45,12 @@ class PlanCache:
         data = msgspec.msgpack.encode(plan)
         with suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.writelines((xxhash.xxh3_128_digest(data), data))
-            Path(file.name).replace(self._path(content_id, brief))
+            temporary = self._folder / uuid.uuid4().hex
+            try:
+                temporary.write_bytes(xxhash.xxh3_128_digest(data) + data)
+                temporary.replace(self._path(content_id, brief))
+            finally:
+                temporary.unlink(missing_ok=True)
             self._evict()
 
     def _evict(self) -> None:

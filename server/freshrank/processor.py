@@ -1,8 +1,9 @@
 """The processor: the one place that holds models. It follows the repository and takes requests from any thread."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ from freshrank.builder import Builder
 from freshrank.checkpoints.follower import Follower
 from freshrank.checkpoints.follower_file import FileFollower
 from freshrank.checkpoints.repository import ModelFolder, find_models
-from freshrank.checkpoints.store import open_store
+from freshrank.checkpoints.store import Store, open_store
 from freshrank.checkpoints.watch import FileEvents, Poller
 from freshrank.loader import Loader
 from freshrank.model import Model
@@ -49,6 +50,7 @@ class Processor:
         # Both are replaced whole, by the discovery thread alone.
         self._models: dict[str, Model] = {}
         self._pollers: dict[str, Poller] = {}
+        self._single = False  # the path is the model itself, so there is nothing more to find
         self._absent_since: dict[str, float] = {}
         self._problem: str | None = "the repository has not been read yet"
         self._was_ready = False
@@ -69,8 +71,9 @@ class Processor:
         for poller in self._pollers.values():
             poller.stop()
         self._loader.close()
-        for name in list(self._models):
-            self._unload(name)
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        for poller in self._pollers.values():
+            poller.join(deadline - time.monotonic())
 
     def submit(self, model: str, request: Request) -> None:
         """Never blocks. It raises, or else the request's sink is called later on a session's thread."""
@@ -105,29 +108,30 @@ class Processor:
         raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
 
     def _discover(self) -> None:
-        polls: dict[Model, Callable[[], None]] = {}
-        if self._file and not self._models:
-            model = Model(self._file.stem)
-            polls[model] = FileFollower(model, self._file, self._builder).poll
-        elif not self._file:
-            found = find_models(self._store)
-            for name, store in found.items():
-                if name not in self._models:
-                    model = Model(name)
-                    polls[model] = Follower(model, ModelFolder(store), self._builder).poll
-            self._unload_removed(set(self._models) - set(found))
-        pollers = {model.name: self._poller(model, poll) for model, poll in polls.items()}
-        self._models, self._pollers = self._models | {model.name: model for model in polls}, self._pollers | pollers
+        if self._single:
+            return
+        found = {self._file.stem: self._store} if self._file else find_models(self._store)
+        models = {name: Model(name) for name in found if name not in self._models}
+        pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
+        self._models, self._pollers = self._models | models, self._pollers | pollers
+        self._single = len(self._models) == 1 and self._store in found.values()
         for poller in pollers.values():
             poller.start()
+        self._unload_removed(set(self._models) - set(found))
 
-    def _poller(self, model: Model, poll: Callable[[], None]) -> Poller:
+    def _poller(self, model: Model, store: Store) -> Poller:
         def ended(problem: str) -> None:
             if problem:
                 model.report(problem)
             model.settled = True
 
-        return Poller(f"update-{model.name}", poll, ended, self._settings.poll_interval_s)
+        stop = threading.Event()
+        if self._file:
+            poll = FileFollower(model, self._file, self._builder).poll
+        else:
+            poll = Follower(model, ModelFolder(store), self._builder, stop).poll
+        interval_s = self._settings.poll_interval_s
+        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=lambda: model.serve({}, 0))
 
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:
@@ -137,7 +141,7 @@ class Processor:
     def _unload_removed(self, unlisted: set[str]) -> None:
         """A model goes only once its whole folder has stayed away: a store may leave things out for a while."""
         names, now = set(self._store.view().names()) if unlisted else set(), time.monotonic()
-        gone = unlisted - names - {self._store.name} if names else set()
+        gone = unlisted - names if names else set()
         self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
         for name, since in self._absent_since.items():
             if now - since >= self._settings.unload_after_s:
@@ -145,18 +149,17 @@ class Processor:
                 self._unload(name)
 
     def _unload(self, name: str) -> None:
-        model, poller = self._models[name], self._pollers[name]
-        poller.stop()
-        poller.join(_STOP_TIMEOUT_S)
+        """The model's own thread closes it, after any load that it is in the middle of."""
+        self._pollers[name].stop()
         self._models = {other: kept for other, kept in self._models.items() if other != name}
         self._pollers = {other: kept for other, kept in self._pollers.items() if other != name}
-        model.serve({}, 0)
 
     def _changed(self, entries: set[str]) -> None:
+        """An entry that is no model's folder may be a new one, or what the models' links lead through."""
         pollers = self._pollers
-        single = pollers.keys() == {self._store.name}
+        others = self._single or not entries <= pollers.keys()
         for name, poller in pollers.items():
-            if name in entries or not entries <= pollers.keys():
+            if others or name in entries:
                 poller.wake()
-        if not single and not entries <= pollers.keys():
+        if others and not self._single:
             self._discovery.wake()

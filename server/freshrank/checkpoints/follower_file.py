@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from freshrank.builder import Builder
-from freshrank.checkpoints.refusals import cause_of
+from freshrank.checkpoints.errors import CheckpointError
+from freshrank.checkpoints.refusals import FIRST_RETRY_S, LAST_RETRY_S, Fault
 from freshrank.checkpoints.repository import Base, export_id
 from freshrank.model import Model
 from session_group.errors import FreshrankError, UnavailableError
@@ -17,32 +18,47 @@ def lone_base(path: Path) -> Base:
 
 
 class FileFollower:
-    """Until the file has loaded, it is tried again whenever it or a neighbour changes."""
+    """Until the file has loaded, it is tried again when it or a file of like name changes, and at growing intervals."""
 
     def __init__(self, model: Model, path: Path, builder: Builder) -> None:
         self._model, self._path, self._builder = model, path, builder
         self._tried: Hashable = ()
+        self._retry_at = 0.0
+        self._delay_s: float = FIRST_RETRY_S
 
     def poll(self) -> None:
-        if self._model.serving or (stamp := self._stamp()) == self._tried:
+        if self._model.serving or ((stamp := self._stamp()) == self._tried and time.monotonic() < self._retry_at):
             return
         self._tried = stamp
         try:
             setup = self._builder.read_setup(None, None)
             pin_thread(setup.settings.update_cpus)
-            base = lone_base(self._path)
+            before, base = _file_stamp(self._path), lone_base(self._path)
             group = self._builder.build(self._model.name, 1, base, setup)
+            if _file_stamp(self._path) != before:
+                raise CheckpointError(f"{self._path} changed while it was read")
             group.start()
         except UnavailableError:
             raise
         except FreshrankError as error:
-            self._model.refuse(1, cause_of(error), str(error))
+            self._model.refuse(*Fault.of(1, error))
         else:
             self._model.serve({1: group}, base.time)
+        finally:
+            self._retry_at, self._delay_s = time.monotonic() + self._delay_s, min(2 * self._delay_s, LAST_RETRY_S)
+        self._model.report("")
 
     def _stamp(self) -> Hashable:
         try:
-            stats = [path.stat() for path in self._path.parent.iterdir() if path.name.startswith(self._path.stem)]
+            paths = [path for path in self._path.parent.iterdir() if path.name.startswith(self._path.stem)]
         except OSError:
-            return None
-        return frozenset((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)
+            paths = [self._path]
+        return frozenset(map(_file_stamp, paths))
+
+
+def _file_stamp(path: Path) -> Hashable:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

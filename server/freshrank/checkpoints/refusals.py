@@ -2,69 +2,124 @@
 
 import math
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+from typing import NamedTuple
 
-from freshrank.checkpoints.errors import CheckpointError, MissingError
-from freshrank.checkpoints.repository import Listing
-from session_group.errors import CapacityError, DeltaError, DeviceError, ModelError, SettingsError
+from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreError
+from freshrank.checkpoints.listing import Listing
+from freshrank.checkpoints.snapshot import SNAPSHOTS
+from freshrank.checkpoints.store import Store
+from session_group.errors import CapacityError, DeltaError, DeviceError, FreshrankError, ModelError, SettingsError
 
+FIRST_RETRY_S, LAST_RETRY_S = 2, 300
 _CAUSES = (
     ((CheckpointError, MissingError), "checkpoint"),
+    (StoreError, "store"),
     (DeltaError, "guard"),
     (CapacityError, "capacity"),
     (SettingsError, "settings"),
     (DeviceError, "device"),
     (ModelError, "model"),
 )
-_PASSING = ("capacity", "device", "internal")  # these may clear with no change to any file
-_FIRST_RETRY_S, _LAST_RETRY_S = 2, 300
+_PASSING = ("store", "capacity", "device", "internal")  # these may clear with no change to any file
+_WATCHED = 16  # a trainer may pile any number of versions on a refused one, and only the last are looked at again
 
 
-def cause_of(error: Exception) -> str:
-    return next((cause for kinds, cause in _CAUSES if isinstance(error, kinds)), "internal")
+class Fault(NamedTuple):
+    """Why a version cannot be served. It holds no exception, whose frames would keep a whole model in memory."""
+
+    culprit: int  # the version whose files would have to change
+    cause: str
+    reason: str
+
+    @classmethod
+    def of(cls, culprit: int, error: Exception) -> "Fault":
+        cause = next((cause for kinds, cause in _CAUSES if isinstance(error, kinds)), "internal")
+        return cls(culprit, cause, str(error) if isinstance(error, FreshrankError) else repr(error))
 
 
-@dataclass(frozen=True)
-class _Refused:
-    culprit: int
-    stamps: tuple[Hashable, Hashable]  # its own and its culprit's
+def is_outage(store: Store, error: Exception) -> bool:
+    """A bucket that fails says nothing about a version. In a folder that can be listed, the file is at fault."""
+    return isinstance(error, StoreError) and not isinstance(error, MissingError) and store.local_path is None
+
+
+class _Refused(NamedTuple):
+    fault: Fault
+    stamp: Hashable
+    fault_stamp: Hashable
     retry_at: float
 
 
 class Refusals:
+    """Each pass over a listing starts with `begin`. Within a pass, whatever is refused stays refused."""
+
+    _listing: Listing
+
     def __init__(self) -> None:
         self._refused: dict[int, _Refused] = {}
-        self._delay_s: float = _FIRST_RETRY_S
+        self._bad_snapshots: dict[int, Hashable] = {}
+        self._stamps: dict[int | None, Hashable] = {}  # the snapshots' is under None
+        self._now = 0.0
+        self._delay_s: float = FIRST_RETRY_S
 
-    def add(self, version: int, culprit: int, stamps: tuple[Hashable, Hashable], cause: str) -> None:
+    def begin(self, listing: Listing) -> None:
+        self._listing, self._stamps, self._now = listing, {}, time.monotonic()
+
+    def stamp(self, version: int | None) -> Hashable:
+        """Fixed by the first call in a pass. Call it before reading a version, or with None before a snapshot."""
+        if version not in self._stamps:
+            listing, self._stamps[version] = self._listing, None
+            with suppress(StoreError):
+                if version is None:
+                    self._stamps[None] = frozenset(listing.snapshots), listing.folder_stamp(SNAPSHOTS)
+                elif self._is_listed(version):
+                    self._stamps[version] = listing.stamp(version)
+        return self._stamps[version]
+
+    def add(self, versions: Collection[int], fault: Fault) -> None:
         retry_at = math.inf
-        if version != culprit and (blocker := self._refused.get(culprit)):
-            retry_at = blocker.retry_at
-        elif cause in _PASSING:
-            retry_at, self._delay_s = time.monotonic() + self._delay_s, min(2 * self._delay_s, _LAST_RETRY_S)
-        self._refused[version] = _Refused(culprit, stamps, retry_at)
+        if fault.cause in _PASSING:
+            if fault.culprit not in versions and (root := self._refused.get(fault.culprit)):
+                retry_at = max(root.retry_at, self._now + FIRST_RETRY_S)
+            else:
+                retry_at, self._delay_s = time.monotonic() + self._delay_s, min(2 * self._delay_s, LAST_RETRY_S)
+        if len(self._refused) > 2 * len(self._listing.versions):
+            self._refused = {version: entry for version, entry in self._refused.items() if self._is_listed(version)}
+        for version in versions:
+            stamp = self.stamp(version) if self._is_watched(version) else None
+            self._refused[version] = _Refused(fault, stamp, self._fault_stamp(fault), retry_at)
 
-    def blocker(self, version: int) -> int | None:
-        refused = self._refused.get(version)
-        return refused.culprit if refused else None
+    def fault(self, version: int) -> Fault | None:
+        """None too once the files concerned have changed or gone, or the time to try again has come."""
+        if (refused := self._refused.get(version)) is None:
+            return None
+        if (
+            self._now >= refused.retry_at
+            or self._fault_stamp(refused.fault) != refused.fault_stamp
+            or (self._is_watched(version) and self.stamp(version) != refused.stamp)
+        ):
+            del self._refused[version]
+            return None
+        return refused.fault
 
-    def review(self, listing: Listing, serving: int) -> None:
-        """Forgets those whose files have changed or gone, or whose time has come.
+    def add_snapshot(self, version: int) -> None:
+        stamp = self.stamp(None)
+        self._bad_snapshots = {other: seen for other, seen in self._bad_snapshots.items() if seen == stamp}
+        self._bad_snapshots[version] = stamp
 
-        Of the versions before the one being served, only what was itself at fault is kept, and is not looked at.
-        """
-        now, stamps = time.monotonic(), dict[int, Hashable]()
-        for version, refused in list(self._refused.items()):
-            stale = now >= refused.retry_at or (version not in listing.commits and version not in listing.dropped)
-            if version < serving:
-                stale = stale or version != refused.culprit
-            elif not stale:
-                for number in {version, refused.culprit} - stamps.keys():
-                    stamps[number] = listing.stamp(number)
-                stale = (stamps[version], stamps[refused.culprit]) != refused.stamps
-            if stale:
-                del self._refused[version]
+    def has_bad_snapshot(self, version: int) -> bool:
+        return version in self._bad_snapshots and self._bad_snapshots[version] == self.stamp(None)
 
     def served(self) -> None:
-        self._delay_s = _FIRST_RETRY_S
+        self._delay_s = FIRST_RETRY_S
+
+    def _fault_stamp(self, fault: Fault) -> Hashable:
+        """A snapshot that arrives may stand in for files that are missing or damaged."""
+        return self.stamp(fault.culprit), self.stamp(None) if fault.cause == "checkpoint" else None
+
+    def _is_listed(self, version: int) -> bool:
+        return version in self._listing.commits or version in self._listing.dropped
+
+    def _is_watched(self, version: int) -> bool:
+        return version >= self._listing.versions[-_WATCHED:][0]

@@ -9,6 +9,7 @@ from pathlib import Path
 import watchfiles
 
 from freshrank.checkpoints.errors import StoreError
+from freshrank.checkpoints.local import TEMPORARY_PREFIX
 from session_group.errors import UnavailableError
 
 _log = logging.getLogger(__name__)
@@ -20,11 +21,21 @@ _EVENT_DEBOUNCE_MS = 20
 class Poller:
     """A thread that calls `poll` at once, whenever it is woken, and at an interval."""
 
-    def __init__(self, name: str, poll: Callable[[], None], ended: Callable[[str], None], interval_s: float) -> None:
-        """`ended` is told how each poll went: with the problem, or with an empty text."""
-        self._poll, self._ended, self._interval_s = poll, ended, interval_s
-        self._woken, self._stopping = threading.Event(), False
-        self._thread = threading.Thread(target=self._main, name=name, daemon=True)
+    def __init__(
+        self,
+        name: str,
+        poll: Callable[[], None],
+        ended: Callable[[str], None],
+        interval_s: float,
+        stop: threading.Event | None = None,
+        closed: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`ended` is told how each poll went: with the problem, or with an empty text. `closed` is called last."""
+        self._woken, self._stop = threading.Event(), stop or threading.Event()
+        # The thread alone holds these, so that what they refer to is freed there.
+        self._thread = threading.Thread(
+            target=self._main, args=(poll, ended, interval_s, closed), name=name, daemon=True
+        )
 
     def start(self) -> None:
         self._thread.start()
@@ -33,32 +44,38 @@ class Poller:
         self._woken.set()
 
     def stop(self) -> None:
-        self._stopping = True
+        self._stop.set()
         self._woken.set()
 
     def join(self, timeout_s: float) -> None:
         self._thread.join(timeout_s)
 
-    def _main(self) -> None:
-        backoff_s = 0.0
-        while not self._stopping:
-            self._woken.clear()
+    def _main(
+        self, poll: Callable[[], None], ended: Callable[[str], None], interval_s: float, closed: Callable[[], None]
+    ) -> None:
+        failures = 0
+        while not self._stop.is_set():
             problem = ""
             try:
-                self._poll()
+                poll()
             except UnavailableError:
-                return  # the server is shutting down
+                break  # it is shutting down
             except StoreError as error:
                 problem = f"the repository cannot be read: {error}"
             except Exception as error:
                 _log.exception("following the repository failed")
                 problem = f"following the repository failed: {error!r}"
-            self._ended(problem)
-            backoff_s = (
-                min(max(2 * backoff_s, self._interval_s), max(_MAX_BACKOFF_S, self._interval_s)) if problem else 0
-            )
-            if not self._stopping:
-                self._woken.wait(backoff_s * random.uniform(0.75, 1) or self._interval_s)
+            ended(problem)
+            failures = failures + 1 if problem else 0
+            self._woken.wait(pause_s(interval_s, failures))
+            self._woken.clear()
+        closed()
+
+
+def pause_s(interval_s: float, failures: int) -> float:
+    """After failures it doubles, with a random part so that replicas do not come back all at once."""
+    doubled = interval_s * 2.0 ** min(failures, 32)
+    return max(interval_s, min(doubled, _MAX_BACKOFF_S) * random.uniform(0.75, 1)) if failures else interval_s
 
 
 class FileEvents:
@@ -78,6 +95,7 @@ class FileEvents:
 
     def _main(self) -> None:
         logging.getLogger("watchfiles").setLevel(logging.WARNING)
+        root = f"{self._root}/"
         try:
             for changes in watchfiles.watch(
                 self._root,
@@ -89,9 +107,9 @@ class FileEvents:
                 ignore_permission_denied=True,
                 raise_interrupt=False,
             ):
-                paths = (Path(path) for _, path in changes)
-                self._changed(
-                    {"".join(p.relative_to(self._root).parts[:1]) for p in paths if p.is_relative_to(self._root)}
-                )
+                # A publisher's files count once they have their names.
+                paths = [path.removeprefix(root) for _, path in changes if f"/{TEMPORARY_PREFIX}" not in path]
+                if paths:
+                    self._changed({path.partition("/")[0] for path in paths})
         except (OSError, RuntimeError) as error:
             _log.warning("there are no file events for %s, so it is only polled: %s", self._root, error)
