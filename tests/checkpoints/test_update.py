@@ -12,7 +12,7 @@ from freshrank import ConflictError, Publisher
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.local import LocalStore
 from freshrank.checkpoints.writer import Writer
-from session_group.errors import CapacityError, DeltaError
+from session_group.errors import CapacityError, DeltaError, SettingsError
 from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, run, save, scores, state, zero_tail
 
 ROW = [1.0, 2.0, 3.0, 4.0]
@@ -120,6 +120,8 @@ def test_equal_tables_part_only_when_declared_untied(folder, weights, tmp_path):
     change = {"table": ([1], [ROW]), "copy": ([2], [ROW])}
     with pytest.raises(DeltaError, match="untied="):
         Publisher(folder).update(change)
+    with pytest.raises(SettingsError, match='did you mean "copy"'):
+        Publisher(folder, untied=["cpy"]).update(change)
     Publisher(folder, untied=["copy"]).update(change)
     found = state(folder)[0]
     assert (found["table"] != found["copy"]).any(axis=1).nonzero()[0].tolist() == [1, 2]
@@ -161,7 +163,7 @@ def test_after_a_rollback_a_trainer_is_stopped_until_it_resumes(publisher, folde
     publisher.update({"user": ([0], [ROW])}, weights={"dense": np.ones(12)})
     assert Writer(folder, None).rollback(1) == 3
     assert_holds(folder, weights)
-    with pytest.raises(ConflictError, match=r"is 3, not 2.*resume"):
+    with pytest.raises(ConflictError, match=r"is 3, and this publisher last saw 2.*resume"):
         publisher.update({"user": ([1], [ROW])})
     assert publisher.resume() == 3
     assert publisher.update({"user": ([1], [ROW])}) == 4

@@ -39,6 +39,9 @@ def export_graph(
     for name in dynamic_axes:
         if name not in inputs:
             raise SettingsError(f"dynamic_axes names {quote(name)}, which is not among the example inputs")
+    for name, tensor in state_of(model).items():
+        if "bfloat16" in str(tensor.dtype):
+            raise ModelError(f"parameter {quote(name)} is bfloat16, which cannot be served; keep it in float32")
     axes = {name: list(dynamic_axes.get(name, [0] if value.ndim else [])) for name, value in inputs.items()}
     modes = {module: module.training for module in model.modules()}
     try:
@@ -125,6 +128,7 @@ def _with_tracing(wrapper: Any, inputs: Mapping[str, Any], outputs: list[str], a
             opset_version=_OPSET,
             dynamo=False,
             export_params=False,
+            keep_initializers_as_inputs=True,  # or parameters that are equal for now would be merged
             do_constant_folding=False,
         )
     return onnx.ModelProto.FromString(file.getvalue())

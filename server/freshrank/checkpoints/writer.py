@@ -24,9 +24,10 @@ from freshrank.checkpoints.snapshot import SNAPSHOTS, VOCABULARIES, model_bytes,
 from freshrank.checkpoints.store import Bytes, open_store
 from freshrank.checkpoints.ties import Reader, Tie, advance_ties, find_ties
 from freshrank.checkpoints.vocabularies import build_ledgers
-from session_group.delta import Delta
+from session_group.delta import Delta, nearest
 from session_group.errors import DeltaError, FreshrankError, SettingsError
 from session_group.graph.export import Export
+from session_group.tensors import quote
 
 MAX_DELTA_BYTES = 2 * 2**30
 _POLICY_INTERVAL = 32  # versions between two looks at whether compaction is due
@@ -74,8 +75,8 @@ class Writer:
         listing, store = self.folder.list(missing_ok=True), self.folder.store
         if (newest := _last(listing)) != self._newest:
             raise ConflictError(
-                f"the newest version in {store} is {newest}, not {self._newest}: somebody else published or rolled "
-                "back; publish a whole export, or call resume() to go on from there"
+                f"the newest version in {store} is {newest}, and this publisher last saw {self._newest or 'none'}: "
+                "somebody else published or rolled back; call resume() to go on from there"
             )
         if self.parent is None:
             raise CheckpointError(f"{store} holds no version to update; publish an export first")
@@ -151,6 +152,10 @@ class Writer:
 
     def _read_head(self, listing: Listing, version: int) -> Head:
         with self.folder.replay(listing, version) as replay:
+            for name in () if isinstance(self._untied, bool) else set(self._untied).difference(replay.schema.types):
+                raise SettingsError(
+                    f"untied names {quote(name)}, which is no table; {nearest(name, replay.schema.types)}"
+                )
             return Head(version, replay.content_id, replay.schema, self._ties(replay.schema, replay.rows))
 
     def _ties(self, schema: Schema, read: Reader) -> list[Tie]:
