@@ -139,6 +139,10 @@ class SessionGroup:
             raise DeltaError(f"{self._history.bad_values} of its weights are NaN, or are infinite or huge in a table")
         before = parent._guards.score_others(parent._shelf.versions[number], self._guards.samples)
         compare(before, self._shelf.versions[None].scores, self._options.max_score_drift)
+        # The parent's samples too, where they still run: an export that scores nothing finite has none of its own.
+        after = self._guards.score_others(self._shelf.versions[None], parent._guards.samples)
+        pairs = zip(parent._shelf.versions[number].scores, after, strict=True)
+        compare([old if new else None for old, new in pairs], after, None)
 
     def close(self) -> None:
         """Answers what is waiting, then ends the sessions."""

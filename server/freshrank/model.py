@@ -115,6 +115,8 @@ class Model:
         groups = self._groups
         if not groups:
             raise UnavailableError(f"model {quote(self.name)} is not ready: {self.why_not_serving()}")
+        if version not in groups and version == groups[None].versions[-1]:
+            return groups[None]  # a delta answers a moment before `serve` hears of it
         if version not in groups:
             retained = ", ".join(str(number) for number in groups if number is not None)
             raise NotFoundError(f"model {quote(self.name)} has no version {version}; it retains {retained}")
