@@ -2,17 +2,22 @@
 
 import io
 import json
+import math
 import zipfile
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from tokenize import TokenError
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+from numpy.lib import format as npy
 
 from freshrank.text import decode_text
 from session_group.errors import SettingsError
 from session_group.tensors import Array, quote
 
 Arrays: TypeAlias = dict[str, Array]
+Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
 MAX_FILE_BYTES = 2**28
 
 
@@ -25,7 +30,9 @@ def read_requests(data: bytes, where: str) -> list[Arrays]:
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
-        requests = _from_npz(data) if data.startswith(b"PK") else list(_from_json(decode_text(data)))
+        requests = (
+            npz_requests(io.BytesIO(data))[0] if data.startswith(b"PK") else list(json_requests(decode_text(data)))
+        )
     except (ValueError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile) as error:
         raise SettingsError(f"cannot read requests from {where}: {error}") from None
     if not any(requests):
@@ -33,48 +40,86 @@ def read_requests(data: bytes, where: str) -> list[Arrays]:
     return requests
 
 
-def _from_npz(data: bytes) -> list[Arrays]:
-    if sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MAX_FILE_BYTES:
-        raise ValueError(f"unpacked, it is over the limit of {MAX_FILE_BYTES} bytes")
-    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+def npz_requests(file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set) -> tuple[list[Arrays], bool]:
+    """Raises ValueError. With `cut_rows`, equally long arrays over the limit give their first rows, and True."""
+    with zipfile.ZipFile(file) as archive:
+        members = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
+        if not members:
+            raise ValueError("it is a zip archive with no arrays; save a workbook as CSV, and unpack other archives")
+        numbered = all(name.partition("/")[0].isdecimal() and "/" in name for name in members)
+        groups: dict[int, dict[str, zipfile.ZipInfo]] = {}
+        for name, entry in members.items():
+            number, _, rest = name.partition("/") if numbered else ("0", "", name)
+            groups.setdefault(int(number), {})[rest] = entry
+        chosen = []
+        for _, group in sorted(groups.items()):
+            kept = keep(list(group))
+            chosen.append({name: entry for name, entry in group.items() if name in kept})
+        share = MAX_FILE_BYTES / max(1, sum(entry.file_size for group in chosen for entry in group.values()))
+        too_large = ValueError(f"unpacked, it is over the limit of {MAX_FILE_BYTES} bytes")
+        if share < 1 and (numbered or not cut_rows):
+            raise too_large
         try:
-            arrays = {name: np.asarray(archive[name]) for name in archive}
-        except ValueError as error:
-            raise ValueError(f"{error}; save strings with dtype=str, not as objects") from None
-    arrays = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in arrays.items()}
-    if not all(name.partition("/")[0].isdecimal() and "/" in name for name in arrays):
-        return [arrays]
-    requests: dict[int, Arrays] = {}
-    for name, array in arrays.items():
-        number, _, rest = name.partition("/")
-        requests.setdefault(int(number), {})[rest] = array
-    return [requests[number] for number in sorted(requests)]
+            requests = [{name: _npy(archive, entry, share) for name, entry in group.items()} for group in chosen]
+        except (RuntimeError, zlib.error, TokenError) as error:  # encrypted, packed in an unknown way, or damaged
+            raise ValueError(str(error)) from None
+    if share < 1 and len({array.shape[:1] for array in requests[0].values()}) > 1:
+        raise too_large
+    return requests, share < 1
 
 
-def _from_json(text: str) -> Iterator[Arrays]:
+def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
+    """Raises ValueError."""
     decoder, position, number = json.JSONDecoder(), 0, 0
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         value, position = decoder.raw_decode(text, position)
         for request in value if isinstance(value, list) else [value]:
             number += 1
             try:
-                yield _request(request)
+                yield _request(request, keep)
             except (ValueError, TypeError, KeyError, OverflowError) as error:
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise ValueError(f"request {number}: {problem}") from None
 
 
-def _request(body: Any) -> Arrays:
+def _npy(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, share: float) -> Array:
+    """The first `share` of an array's rows, without reading the rest into memory."""
+    with archive.open(entry) as file:
+        first_version = npy.read_magic(file) == (1, 0)
+        shape, by_column, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)
+        if dtype.hasobject or dtype.names:
+            raise ValueError(
+                f"array {quote(entry.filename[:-4])} holds objects or records; "
+                "save one plain array for each input, and strings with dtype=str"
+            )
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > entry.file_size:
+            raise ValueError(f"array {quote(entry.filename[:-4])} is shorter than its shape")
+        wanted = (int(shape[0] * share), *shape[1:]) if shape and share < 1 else shape
+        if by_column and wanted != shape:
+            parts = []
+            for _ in range(math.prod(shape[1:])):
+                parts.append(file.read(wanted[0] * dtype.itemsize))
+                file.seek((shape[0] - wanted[0]) * dtype.itemsize, io.SEEK_CUR)
+            data = b"".join(parts)
+        else:
+            data = file.read(math.prod(wanted) * dtype.itemsize)
+    array = np.frombuffer(data, dtype).reshape(wanted, order="F" if by_column else "C")
+    return array.astype(dtype.newbyteorder("="), order="C")
+
+
+def _request(body: Any, keep: Keep) -> Arrays:
     if not isinstance(body, dict):
         raise TypeError("it is not an object")
-    inputs = body.get("inputs")
+    inputs, shapes = body.get("inputs"), {}
+    beside = {name: value for name, value in body.items() if name != "inputs" and keep is not set}  # such as labels
     if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
-        arrays = {str(tensor["name"]): _array(str(tensor["name"]), tensor["data"]) for tensor in inputs}
-        return {
-            name: array.reshape(t.get("shape", array.shape))
-            for t, (name, array) in zip(inputs, arrays.items(), strict=True)
-        }
-    return {name: _array(name, values) for name, values in (inputs if isinstance(inputs, dict) else body).items()}
+        shapes = {str(tensor["name"]): tensor["shape"] for tensor in inputs if "shape" in tensor}
+        body = beside | {str(tensor["name"]): tensor["data"] for tensor in inputs}
+    elif isinstance(inputs, dict):
+        body = beside | inputs
+    kept = keep(list(body))
+    arrays = {name: _array(name, values) for name, values in body.items() if name in kept}
+    return {name: array.reshape(shapes.get(name, array.shape)) for name, array in arrays.items()}
 
 
 def _array(name: str, values: Any) -> Array:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import serve, versions
+from freshrank.cli import bench, serve, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
+app.command()(bench.bench)
 for _command in (versions.publish, versions.rollback, versions.compact, versions.history):
     app.command()(_command)
 

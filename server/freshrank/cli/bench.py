@@ -1,0 +1,161 @@
+"""`freshrank bench`."""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from session_group.errors import SettingsError
+
+if TYPE_CHECKING:
+    from freshrank.loadgen.result import Progress
+    from freshrank.loadgen.spec import Spec
+
+_RUN, _REQUESTS, _CHECKS, _SERVER, _URL = "The run", "Requests", "Checks", "A model's path", "A running server"
+_LOGGED_EVERY_S = 2
+
+
+def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def bench(
+    context: typer.Context,
+    target: Annotated[
+        str,
+        typer.Argument(
+            help="An .onnx file, a model's folder, grpc://HOST:PORT/MODEL, http://HOST:PORT/MODEL, or a workload: "
+            "small, rank or dcn, the last two also with -dlrmv2 or -dlrmv3."
+        ),
+    ],
+    scenario: Annotated[str | None, _option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
+    qps: Annotated[float | None, _option(_RUN, "Requests a second. Without it, the peak is searched for.")] = None,
+    latency_ms: Annotated[float | None, _option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
+    duration_s: Annotated[float | None, _option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
+    warmup_s: Annotated[float | None, _option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
+    timeout_s: Annotated[float | None, _option(_RUN, "Seconds until an answer is lost.", "--timeout")] = None,
+    reset_s: Annotated[float | None, _option(_RUN, "Seconds between resets of the live average.", "--reset")] = None,
+    protocol: Annotated[str | None, _option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
+    model: Annotated[str | None, _option(_RUN, "The model's name, in a repository or on a server.")] = None,
+    concurrency: Annotated[int | None, _option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
+    processes: Annotated[int | None, _option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
+    seed: Annotated[int | None, _option(_RUN, "For the requests and the schedule. Default: 0.")] = None,
+    logs: Annotated[str | None, _option(_RUN, "Where LoadGen's logs and result.json go.", metavar="FOLDER")] = None,
+    as_json: Annotated[bool, _option(_RUN, "Print the result as JSON.", "--json")] = False,
+    requests: Annotated[str | None, _option(_REQUESTS, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
+    label: Annotated[str | None, _option(_REQUESTS, "The file's labels, 0 or 1.", metavar="COLUMN")] = None,
+    group_by: Annotated[str | None, _option(_REQUESTS, "What tells its requests apart.", metavar="COLUMN")] = None,
+    samples: Annotated[int | None, _option(_REQUESTS, "How many different requests to use.")] = None,
+    candidates: Annotated[str | None, _option(_REQUESTS, "For each request: 128, 100-700 or 100-700:270.")] = None,
+    ids: Annotated[str | None, _option(_REQUESTS, "How ids are drawn: uniform (default) or zipf.")] = None,
+    zipf_exponent: Annotated[float | None, _option(_REQUESTS, "Default: 1.05.")] = None,
+    id_ranges: Annotated[
+        list[str] | None, _option(_REQUESTS, "Ids are below N. May be repeated.", "--id-range", metavar="GLOB=N")
+    ] = None,
+    shared_inputs: Annotated[str | None, _option(_REQUESTS, "The user's inputs.", metavar="GLOB,...")] = None,
+    length: Annotated[int | None, _option(_REQUESTS, "The size of free axes such as a history's.")] = None,
+    tile: Annotated[bool, _option(_REQUESTS, "Repeat one-row inputs for each candidate.", "--tile")] = False,
+    table_rows: Annotated[int | None, _option(_REQUESTS, "Of a workload's tables. Default: 100,000.")] = None,
+    accuracy: Annotated[bool, _option(_CHECKS, "Judge the answers, not the speed.", "--accuracy")] = False,
+    accuracy_target: Annotated[float | None, _option(_CHECKS, "The share of FP32's AUC. Default: 0.99.")] = None,
+    score: Annotated[str | None, _option(_CHECKS, "What labels are compared with.", metavar="OUTPUT")] = None,
+    audit: Annotated[bool, _option(_CHECKS, "Look for caching and for other answers under load.", "--audit")] = False,
+    tolerance: Annotated[float | None, _option(_CHECKS, "How far answers may differ. Default: 0.001.")] = None,
+    overrides: Annotated[
+        list[str] | None, _option(_SERVER, "A model setting. May be repeated.", "--set", metavar="KEY=VALUE")
+    ] = None,
+    gateways: Annotated[int | None, _option(_SERVER, "As for serve.")] = None,
+    device: Annotated[str | None, _option(_SERVER, "As for serve.")] = None,
+    updates_per_second: Annotated[float | None, _option(_SERVER, "Deltas applied to a copy of the model.")] = None,
+    update_rows: Annotated[int | None, _option(_SERVER, "Rows in each delta. Default: 1,000.")] = None,
+    reference: Annotated[str | None, _option(_URL, "The export that it serves.", metavar="PATH")] = None,
+    admin: Annotated[str | None, _option(_URL, "A Freshrank's admin port.", metavar="HOST:PORT")] = None,
+    parameters: Annotated[
+        list[str] | None, _option(_URL, "Of every request. May be repeated.", "--parameter", metavar="KEY=VALUE")
+    ] = None,
+    headers: Annotated[
+        list[str] | None, _option(_URL, "Of every request. May be repeated.", "--header", metavar="KEY=VALUE")
+    ] = None,
+) -> None:
+    """Measure a model or a running server with MLPerf's LoadGen. An invalid run exits with status 1."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import msgspec
+
+    from freshrank.loadgen.benchmark import run_benchmark
+    from freshrank.loadgen.summary import summary
+
+    spec = spec_from_flags({name: value for name, value in context.params.items() if name != "as_json"})
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
+    try:
+        result = run_benchmark(spec, progress=_printer())
+    finally:
+        if sys.stderr.isatty():
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+    print(msgspec.json.encode(result).decode() if as_json else summary(result))
+    if not result.valid:
+        print(f"invalid run: {'; '.join(result.reasons)}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def spec_from_flags(flags: dict[str, Any]) -> "Spec":
+    """Flags that were not given are None or empty."""
+    from freshrank import notation
+    from freshrank.loadgen.spec import Spec
+    from session_group.tensors import quote
+
+    values = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    for name in values.keys() & {"scenario", "protocol", "ids"}:
+        word = re.sub(r"[-_\s]", "", values[name].lower())
+        values[name] = re.sub(r"(?<=.)(stream|json|process)$", r"-\1", word)
+    ranges = {}
+    for text in values.get("id_ranges", ()):
+        pattern, _, count = text.rpartition("=")
+        if not re.fullmatch(r"[0-9]{1,19}", digits := re.sub(r"[_,\s]", "", count)):
+            raise SettingsError(f"--id-range takes GLOB=N or N, where N is a whole number, not {quote(text)}")
+        ranges[pattern.strip() or "*"] = int(digits)
+    parameters = {name: _parameter(text) for name, text in _pairs("--parameter", values.get("parameters", ())).items()}
+    return Spec(
+        **values
+        | {
+            "id_ranges": ranges,
+            "shared_inputs": tuple(notation.names(values.get("shared_inputs", ""))),
+            "overrides": tuple(values.get("overrides", ())),
+            "parameters": parameters,
+            "headers": _pairs("--header", values.get("headers", ())),
+        }
+    )
+
+
+def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    parts = [re.split(r"[=:]", text, maxsplit=1) for text in texts]
+    if any(len(part) != 2 for part in parts):
+        raise SettingsError(f"{flag} takes KEY=VALUE")
+    return {name.strip(): value.strip() for name, value in parts}
+
+
+def _parameter(text: str) -> bool | int | str:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,30}", text) else {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _printer() -> Callable[["Progress"], None]:
+    """One line that is rewritten on a terminal, and a line now and then in a log."""
+    import shutil
+
+    from freshrank.loadgen.summary import progress_line
+
+    shown: object = None
+
+    def show(progress: "Progress") -> None:
+        nonlocal shown
+        line = progress_line(progress)
+        if sys.stderr.isatty():
+            print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\033[K", end="", file=sys.stderr, flush=True)
+        elif (moment := (progress.phase, progress.target_qps, progress.elapsed_s // _LOGGED_EVERY_S)) != shown:
+            shown = moment
+            print(line, file=sys.stderr, flush=True)
+
+    return show

@@ -1,0 +1,78 @@
+"""Checks that a server does the same work under load, in the manner of MLPerf's TEST01 and TEST04."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from freshrank.loadgen.accuracy import auc, difference, outputs_of
+from freshrank.loadgen.messages import Tally
+from freshrank.loadgen.result import Audit, Progress
+from freshrank.loadgen.samples import Samples
+from freshrank.loadgen.scenarios import Runner
+from freshrank.loadgen.spec import Protocol
+from freshrank.loadgen.verdict import failures
+from session_group.errors import SettingsError
+
+MAX_SPEED_UP = 1.1
+LEAST_SAMPLES = 40
+_SAMPLES_PER_PASS = 512
+_LOADED_WINDOW = 8
+_DEVIATIONS = 3  # how far beyond chance a speed-up must be
+
+
+class Auditor:
+    """Made before any other run, while the server has seen only the requests in `seen`.
+
+    Requests that are new to the server are mixed with one that repeats, first one at a time and then under load.
+    Mixing puts both kinds under the same noise, and new requests are the only baseline that no cache can speed up.
+    """
+
+    def __init__(self, runner: Runner, samples: Samples, protocol: Protocol, seen: Sequence[int]) -> None:
+        sizes, fresh = samples.candidates(), [index for index in samples.distinct() if index not in seen]
+        if len(fresh) < LEAST_SAMPLES:
+            raise SettingsError(
+                f"an audit needs {LEAST_SAMPLES + len(seen)} different requests, and there are {len(samples.distinct())}"
+            )
+        fresh = fresh[: 2 * _SAMPLES_PER_PASS + 1]
+        # It is no smaller than most, so its size alone cannot make it faster.
+        self._repeated = sorted(fresh, key=sizes.__getitem__)[len(fresh) * 3 // 5]
+        fresh.remove(self._repeated)
+        self._protocol = protocol
+        self._alone, self._loaded = (
+            runner.each_once(
+                scenario, [*half, *[self._repeated] * len(half)], Progress("auditing"), _LOADED_WINDOW
+            ).outcome.tally
+            for scenario, half in (("single-stream", fresh[::2]), ("offline", fresh[1::2]))
+        )
+        runner.keep = frozenset(fresh[::2])
+
+    def caching(self) -> Audit:
+        if problems := failures(self._alone) + failures(self._loaded):
+            return Audit("caching", False, f"it could not be judged: {problems[0]}")
+        found = []
+        for tally in (self._alone, self._loaded):
+            new = np.array([index != self._repeated for index, _, _ in tally.kept])
+            times = np.array([seconds for _, seconds, _ in tally.kept])
+            deviation = math.sqrt((len(new) + 1) / (12 * new.sum() * (~new).sum()))
+            sure = ((auc(new, times) or 0) - 0.5) / deviation > _DEVIATIONS
+            found.append((float(np.median(times[new]) / np.median(times[~new])), sure))
+        passed = not any(sure and speed_up > MAX_SPEED_UP for speed_up, sure in found)
+        detail = (
+            f"a repeated request is answered {found[0][0]:.2f} times as fast as a new one alone, and "
+            f"{found[1][0]:.2f} times under load; beyond chance, the limit is {MAX_SPEED_UP}"
+        )
+        return Audit("caching", passed, detail)
+
+    def answers(self, timed: Tally, tolerance: float) -> Audit:
+        alone = {index: outputs_of(self._protocol, reply) for index, _, reply in self._alone.kept}
+        gaps = [
+            difference(outputs_of(self._protocol, reply), alone[index])
+            for index, _, reply in (*timed.kept, *self._loaded.kept)
+            if index in alone
+        ]
+        if not any(index in alone for index, _, _ in timed.kept):
+            return Audit("answers", False, "no answer under load could be compared; raise --duration")
+        wrong = sum(gap > tolerance for gap in gaps)
+        detail = f"{wrong} of {len(gaps)} answers under load differ from those given alone by more than {tolerance:g}"
+        return Audit("answers", not wrong, detail)

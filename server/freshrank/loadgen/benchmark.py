@@ -1,0 +1,242 @@
+"""One benchmark from start to end: find the target, make the requests, run, and judge."""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+import freshrank
+from freshrank.launch import launch
+from freshrank.loadgen import result as facts
+from freshrank.loadgen.accuracy import assess, outputs_of
+from freshrank.loadgen.audits import Auditor
+from freshrank.loadgen.hardware import describe_hardware
+from freshrank.loadgen.payloads import Route, write_payloads
+from freshrank.loadgen.result import BenchmarkError, Progress, Result
+from freshrank.loadgen.rig import Observer, Rig
+from freshrank.loadgen.samples import Samples, describe, gather
+from freshrank.loadgen.scenarios import Measurement, Runner, seeds
+from freshrank.loadgen.spec import Spec
+from freshrank.loadgen.stages import stage_means
+from freshrank.loadgen.target import Target, open_target
+from freshrank.request_files import Arrays
+from session_group.errors import SettingsError
+from session_group.tensors import Array
+
+if TYPE_CHECKING:
+    from freshrank.loadgen.updates import Updater
+
+KEPT_LOG_FOLDERS = 100
+_TRIED_FIRST = 3
+
+
+@dataclass
+class _Findings:
+    measurement: Measurement
+    reasons: list[str]
+    notes: list[str] = field(default_factory=list)
+    accuracy: facts.Accuracy | None = None
+    audits: tuple[facts.Audit, ...] = ()
+    freshness: facts.Freshness | None = None
+
+
+def run_benchmark(
+    spec: Spec,
+    *,
+    requests: Sequence[Mapping[str, Array]] | None = None,
+    labels: Sequence[Array] | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    cancel: threading.Event | None = None,
+) -> Result:
+    """Blocks until the benchmark ends. An invalid run is a result; what prevents a run raises a FreshrankError.
+
+    Args:
+        requests: To send, in place of a file or generated ones.
+        labels: For accuracy mode: for each of `requests`, 0 or 1 for each candidate.
+        progress: Called on this thread, about twice a second during a run.
+        cancel: Setting it, from any thread, stops the load and raises CancelledError.
+    """
+    if sys.platform != "linux":
+        raise BenchmarkError("benchmarks run on Linux only")
+    if labels is not None and len(labels) != len(requests or ()):
+        raise SettingsError(f"there are labels for {len(labels)} requests, not for {len(requests or ())}")
+    observer = Observer(progress, cancel)
+    observer.tell(Progress("preparing"))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-bench-")))
+        target = stack.enter_context(open_target(spec, scratch))
+        observer.check()
+        samples = gather(spec, target, requests, labels)
+        if spec.accuracy and samples.labels is None and target.original is None:
+            raise SettingsError("accuracy mode needs labels (--requests with --label) or the export (--reference)")
+        logs, hardware = _log_folder(spec.logs), describe_hardware()
+        sample_facts, notes = describe(samples, target, hardware.cache_bytes)
+        observer.check()
+
+        updater, route, admin = None, target.route, spec.admin and spec.admin.removeprefix("http://").rstrip("/")
+        if spec.updates_per_second and target.original:
+            from freshrank.loadgen.updates import Updater
+
+            updater = stack.enter_context(closing(Updater(spec, target.original, scratch / "models" / route.model)))
+            route = replace(route, address=str(updater.folder))
+        if not target.running and route.protocol != "in-process":
+            route, admin = _start_server(stack, spec, route)
+        write_payloads(scratch / "payloads", route, samples.requests)
+        rig = stack.enter_context(Rig(route, scratch / "payloads", admin, observer))
+        runner = Runner(spec, rig, len(samples.requests), target.bound_ms, logs)
+        first = range(min(_TRIED_FIRST, len(samples.requests)))
+        runner.try_first(first, _advice(spec, target, samples))
+        if spec.accuracy:
+            found = _accuracy(spec, target, samples, runner, observer)
+        else:
+            auditor = Auditor(runner, samples, route.protocol, first) if spec.audit else None
+            found = _performance(spec, runner, auditor, updater)
+    found.notes += notes
+    result = _result(spec, target, samples, found, rig.processes, sample_facts, hardware, logs)
+    (logs / "result.json").write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    return result
+
+
+def _start_server(stack: ExitStack, spec: Spec, route: Route) -> tuple[Route, str]:
+    given = {"gateways": spec.gateways, "device": spec.device, "drain-delay-s": 0}
+    flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    server = stack.enter_context(launch(route.address, *flags, overrides=route.overrides))
+    return replace(route, address=server.grpc if route.protocol == "grpc" else server.http), server.admin
+
+
+def _advice(spec: Spec, target: Target, samples: Samples) -> str:
+    hints = ["check the requests against the model"]
+    if samples.source == "generated":
+        hints = ["it was generated, so set --id-range, --length or --candidates, or give --requests"]
+    if target.running and not spec.tile and len({array.shape[:1] for array in samples.requests[0].values()}) > 1:
+        hints.append("a server that does not broadcast one-row inputs needs --tile")
+    if target.running and target.route.protocol == "http":
+        hints.append("one without binary tensors needs --protocol http-json")
+    return "; ".join(hints)
+
+
+def _performance(spec: Spec, runner: Runner, auditor: Auditor | None, updater: "Updater | None") -> _Findings:
+    if updater:
+        runner.during = updater.running
+    measurement = runner.measure()
+    outcome = measurement.outcome
+    found = _Findings(measurement, list(outcome.reasons))
+    if measurement.search and outcome.reasons:
+        found.reasons.insert(0, "no valid rate was found; the figures are those of the last trial")
+    if outcome.limited:
+        found.notes.append(
+            "the load generator, not the server, was the limit; give it more --processes or cores of its own"
+        )
+    if spec.scenario != "offline" and not outcome.reasons and outcome.tally.elapsed_s > 1.2 * spec.duration_s + 0.5:
+        found.notes.append("the run went on past --duration, until LoadGen had enough queries for its percentile")
+    if auditor:
+        found.audits = auditor.answers(outcome.tally, spec.tolerance), auditor.caching()
+        found.reasons += [f"the {one.name} audit failed: {one.detail}" for one in found.audits if not one.passed]
+    if updater:
+        found.freshness, reasons = updater.freshness(outcome.tally.versions, outcome.tally.elapsed_s)
+        found.reasons += reasons
+        if (reached := found.freshness.updates_per_second) < 0.8 * spec.updates_per_second:
+            found.notes.append(f"only {reached:g} updates a second were published")
+    return found
+
+
+def _accuracy(spec: Spec, target: Target, samples: Samples, runner: Runner, observer: Observer) -> _Findings:
+    scenario = "offline" if spec.scenario == "server" and spec.qps is None else spec.scenario
+    measurement = runner.each_once(
+        scenario, range(len(samples.requests)), Progress("measuring", spec.qps), spec.concurrency
+    )
+    found, tally = _Findings(measurement, list(measurement.outcome.reasons)), measurement.outcome.tally
+    found.notes.append("this is accuracy mode: each request is sent once, and speed is not judged")
+    if len(tally.kept) < tally.answered:
+        raise BenchmarkError("the answers are too large to keep; lower --samples")
+
+    def reference(index: int) -> Arrays | None:
+        observer.check()
+        return target.original.answer(samples.requests[index]) if target.original else None
+
+    if answers := {index: outputs_of(target.route.protocol, reply) for index, _, reply in tally.kept}:
+        found.accuracy, reasons, notes = assess(spec, answers, samples.labels, reference if target.original else None)
+        found.reasons += reasons
+        found.notes += notes
+    return found
+
+
+def _result(
+    spec: Spec,
+    target: Target,
+    samples: Samples,
+    found: _Findings,
+    processes: int,
+    sample_facts: facts.SampleFacts,
+    hardware: facts.Hardware,
+    logs: Path,
+) -> Result:
+    measurement = found.measurement
+    outcome, tally, sizes = measurement.outcome, measurement.outcome.tally, samples.candidates()
+    answered = max(1, tally.answered)
+    candidates_per_s = outcome.qps * sum(sizes[index] * count for index, count in tally.answers.items()) / answered
+    round_trip_ms = 1000 * tally.round_trip_s / answered
+    stages = stage_means(measurement.before, measurement.after, round_trip_ms)
+    if spec.scenario != "multi-stream" and tally.answered == tally.issued:
+        stages["generator"] = max(0.0, outcome.latency_ms.mean - round_trip_ms)
+    per_unit = None
+    if sessions := measurement.before.sessions if measurement.before else ():
+        gpus = len({session.device for session in sessions if session.device != "cpu"})
+        count = gpus or (sum(session.threads for session in sessions) if target.running else hardware.cores)
+        rates = round(outcome.qps / count, 2), round(candidates_per_s / count, 1)
+        per_unit = facts.PerUnit("gpu" if gpus else "core", count, *rates)
+    return Result(
+        valid=not found.reasons,
+        reasons=tuple(found.reasons),
+        notes=tuple(found.notes),
+        scenario=spec.scenario,
+        qps=round(outcome.qps, 2),
+        target_qps=measurement.target_qps,
+        candidates_per_s=round(candidates_per_s, 1),
+        per_unit=per_unit,
+        latency_ms=outcome.latency_ms,
+        latency_bound_ms=target.bound_ms,
+        stages_ms={stage: round(value, 4) for stage, value in stages.items()},
+        duration_s=round(tally.elapsed_s, 3),
+        requests=facts.Requests(tally.issued, tally.answered, tally.errors, tally.lost),
+        search=measurement.search,
+        accuracy=found.accuracy,
+        audits=found.audits,
+        freshness=found.freshness,
+        generator=facts.GeneratorLoad(processes, tally.busy and round(tally.busy, 3), outcome.limited),
+        samples=sample_facts,
+        model=facts.ModelFacts(target.route.model, target.original.base.content_id if target.original else None),
+        loadgen=facts.LoadGenFacts(outcome.version, seeds(spec.seed), str(logs)),
+        hardware=hardware,
+        # Headers often carry credentials.
+        settings=msgspec.structs.replace(spec, protocol=target.route.protocol, headers=dict.fromkeys(spec.headers, "")),
+        freshrank_version=freshrank.__version__,
+    )
+
+
+def _log_folder(chosen: str | None) -> Path:
+    """By default a new one in the user's cache, where only the latest few are kept."""
+    try:
+        if chosen:
+            folder = Path(chosen).expanduser().absolute()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "freshrank" / "bench"
+        root.mkdir(parents=True, exist_ok=True)
+        for old in sorted(root.glob("????????-??????-*"))[: 1 - KEPT_LOG_FOLDERS]:
+            shutil.rmtree(old, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-", time.gmtime()), dir=root))
+    except (OSError, RuntimeError) as error:
+        if chosen:
+            raise SettingsError(f"--logs: cannot write to {chosen}: {error}") from None
+        return Path(tempfile.mkdtemp(prefix="freshrank-logs-"))  # a container may have no home to write to
