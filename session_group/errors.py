@@ -37,6 +37,12 @@ class UnavailableError(FreshrankError):
     kind = "unavailable"
 
 
+class DeadlineError(FreshrankError):
+    """The request's deadline passed, or its caller left, while it waited. It was not run."""
+
+    kind = "deadline"
+
+
 class SettingsError(FreshrankError):
     """A setting is unknown, malformed or does not fit the model or the machine."""
 

@@ -1,5 +1,6 @@
 """A request on its way through a session group."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,15 +18,20 @@ class Request:
     """
 
     __slots__ = (
+        "abandoned",
+        "arrays",
         "binding",
         "compute_s",
         "connection",
         "context",
         "data",
+        "deadline",
         "error",
         "layout_key",
         "outputs",
+        "owned",
         "packed",
+        "priority",
         "queue_s",
         "results",
         "sink",
@@ -51,11 +57,16 @@ class Request:
         self.outputs = outputs  # empty means all
         self.version = version  # None means the newest
         self.connection = connection
+        self.deadline = math.inf  # by `time.monotonic`
+        self.priority = 0  # 1 is the highest, and 0 means the usual one
+        self.abandoned = False  # any thread may set it, once nobody waits for the answer
         self.results: list[Tensor] = []
         self.error: FreshrankError | None = None
         self.queue_s = self.compute_s = 0.0
         # The group's own.
         self.binding: Any = None
         self.packed = data
+        self.arrays: Any = None
+        self.owned: Any = None
         self.strings: Any = None
         self.submitted = 0.0
