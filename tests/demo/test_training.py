@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from freshrank.demo.export import to_onnx
-from freshrank.demo.quality import Quality, auc
+from freshrank.demo.quality import Quality
 from freshrank.demo.ranker import Ranker
 from freshrank.demo.ratings import Ratings, generated
 from freshrank.demo.schedule import MAX_CANDIDATES, MIN_RATINGS, make_schedule
@@ -30,7 +30,7 @@ def test_auc_is_the_share_of_pairs_in_order_with_ties_as_half():
     random = np.random.default_rng(0)
     scores, liked = random.integers(0, 8, 200), random.random(200) < 0.4
     pairs = [(good > other) + (good == other) / 2 for good in scores[liked] for other in scores[~liked]]
-    assert auc(scores, liked) == pytest.approx(np.mean(pairs))
+    assert Quality.of([scores], [liked]).overall == pytest.approx(np.mean(pairs))
 
 
 def test_knowing_only_the_user_helps_overall_and_not_within_a_request():

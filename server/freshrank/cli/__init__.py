@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import bench, serve, versions
+from freshrank.cli import bench, demo, serve, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(bench.bench)
 for _command in (versions.publish, versions.rollback, versions.compact, versions.history):

@@ -6,16 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from freshrank.loadgen.accuracy import auc
 from session_group.tensors import Array
-
-
-def auc(scores: Array, liked: Array) -> float | None:
-    """The chance that a liked item outscores another, with a tie as half. None if all are of one kind."""
-    good, others = scores[liked], np.sort(scores[~liked])
-    if not len(good) or not len(others):
-        return None
-    halves = np.searchsorted(others, good, "left").sum() + np.searchsorted(others, good, "right").sum()
-    return float(halves / (2 * len(good) * len(others)))
 
 
 @dataclass(frozen=True)
@@ -25,5 +17,5 @@ class Quality:
 
     @classmethod
     def of(cls, scores: Sequence[Array], liked: Sequence[Array]) -> Self:
-        each = [value for value in map(auc, scores, liked) if value is not None]
-        return cls(auc(np.concatenate(scores), np.concatenate(liked)), float(np.mean(each)) if each else None)
+        each = [value for value in map(auc, liked, scores) if value is not None]
+        return cls(auc(np.concatenate(liked), np.concatenate(scores)), float(np.mean(each)) if each else None)

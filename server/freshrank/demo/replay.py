@@ -50,15 +50,20 @@ class Replay:
                 self.record.liked.append(request.liked)
                 for model, scores in self.record.scores.items():
                     scores.append(self.score(model, request))
-            change = self._rankers[FRESH].learn(one.ratings)
-            called = time.perf_counter()
-            self._versions[FRESH] = version = self._publisher.update(change.rows, weights=change.weights)
-            returned = time.perf_counter()
-            self._await(version, one.requests[0])
-            served = time.perf_counter()
-            self.record.from_call_s.append(served - called)
-            self.record.from_return_s.append(served - returned)
+            from_call_s, from_return_s = self.update(one)
+            self.record.from_call_s.append(from_call_s)
+            self.record.from_return_s.append(from_return_s)
             yield one
+
+    def update(self, one: Round) -> tuple[float, float]:
+        """Trains and publishes. Returns the seconds until that was served, from the publish call and from its end."""
+        change = self._rankers[FRESH].learn(one.ratings)
+        called = time.perf_counter()
+        self._versions[FRESH] = version = self._publisher.update(change.rows, weights=change.weights)
+        returned = time.perf_counter()
+        self._await(version, one.requests[0])
+        served = time.perf_counter()
+        return served - called, served - returned
 
     def score(self, model: str, request: Ratings) -> Array:
         """The server's scores, which must be the trainer's own and come from the version last published."""

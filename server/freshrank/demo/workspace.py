@@ -64,9 +64,8 @@ def open_workspace(folder: Path | None) -> Iterator[Workspace]:
         finally:
             if not workspace.finished:
                 shutil.rmtree(workspace.models, ignore_errors=True)
-                for path in workspace.files:
-                    path.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
+                    workspace.requests.unlink(missing_ok=True)
                     for path in made:
                         path.rmdir()
 
@@ -89,5 +88,5 @@ def write_requests(path: Path, requests: Sequence[Ratings], *, labelled: bool) -
         for request in requests:
             line: dict[str, object] = {"inputs": {name: ids.tolist() for name, ids in request.inputs().items()}}
             if labelled:
-                line["labels"] = request.liked.astype(int).tolist()
+                line["label"] = request.liked.astype(int).tolist()
             file.write(msgspec.json.encode(line) + b"\n")
