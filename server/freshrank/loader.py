@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import threading
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import msgspec
 from freshrank.loader_process import Answer, Job, receive, send
 from freshrank.plan_cache import PlanCache
 from session_group.errors import ModelError, SettingsError, UnavailableError
+from session_group.graph.export import read_export
 from session_group.plan import Brief, Plan
 
 _log = logging.getLogger(__name__)
@@ -34,12 +36,14 @@ class Loader:
     def plan(self, path: Path, content_id: str, brief: Brief) -> Plan:
         if plan := self._cache.get(content_id, brief):
             return plan
+        files = read_export(path).files
+        stamps = list(map(file_stamp, files))
         # A loader may be killed from outside; if it dies twice, a generated request is the likely cause.
         for attempt in (brief, brief, msgspec.structs.replace(brief, generate=False)):
             if answer := self._ask(Job(str(path.absolute()), attempt)):
                 if answer.plan is None:
                     raise (SettingsError if answer.blames_settings else ModelError)(answer.error)
-                if attempt is brief:
+                if attempt is brief and list(map(file_stamp, files)) == stamps:
                     self._cache.put(content_id, brief, answer.plan)
                 return answer.plan
             if self._closed:
@@ -89,6 +93,14 @@ class Loader:
             process.kill()
             with suppress(BrokenPipeError), process:
                 pass
+
+
+def file_stamp(path: Path) -> Hashable:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _start() -> "subprocess.Popen[bytes]":

@@ -11,6 +11,7 @@ from freshrank.builder import Builder
 from freshrank.checkpoints.follower import Follower
 from freshrank.checkpoints.follower_file import FileFollower
 from freshrank.checkpoints.repository import ModelFolder, find_models
+from freshrank.checkpoints.scratch import sweep_scratch
 from freshrank.checkpoints.store import Store, open_store
 from freshrank.checkpoints.watch import FileEvents, Poller
 from freshrank.loader import Loader
@@ -58,6 +59,7 @@ class Processor:
         self._events = FileEvents(local, self._changed) if local and not self._file else None
 
     def __enter__(self) -> Self:
+        sweep_scratch()
         if self._events:
             self._events.start()
         self._discovery.start()

@@ -36,7 +36,7 @@ class Served:
             raise AssertionError(f"version {version} is not served: {self.status(model)}") from None
 
     def refusal(self, version, model="m"):
-        return until(lambda: [found for found in self.status(model).refusals if found.version == version], 30)[-1]
+        return until(lambda: [found for found in self.status(model).refusals if found.version == version], 20)[-1]
 
     def ask(self, inputs, model="m", **options):
         return call(partial(self.processor.submit, model), inputs, **options)
@@ -63,6 +63,13 @@ def logarithm():
     net = Net()
     looked_up = net.Gather(net.constant(np.ones((64, 4)), np.float32, "table"), net.input("id", np.int64, "batch"))
     return net.model(rows=net.Log(net.Mul(looked_up, net.constant(np.ones(4), np.float32, "gain"))))
+
+
+def shifted():
+    """Looks up id + `offset`, a constant that becomes part of the plan."""
+    net = Net()
+    ids = net.Add(net.input("id", np.int64, "batch"), net.constant([0], name="offset"))
+    return net.model(rows=net.Gather(net.constant(FIRST, np.float32, "table"), ids))
 
 
 def gain(value):

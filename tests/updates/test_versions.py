@@ -1,10 +1,12 @@
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from freshrank import Publisher
+from freshrank.model import Model
 from freshrank.request_files import read_requests
 from session_group.errors import NotFoundError, UnknownIdError
 from tests.support.calls import until
@@ -19,7 +21,7 @@ from tests.support.models import (
     weights_of,
     with_weights,
 )
-from tests.updates.serving import FIRST, compact, craft, filled, gain, roll_back, row_delta, rows, traffic
+from tests.updates.serving import FIRST, compact, craft, filled, gain, roll_back, row_delta, rows, shifted, traffic
 
 CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"
 
@@ -38,11 +40,15 @@ def test_file_events_bring_versions_without_polling(serve, folder, publisher):
     served.reach(publisher.update(rows({0: 2})))
 
 
-def test_the_version_of_an_answer_can_be_asked_for_at_once(serve, folder, publisher):
-    served = serve(folder, "retained_versions=64")
-    with traffic(*[lambda: served.look_up(0, version=served.look_up(0).version)] * 2):
-        for step in range(60):
-            served.reach(publisher.update(rows({0: step})))
+def test_the_version_of_an_answer_can_be_asked_for_at_once(serve, folder, publisher, monkeypatch):
+    served, asked, announce = serve(folder), threading.Event(), Model.serve
+    monkeypatch.setattr(Model, "serve", lambda *arguments: (asked.wait(60), announce(*arguments)))
+    publisher.update(rows({0: 2}))
+    try:
+        until(lambda: served.look_up(0).version == 2)
+        assert served.values(0, version=2) == [2]
+    finally:
+        asked.set()
 
 
 def test_a_restart_gives_the_scores_of_the_trainers_export(serve, folder, export):
@@ -133,7 +139,7 @@ def test_compaction_beside_a_server_disturbs_nothing(serve, folder, publisher):
                 compact(folder, 2)
         served.reach(40)
     assert all(answer["rows"][0, 0] == answer.version for answer in answers if answer.version > 1)
-    assert served.status().refusals == ()
+    assert (served.status().refusals, served.status().reason) == ((), "")
 
 
 def test_a_plain_table_grows_and_the_rows_between_are_zeros(serve, folder, publisher):
@@ -167,10 +173,7 @@ def test_a_table_that_is_also_a_matrix_changes_in_both_uses(serve, folder, expor
 
 
 def test_a_delta_to_a_constant_that_the_plan_relies_on_is_loaded_whole(serve, folder, export):
-    net = Net()
-    ids = net.Add(net.input("id", np.int64, "batch"), net.constant([0], name="offset"))
-    model = net.model(rows=net.Gather(net.constant(FIRST, np.float32, "table"), ids))
-    (publisher := Publisher(folder)).publish(export(model))
+    (publisher := Publisher(folder)).publish(export(shifted()))
     live = serve(folder, "retained_versions=3")
     live.reach(publisher.update(rows({1: 7})))
     live.reach(publisher.update(weights={"offset": np.array([1])}))
@@ -193,7 +196,9 @@ def test_a_real_export_published_over_its_predecessor_gives_the_trainers_scores(
     if case is None:
         pytest.skip(f"there are no real exports in {CASES}")
     source, publisher = CASES / case, Publisher(folder)
-    (inputs,) = read_requests(next(source.glob("inputs.*")).read_bytes(), case)
+    inputs = {}
+    for path in source.glob("inputs.*"):
+        inputs |= read_requests(path.read_bytes(), case)[0]
     publisher.publish(source / "model.onnx")
     served = serve(folder)
     served.reach(publisher.publish(source / "next.onnx"))

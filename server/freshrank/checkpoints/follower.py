@@ -33,13 +33,14 @@ class Follower:
 
     def poll(self) -> None:
         listing = self._folder.list()
+        serving = self._lineage.newest if self._lineage and self._lineage.live else None
         if listing.versions:
             self._read_setup(listing)
             self._adopt_setup(listing)
             if self._lineage:
                 self._lineage.catch_up(listing)
                 self._adopt_setup(listing)
-        self._model.report(self._problem(listing))
+        self._model.report(self._problem(listing, serving))
 
     def _read_setup(self, listing: Listing) -> None:
         stamp = self._builder.setup_stamp(listing, self._wanted)
@@ -85,12 +86,12 @@ class Follower:
         self._rejected = "" if new.live else f"version {old.newest} does not load with the changed settings: {reason}"
         self._tried_after = old.loads
 
-    def _problem(self, listing: Listing) -> str:
+    def _problem(self, listing: Listing, serving: int | None) -> str:
         if problem := self._unreadable or self._rejected:
             return f"{problem}; the earlier settings stay" if self._model.serving else problem
-        if self._lineage and self._lineage.live and listing.versions[-1:] < [self._lineage.newest]:
+        if serving is not None and listing.versions[-1:] < [serving]:
             return (
-                f"version {self._lineage.newest} has gone from {self._folder.store} and goes on serving; "
+                f"version {serving} has gone from {self._folder.store} and goes on serving; "
                 "only a version with a higher number replaces it"
             )
         return ""

@@ -8,6 +8,7 @@ from freshrank.builder import Builder
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.refusals import FIRST_RETRY_S, LAST_RETRY_S, Fault
 from freshrank.checkpoints.repository import Base, export_id
+from freshrank.loader import file_stamp
 from freshrank.model import Model
 from session_group.errors import FreshrankError, UnavailableError
 from session_group.machine import pin_thread
@@ -33,9 +34,9 @@ class FileFollower:
         try:
             setup = self._builder.read_setup(None, None)
             pin_thread(setup.settings.update_cpus)
-            before, base = _file_stamp(self._path), lone_base(self._path)
+            before, base = file_stamp(self._path), lone_base(self._path)
             group = self._builder.build(self._model.name, 1, base, setup)
-            if _file_stamp(self._path) != before:
+            if file_stamp(self._path) != before:
                 raise CheckpointError(f"{self._path} changed while it was read")
             group.start()
         except UnavailableError:
@@ -53,12 +54,4 @@ class FileFollower:
             paths = [path for path in self._path.parent.iterdir() if path.name.startswith(self._path.stem)]
         except OSError:
             paths = [self._path]
-        return frozenset(map(_file_stamp, paths))
-
-
-def _file_stamp(path: Path) -> Hashable:
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+        return frozenset(map(file_stamp, paths))

@@ -2,12 +2,10 @@
 
 import gc
 import logging
-import tempfile
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 from freshrank.builder import Builder, Setup
@@ -15,6 +13,7 @@ from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.refusals import Fault, Refusals, is_outage
 from freshrank.checkpoints.repository import Listing, ModelFolder
 from freshrank.checkpoints.route import DeadEnd, Route, find_route
+from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.model import Model
 from session_group.errors import FreshrankError, ReplanError, UnavailableError
 from session_group.group import SessionGroup
@@ -124,7 +123,7 @@ class Lineage:
             fault = Fault.of(number, error)
             if tip is None and fault.cause in ("checkpoint", "store") and self._is_delta(listing, number):
                 _log.warning("model %s: a snapshot is passed over: %s", self._name, fault.reason)
-                self._refusals.add_snapshot(number)
+                self._refusals.add_snapshot(number, fault.reason)
             else:
                 self._refuse(listing, [number], fault)
 
@@ -134,11 +133,11 @@ class Lineage:
         with self._folder.open_base(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
         last = self._held.get(self.newest)
-        if last and (self._succeeds_newest(listing, number) or last.group.looks_sound > group.looks_sound):
+        if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
             group.check_as_successor(last.group, last.number)
+        elif not (_is_sound(group) or last or stepwise or number == listing.versions[0]):
+            raise _DoubtfulStartError
         elif not group.looks_sound:
-            if not (last or stepwise or number == listing.versions[0]):
-                raise _DoubtfulStartError
             _log.warning("model %s version %d has weights or sample scores that are not finite", self._name, number)
         return _Held(number, base.content_id, base.time, group)
 
@@ -161,8 +160,8 @@ class Lineage:
         except ReplanError as reason:
             _log.info("model %s version %d is loaded whole, since %s", self._name, number, str(reason))
             self.loads += 1
-            with tempfile.TemporaryDirectory(prefix="freshrank-") as scratch:
-                base = self._folder.materialise(listing, number, Path(scratch))
+            with scratch_folder() as scratch:
+                base = self._folder.materialise(listing, number, scratch)
                 group = self._builder.build(self._model.name, number, base, self.setup)
             group.check_as_successor(parent.group, parent.number)
         return _Held(number, commit.content_id, commit.time, group)
@@ -206,7 +205,7 @@ class Lineage:
 
     def _refuse(self, listing: Listing, versions: Collection[int], fault: Fault) -> None:
         last = max(versions)
-        if fault.cause == "checkpoint" and _up_to(self._folder.list(), last) != _up_to(listing, last):
+        if fault.cause in ("checkpoint", "model") and _up_to(self._folder.list(), last) != _up_to(listing, last):
             raise _StaleListingError
         self._refusals.add(versions, fault)
         if fault.cause == "guard":
@@ -227,6 +226,11 @@ class Lineage:
             return version not in listing.dropped and self._folder.header(listing, version).kind == "delta"
         except FreshrankError:
             return False
+
+
+def _is_sound(group: SessionGroup) -> bool:
+    """A model that scores nothing finite has no samples."""
+    return group.looks_sound and bool(group.plan.samples)
 
 
 def _up_to(listing: Listing, version: int) -> list[int]:

@@ -58,7 +58,7 @@ class Refusals:
 
     def __init__(self) -> None:
         self._refused: dict[int, _Refused] = {}
-        self._bad_snapshots: dict[int, Hashable] = {}
+        self._bad_snapshots: dict[int, tuple[Hashable, str]] = {}
         self._stamps: dict[int | None, Hashable] = {}  # the snapshots' is under None
         self._now = 0.0
         self._delay_s: float = FIRST_RETRY_S
@@ -103,13 +103,14 @@ class Refusals:
             return None
         return refused.fault
 
-    def add_snapshot(self, version: int) -> None:
+    def add_snapshot(self, version: int, reason: str) -> None:
         stamp = self.stamp(None)
-        self._bad_snapshots = {other: seen for other, seen in self._bad_snapshots.items() if seen == stamp}
-        self._bad_snapshots[version] = stamp
+        self._bad_snapshots = {other: entry for other, entry in self._bad_snapshots.items() if entry[0] == stamp}
+        self._bad_snapshots[version] = stamp, reason
 
-    def has_bad_snapshot(self, version: int) -> bool:
-        return version in self._bad_snapshots and self._bad_snapshots[version] == self.stamp(None)
+    def snapshot_damage(self, version: int) -> str:
+        stamp, reason = self._bad_snapshots.get(version, (None, ""))
+        return reason if reason and stamp == self.stamp(None) else ""
 
     def served(self) -> None:
         self._delay_s = FIRST_RETRY_S

@@ -30,6 +30,7 @@ def find_route(
     deltas: list[int] = []  # newest first
     nearest: Route | None = None
     wanted_id: str | None = None
+    damage = ""  # of a snapshot that would have done
     try:
         while not (fault := refusals.fault(version)):
             if nearest and not (held and version > newest):
@@ -45,13 +46,15 @@ def find_route(
             # An empty delta shares its parent's snapshot, and its parent may be one that was refused.
             own = header.content_id != header.parent_id or header.parent not in listing.versions
             if own and not nearest and header.content_id in listing.snapshots:
-                nearest = None if refusals.has_bad_snapshot(version) else Route(version, False, deltas[::-1])
+                damage = refusals.snapshot_damage(version)
+                nearest = None if damage else Route(version, False, deltas[::-1])
             deltas.append(version)
             version, wanted_id = header.parent, header.parent_id
     except (CheckpointError, StoreError) as error:
         if is_outage(folder.store, error):
             raise
         fault = Fault.of(version, error)
+        fault = fault._replace(reason=f"{fault.reason}, and {damage}") if damage else fault
     if nearest and fault.cause in ("checkpoint", "store"):
         return nearest
     return DeadEnd(deltas[::-1] or [version], fault)
