@@ -1,95 +1,105 @@
-"""The blocking client."""
+"""The blocking client and the asyncio one. Each only carries out the steps of `Calls`."""
 
+import asyncio
+import functools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
-import numpy.typing as npt
 
-from freshrank_client import _messages as messages
-from freshrank_client._codec import decode_reply, encode_request
-from freshrank_client._errors import DeadlineExceededError, NotFoundError, UnavailableError, from_rpc_error
-from freshrank_client._results import ModelMetadata, Prediction, TensorMetadata
+from freshrank_client._calls import Calls, Pause, Send, Steps
+from freshrank_client._errors import ClientError, from_rpc_error
+from freshrank_client._targets import channel_options
 
-_METHODS = ("ServerReady", "ModelReady", "ModelMetadata", "ModelInfer")
-_FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
+__all__ = ["AsyncClient", "Client", "channel_options"]
 
-
-def channel_options(target: str) -> list[tuple[str, int]]:
-    return [
-        ("grpc.max_receive_message_length", -1),
-        # Channels to one target otherwise share a connection, and so a gateway.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 2000),
-        # A proxy named in the environment cannot reach this machine's loopback.
-        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
-    ]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Client:
-    """One connection to a server's gRPC port, such as `"localhost:8001"`. Threads may share it.
-
-    `timeout_s` bounds each call that does not give its own.
-    """
-
-    def __init__(self, target: str, *, timeout_s: float = 30) -> None:
-        target = target.strip().removeprefix("grpc://").removeprefix("http://").removesuffix("/")
-        self._timeout_s = timeout_s
-        self._channel = grpc.insecure_channel(target, channel_options(target))
-        self._methods = {name: self._channel.unary_unary(f"/{messages.SERVICE}/{name}") for name in _METHODS}
-
-    def predict(
-        self,
-        model: str,
-        inputs: Mapping[str, npt.ArrayLike],
-        *,
-        outputs: Sequence[str] = (),
-        version: int | None = None,
-        timeout_s: float | None = None,
-    ) -> Prediction:
-        """Scores one request: by default all outputs, from the newest version. Strings come back as `bytes`."""
-        return decode_reply(self._call("ModelInfer", encode_request(model, inputs, outputs, version), timeout_s))
-
-    def metadata(self, model: str, *, version: int | None = None, timeout_s: float | None = None) -> ModelMetadata:
-        request = messages.ModelMetadataRequest(name=model, version="" if version is None else str(version))
-        reply = messages.ModelMetadataResponse.FromString(
-            self._call("ModelMetadata", request.SerializeToString(), timeout_s)
-        )
-        versions = tuple(map(int, reply.versions))
-        return ModelMetadata(reply.name, versions, reply.platform, _tensors(reply.inputs), _tensors(reply.outputs))
-
-    def is_ready(self, model: str | None = None, *, timeout_s: float | None = None) -> bool:
-        """Whether the server, or one model, takes requests. A server that cannot be reached is not ready."""
+def _blocking(call: Callable[Concatenate[Calls, P], Steps[T]]) -> Callable[Concatenate[Calls, P], T]:
+    @functools.wraps(call)
+    def run(client: Calls, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps = call(client, *args, **kwargs)
         try:
-            if model is None:
-                return bool(messages.ServerReadyResponse.FromString(self._call("ServerReady", b"", timeout_s)).ready)
-            request = messages.ModelReadyRequest(name=model).SerializeToString()
-            return bool(messages.ModelReadyResponse.FromString(self._call("ModelReady", request, timeout_s)).ready)
-        except (UnavailableError, DeadlineExceededError):
-            return False
+            step = next(steps)
+            while True:
+                reply = b""
+                try:
+                    if isinstance(step, Send):
+                        reply = client._start(step)
+                    elif isinstance(step, Pause):
+                        time.sleep(step.seconds)
+                    else:
+                        for connection in step.connections:
+                            connection.channel.close()
+                except grpc.RpcError as error:
+                    failure = from_rpc_error(error)
+                except ValueError as error:  # another thread has closed the channel
+                    failure = ClientError(str(error))
+                else:
+                    step = steps.send(reply)
+                    continue
+                step = steps.throw(failure)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            steps.close()
 
-    def wait_for_version(self, model: str, version: int, *, timeout_s: float | None = None) -> int:
-        """Waits until `version` or a later one serves, and returns the newest. The server need not be up yet."""
-        timeout_s = self._timeout_s if timeout_s is None else timeout_s
-        deadline, pause_s, seen = time.monotonic() + timeout_s, _FIRST_POLL_S, "the server has not answered"
-        while (left_s := deadline - time.monotonic()) > 0:
-            try:
-                newest = max(self.metadata(model, timeout_s=left_s).versions)
-                if newest >= version:
-                    return newest
-                seen = f"it serves version {newest}"
-            except (NotFoundError, UnavailableError) as error:
-                seen = str(error)
-            except DeadlineExceededError:
-                break
-            time.sleep(min(pause_s, left_s))
-            pause_s = min(pause_s * 1.25, _LONGEST_POLL_S)
-        raise DeadlineExceededError(f"model {model!r} did not reach version {version} in {timeout_s:g} s: {seen}")
+    return run
 
-    def close(self) -> None:
-        self._channel.close()
+
+def _awaiting(
+    call: Callable[Concatenate[Calls, P], Steps[T]],
+) -> Callable[Concatenate[Calls, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(call)
+    async def run(client: Calls, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps = call(client, *args, **kwargs)
+        try:
+            step = next(steps)
+            while True:
+                reply = b""
+                try:
+                    if isinstance(step, Send):
+                        reply = await client._start(step)
+                    elif isinstance(step, Pause):
+                        await asyncio.sleep(step.seconds)
+                    else:
+                        for connection in step.connections:
+                            await connection.channel.close()
+                except grpc.RpcError as error:
+                    failure = from_rpc_error(error)
+                except asyncio.CancelledError:
+                    # gRPC reports a closed channel this way too, to a task that nobody has cancelled.
+                    if (task := asyncio.current_task()) is None or task.cancelling():
+                        raise
+                    failure = ClientError("the client was closed during the call")
+                else:
+                    step = steps.send(reply)
+                    continue
+                step = steps.throw(failure)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            steps.close()
+
+    return run
+
+
+class Client(Calls):
+    """Calls a server, or its replicas, and blocks for the answer. Threads may share it."""
+
+    _grpc = grpc
+
+    predict = _blocking(Calls._predict)
+    rank = _blocking(Calls._rank)
+    metadata = _blocking(Calls._metadata)
+    is_ready = _blocking(Calls._is_ready)
+    wait_for_version = _blocking(Calls._wait_for_version)
+    close = _blocking(Calls._close)
 
     def __enter__(self) -> Self:
         return self
@@ -97,13 +107,21 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: bytes, timeout_s: float | None) -> bytes:
-        try:
-            reply: bytes = self._methods[method](request, timeout=self._timeout_s if timeout_s is None else timeout_s)
-        except grpc.RpcError as error:
-            raise from_rpc_error(error) from None
-        return reply
 
+class AsyncClient(Calls):
+    """`Client` for asyncio: the same calls, awaited. The tasks of one event loop may share it."""
 
-def _tensors(tensors: Any) -> tuple[TensorMetadata, ...]:
-    return tuple(TensorMetadata(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in tensors)
+    _grpc = grpc.aio
+
+    predict = _awaiting(Calls._predict)
+    rank = _awaiting(Calls._rank)
+    metadata = _awaiting(Calls._metadata)
+    is_ready = _awaiting(Calls._is_ready)
+    wait_for_version = _awaiting(Calls._wait_for_version)
+    close = _awaiting(Calls._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from freshrank_client import _messages as messages
 from freshrank_client._errors import InvalidRequestError, ServerError
-from freshrank_client._results import Array, Prediction
+from freshrank_client._results import Array, ModelMetadata, Prediction, TensorMetadata
 
 INFER_METHOD = f"/{messages.SERVICE}/ModelInfer"
 
@@ -33,14 +33,18 @@ _Signature = tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...]
 
 
 def encode_request(
-    model: str, inputs: Mapping[str, npt.ArrayLike], outputs: Sequence[str] = (), version: int | None = None
+    model: str,
+    inputs: Mapping[str, npt.ArrayLike],
+    outputs: Sequence[str] = (),
+    version: int | None = None,
+    parameters: Sequence[tuple[str, int | str]] = (),
 ) -> bytes:
-    arrays = {name: value if type(value) is np.ndarray else _as_array(name, value) for name, value in inputs.items()}
+    arrays = {name: value if type(value) is np.ndarray else as_array(name, value) for name, value in inputs.items()}
     signature = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
     header, plain = _request_header(model, version, signature, (outputs,) if type(outputs) is str else tuple(outputs))
     tensors = [array.tobytes() for array in arrays.values()] if plain else [_to_wire(*item) for item in arrays.items()]
     body: bytes = messages.RequestEnvelope(tensors=tensors).SerializeToString()
-    return header + body
+    return header + _parameters(tuple(parameters)) + body if parameters else header + body
 
 
 def decode_reply(reply: bytes) -> Prediction:
@@ -59,7 +63,20 @@ def decode_reply(reply: bytes) -> Prediction:
     return Prediction(outputs, version)
 
 
-def _as_array(name: str, value: npt.ArrayLike) -> Array:
+def decode_metadata(reply: bytes) -> ModelMetadata:
+    try:
+        model = messages.ModelMetadataResponse.FromString(reply)
+        versions = tuple(map(int, model.versions))
+    except (DecodeError, ValueError) as error:
+        raise ServerError(f"the reply cannot be read: {error!r}") from error
+    inputs, outputs = (
+        tuple(TensorMetadata(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in tensors)
+        for tensors in (model.inputs, model.outputs)
+    )
+    return ModelMetadata(model.name, versions, model.platform, inputs, outputs)
+
+
+def as_array(name: str, value: npt.ArrayLike) -> Array:
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -82,6 +99,16 @@ def _request_header(
     for name in outputs:
         header.outputs.add(name=name)
     return header.SerializeToString(), all(dtype in _DATATYPES for _, dtype, _ in signature)
+
+
+@lru_cache(_CACHED_HEADERS)
+def _parameters(parameters: tuple[tuple[str, int | str], ...]) -> bytes:
+    """Serialised messages merge when joined, so a new `min_version` does not cost a new header."""
+    message = messages.ModelInferRequest()
+    for name, value in parameters:
+        setattr(message.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
+    data: bytes = message.SerializeToString(deterministic=True)
+    return data
 
 
 @lru_cache(_CACHED_HEADERS)

@@ -7,6 +7,14 @@ class ClientError(Exception):
     """The base of every error that the client raises."""
 
 
+class ConfigurationError(ClientError, ValueError):
+    """An address, a certificate or another of the client's own settings is wrong."""
+
+
+class AuthenticationError(ClientError):
+    """The server wants a token, or another one."""
+
+
 class InvalidRequestError(ClientError):
     """The request is wrong, and sending it again will not help."""
 
@@ -20,7 +28,7 @@ class TooLargeError(ClientError):
 
 
 class UnavailableError(ClientError):
-    """The server is unreachable, not ready or overloaded; the same request may succeed later."""
+    """The server is unreachable, not ready, overloaded or behind `min_version`; the same request may succeed later."""
 
 
 class DeadlineExceededError(ClientError, TimeoutError):
@@ -33,6 +41,8 @@ class ServerError(ClientError):
 
 _BY_STATUS: dict[str, type[ClientError]] = {
     "INVALID_ARGUMENT": InvalidRequestError,
+    "UNAUTHENTICATED": AuthenticationError,
+    "PERMISSION_DENIED": AuthenticationError,
     "NOT_FOUND": NotFoundError,
     "RESOURCE_EXHAUSTED": TooLargeError,
     "UNAVAILABLE": UnavailableError,

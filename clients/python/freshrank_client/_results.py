@@ -31,6 +31,20 @@ class Prediction(Mapping[str, Array]):
         return f"Prediction({self._outputs!r}, version={self.version})"
 
 
+class Ranking(Prediction):
+    """The best candidates, best first: their `positions` in the request, their `scores`, and their rows by output."""
+
+    __slots__ = ("positions", "scores")
+
+    def __init__(self, outputs: dict[str, Array], version: int, positions: Array, scores: Array) -> None:
+        super().__init__(outputs, version)
+        self.positions = positions
+        self.scores = scores
+
+    def __repr__(self) -> str:
+        return f"Ranking(positions={self.positions!r}, scores={self.scores!r}, version={self.version})"
+
+
 @dataclass(frozen=True)
 class TensorMetadata:
     name: str
