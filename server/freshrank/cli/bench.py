@@ -118,16 +118,14 @@ def spec_from_flags(flags: dict[str, Any]) -> "Spec":
             raise SettingsError(f"--id-range takes GLOB=N or N, where N is a whole number, not {quote(text)}")
         ranges[pattern.strip() or "*"] = int(digits)
     parameters = {name: _parameter(text) for name, text in _pairs("--parameter", values.get("parameters", ())).items()}
-    return Spec(
-        **values
-        | {
-            "id_ranges": ranges,
-            "shared_inputs": tuple(notation.names(values.get("shared_inputs", ""))),
-            "overrides": tuple(values.get("overrides", ())),
-            "parameters": parameters,
-            "headers": _pairs("--header", values.get("headers", ())),
-        }
-    )
+    values |= {
+        "id_ranges": ranges,
+        "shared_inputs": tuple(notation.names(values.get("shared_inputs", ""))),
+        "overrides": tuple(values.get("overrides", ())),
+        "parameters": parameters,
+        "headers": _pairs("--header", values.get("headers", ())),
+    }
+    return Spec(**values)
 
 
 def _pairs(flag: str, texts: list[str]) -> dict[str, str]:

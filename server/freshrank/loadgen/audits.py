@@ -10,7 +10,7 @@ from freshrank.loadgen.messages import Tally
 from freshrank.loadgen.result import Audit, Progress
 from freshrank.loadgen.samples import Samples
 from freshrank.loadgen.scenarios import Runner
-from freshrank.loadgen.spec import Protocol
+from freshrank.loadgen.spec import Protocol, Scenario
 from freshrank.loadgen.verdict import failures
 from session_group.errors import SettingsError
 
@@ -31,20 +31,15 @@ class Auditor:
     def __init__(self, runner: Runner, samples: Samples, protocol: Protocol, seen: Sequence[int]) -> None:
         sizes, fresh = samples.candidates(), [index for index in samples.distinct() if index not in seen]
         if len(fresh) < LEAST_SAMPLES:
-            raise SettingsError(
-                f"an audit needs {LEAST_SAMPLES + len(seen)} different requests, and there are {len(samples.distinct())}"
-            )
+            needed, found = LEAST_SAMPLES + len(seen), len(samples.distinct())
+            raise SettingsError(f"an audit needs {needed} different requests, and there are {found}")
         fresh = fresh[: 2 * _SAMPLES_PER_PASS + 1]
         # It is no smaller than most, so its size alone cannot make it faster.
         self._repeated = sorted(fresh, key=sizes.__getitem__)[len(fresh) * 3 // 5]
         fresh.remove(self._repeated)
         self._protocol = protocol
-        self._alone, self._loaded = (
-            runner.each_once(
-                scenario, [*half, *[self._repeated] * len(half)], Progress("auditing"), _LOADED_WINDOW
-            ).outcome.tally
-            for scenario, half in (("single-stream", fresh[::2]), ("offline", fresh[1::2]))
-        )
+        self._alone = self._mixed(runner, "single-stream", fresh[::2])
+        self._loaded = self._mixed(runner, "offline", fresh[1::2])
         runner.keep = frozenset(fresh[::2])
 
     def caching(self) -> Audit:
@@ -76,3 +71,8 @@ class Auditor:
         wrong = sum(gap > tolerance for gap in gaps)
         detail = f"{wrong} of {len(gaps)} answers under load differ from those given alone by more than {tolerance:g}"
         return Audit("answers", not wrong, detail)
+
+    def _mixed(self, runner: Runner, scenario: Scenario, new: list[int]) -> Tally:
+        """LoadGen shuffles them."""
+        indices = new + [self._repeated] * len(new)
+        return runner.each_once(scenario, indices, Progress("auditing"), _LOADED_WINDOW).outcome.tally

@@ -150,8 +150,9 @@ def _number(cell: str, word: Word, point: str | None) -> float | int:
         return float(number)
     if not number.is_finite() or number.adjusted() > 20 or number != number.to_integral_value():
         raise ValueError("is not a whole number of at most 64 bits")
-    if number.adjusted() >= 11 and int(number.as_tuple().exponent) > 0:
-        raise ValueError("has lost digits, as spreadsheets shorten long ids; save the column as text")
+    exponent = int(number.as_tuple().exponent)
+    if (exponent > 0 and number.adjusted() >= 11) or (exponent < 0 and abs(number) >= 2**53):
+        raise ValueError("has lost digits, as long ids do when they are held as floats; save the column as text")
     return int(number)
 
 

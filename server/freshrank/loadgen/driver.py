@@ -1,4 +1,4 @@
-"""The child process that runs LoadGen. It carries out one command at a time, and exits when its parent's link closes."""
+"""The child process that runs LoadGen. It takes one command at a time, and exits when its parent's link closes."""
 
 import os
 import queue
@@ -129,7 +129,7 @@ def _listen(link: Link, commands: "queue.SimpleQueue[object]") -> None:
 
 
 def _main() -> None:
-    sys.excepthook, threading.excepthook = _die, lambda failure: _die(*failure)  # type: ignore[misc]
+    sys.excepthook, threading.excepthook = _die, lambda failure: _die(*failure)
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 from freshrank.interpreter import tune_for_serving
 from freshrank.loadgen.child import link_to_parent, spawn
@@ -34,9 +35,9 @@ class PoolSender:
         return [_cpu_seconds(pid) for pid in (os.getpid(), *(process.pid for process, _ in self._workers))]
 
     def _receive(self) -> None:
-        links = [link for _, link in self._workers]
         while True:
-            self._done([Answer(*answer) for link in wait(links) for answer in link.recv()])  # type: ignore[union-attr]
+            ready: list[Any] = wait([link for _, link in self._workers])
+            self._done([Answer(*answer) for link in ready for answer in link.recv()])
 
 
 def _cpu_seconds(pid: int) -> float:

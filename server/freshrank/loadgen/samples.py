@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -66,13 +67,10 @@ def gather(
     if samples.source != "generated" and target.inputs:
         samples = replace(samples, requests=_typed(samples, target.inputs))
     if spec.tile:
-        if (
-            sum(_rows(one) * sum(a.nbytes // max(1, _rows({"": a})) for a in one.values()) for one in samples.requests)
-            > 2 * MAX_SAMPLE_BYTES
-        ):
-            raise SettingsError(f"once tiled, the requests are over {2 * MAX_SAMPLE_BYTES} bytes; lower --samples")
         fixed = {port.name for port in target.inputs if port.shape and port.shape[0] >= 0}
         samples = replace(samples, requests=[_tiled(request, fixed) for request in samples.requests])
+        if sum(array.nbytes for request in samples.requests for array in request.values()) > 2 * MAX_SAMPLE_BYTES:
+            raise SettingsError(f"once tiled, the requests are over {2 * MAX_SAMPLE_BYTES} bytes; lower --samples")
     return samples
 
 
@@ -121,7 +119,8 @@ def _generated(spec: Spec, target: Target, shared: set[str]) -> Samples:
             f"ids are only 0 and 1 in {', '.join(map(quote, narrow[:3]))}{', ...' * (len(narrow) > 3)}; set --id-range"
         )
         return Samples("generated", draw(recipes, spec.samples), notes=(note,) if narrow else ())
-    for recipes in original.recipes(spec.length):
+    lengths = (DEFAULT_LENGTH, None) if spec.length is None else (spec.length,)  # a free length may be baked in
+    for recipes in chain.from_iterable(map(original.recipes, lengths)):
         # Ids that the user chose may lie outside the tables on purpose, so only our own are checked.
         trial = generate(recipes, shared, counts, _CHECKED_SAMPLES, np.random.default_rng(spec.seed))
         if all(map(original.answer, trial)):

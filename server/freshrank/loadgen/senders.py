@@ -164,7 +164,7 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.transport: Any = None
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._reply: asyncio.Future[tuple[int, int, bytes]] | None = None
         self._body, self._json_length, self._idle_since = bytearray(), MAX_REPLY_BYTES, 0.0
 

@@ -11,7 +11,8 @@ def progress_line(progress: Progress) -> str:
     if not progress.current or not progress.average:
         return head
     failed = f" | {progress.failed:,} failed" if progress.failed else ""
-    return f"{head} {progress.elapsed_s:5.1f} s | now {_window(progress.current)} | average {_window(progress.average)}{failed}"
+    windows = f"now {_window(progress.current)} | average {_window(progress.average)}"
+    return f"{head} {progress.elapsed_s:5.1f} s{failed} | {windows}"
 
 
 def summary(result: Result) -> str:

@@ -1,0 +1,166 @@
+"""The parts that need no process: the ledger, the search, live figures, generated requests and specs."""
+
+import numpy as np
+import onnx
+import pytest
+
+from freshrank import workloads
+from freshrank.loadgen.accuracy import auc, difference, log_loss
+from freshrank.loadgen.generate import Recipe, draw_ids, generate
+from freshrank.loadgen.ledger import Ledger, Rules
+from freshrank.loadgen.live import Histogram, Meter
+from freshrank.loadgen.messages import Run, Tally, Tick
+from freshrank.loadgen.result import Trial
+from freshrank.loadgen.samples import describe, gather
+from freshrank.loadgen.search import PRECISION, best_rate, next_rate
+from freshrank.loadgen.senders import Answer
+from freshrank.loadgen.spec import Spec
+from freshrank.loadgen.target import open_target, parse_url
+from freshrank.loadgen.verdict import judge
+from session_group.errors import SettingsError
+from tests.support import models
+
+
+def test_the_ledger_ends_each_query_once_and_a_failure_only_at_its_timeout():
+    now, sent, ended = [0], [], []
+    ledger = Ledger(Rules(timeout_s=5, window=2), sent.extend, ended.extend, lambda: now[0])
+    ledger.issue([(10, 0), (11, 1), (12, 2)])
+    assert len(sent) == 2
+    ledger.finish([Answer(sent[0][0], "broken"), Answer(sent[1][0], None)])
+    assert ([query for query, _ in ended], len(sent)) == ([11], 3)
+    now[0] = 5
+    ledger.sweep()
+    ledger.finish([Answer(sent[2][0], None)])
+    assert sorted(query for query, _ in ended) == [10, 11, 12]
+    assert (ledger.tally.answered, ledger.tally.errors, ledger.tally.lost) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("estimate", [100, 1000, 9000])
+@pytest.mark.parametrize("peak", [None, 40, 950, 3000])
+def test_the_search_closes_on_the_peak_from_a_poor_estimate(estimate, peak):
+    trials = []
+    while rate := next_rate(trials, estimate, 8, 10**6):
+        trials.append(Trial(rate, rate <= (peak or 0), 0))
+    if peak is None:
+        assert best_rate(trials) is None
+    else:
+        assert peak / (PRECISION if peak > estimate / 50 else 1.5) <= best_rate(trials) <= peak
+
+
+def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_was_saturated(tmp_path):
+    names = ["mean", "max", *(f"{percent}.00_percentile" for percent in (50, 90, 95, 99))]
+    log = {f"result_{name}_latency_ns": 50e6 for name in names}
+
+    def limited(**tally):
+        run, own = Run("server", (0,), {}, tmp_path), Histogram().milliseconds()
+        return judge(run, Tally(issued=1000, answered=1000, elapsed_s=1, **tally), log, own, 10).limited
+
+    assert not limited(slow_trips=300, busy=0.3)
+    assert limited(slow_trips=0, busy=0.3)
+    assert limited(slow_trips=300, busy=0.98)
+
+
+def test_live_percentiles_are_within_half_a_percent():
+    seconds = np.random.default_rng(0).lognormal(-6, 1, 50_000)
+    latency = Histogram().add(seconds[:9]).add(seconds[9:]).milliseconds()
+    assert [latency.p50, latency.p99] == pytest.approx(1000 * np.percentile(seconds, [50, 99]), rel=0.006)
+
+
+def test_the_running_average_starts_again_and_failures_are_not_throughput():
+    meter = Meter(reset_s=2)
+    meter.add(Tick(1, np.full(100, 0.1), 0))
+    current, average = meter.add(Tick(2, np.full(300, 0.1), 100))
+    assert (current.qps, average.qps) == (200, 150)
+    assert meter.add(Tick(3, np.full(10, 0.002), 100))[1].mean_ms == 2
+
+
+def test_scores():
+    labels = np.array([0, 0, 1, 1])
+    assert auc(labels, np.array([0.1, 0.5, 0.5, 0.9])) == 0.875
+    assert auc(labels[:2], np.array([0.1, 0.2])) is None
+    assert log_loss(labels, np.zeros(4), logits=True) == pytest.approx(log_loss(labels, np.full(4, 0.5), logits=False))
+    assert difference({"x": np.array([np.nan, 200.0])}, {"x": np.array([np.nan, 100.0])}) == 1
+    assert difference({"x": np.array([np.nan])}, {"x": np.array([1.0])}) == difference({}, {"x": labels}) == np.inf
+
+
+@pytest.mark.parametrize("exponent", [0.8, 1, 1.3])
+def test_zipf_ids_are_in_range_and_fall_off_by_their_exponent(exponent):
+    ids = draw_ids(np.random.default_rng(0), np.array(1000), (400_000,), exponent)
+    counts = np.sort(np.bincount(ids))[::-1]
+    assert ids.min() >= 0 and ids.max() < 1000
+    assert counts[9] / counts[99] == pytest.approx(10**exponent, rel=0.2)
+
+
+def test_generated_requests_follow_the_counts_and_share_the_user():
+    recipes = [Recipe(name, "INT32", (-1,), np.array(50)) for name in ("user", "item")]
+    requests = generate(
+        recipes, {"user"}, workloads.WORKLOADS["rank-dlrmv2"].candidates, 3000, np.random.default_rng(0)
+    )
+    sizes = [len(request["item"]) for request in requests]
+    assert {request["user"].shape for request in requests} == {(1,)}
+    assert min(sizes) >= 100 and max(sizes) <= 700
+    assert np.mean(sizes) == pytest.approx(270, abs=8)
+
+
+def test_each_column_of_a_fused_input_gets_the_ids_that_it_takes(tmp_path):
+    net = models.Net()
+    ids = net.Add(net.input("x", np.int64, "batch", 2), net.constant([0, 90]))
+    path = models.save(net.model(rows=net.Gather(net.weight("table", 100, 4), ids)), tmp_path / "fused.onnx")
+    spec = Spec(target=str(path), samples=100)
+    with open_target(spec, tmp_path) as target:
+        requests = gather(spec, target, None, None).requests
+    assert np.concatenate([request["x"] for request in requests]).max(axis=0).tolist() == [99, 9]
+
+
+@pytest.mark.parametrize(("samples", "defeats"), [(20, False), (3000, True)])
+def test_the_report_says_when_requests_are_too_few_to_defeat_caches(tmp_path, samples, defeats):
+    spec = Spec(target="small", table_rows=10_000, samples=samples)
+    with open_target(spec, tmp_path) as target:
+        facts, notes = describe(gather(spec, target, None, None), target, cache_bytes=2**20)
+    assert (facts.defeats_caches, bool(notes)) == (defeats, not defeats)
+
+
+@pytest.mark.parametrize("name", ["small", "rank", "dcn"])
+def test_workloads_run_on_onnx_runtime(tmp_path, name):
+    path = workloads.write_model(name, tmp_path / "model.onnx", rows=30)
+    onnx.checker.check_model(path)
+    request = workloads.make_request(name, np.random.default_rng(0), rows=30, candidates=7, tiled=True)
+    score = models.reference(path, request, broadcast=False)["score"]
+    assert score.shape == (7, 1)
+    assert len(np.unique(score)) == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("localhost:8001/ctr", ("grpc", "localhost:8001", "ctr")),
+        ("HTTP://[::1]:8000/v2/models/my%20model/infer", ("http", "[::1]:8000", "my model")),
+        ("http://localhost/ctr/", ("http", "localhost:80", "ctr")),
+    ],
+)
+def test_urls(text, expected):
+    assert parse_url(text, None, None) == expected
+
+
+@pytest.mark.parametrize("text", ["https://localhost/ctr", "grpc://localhost/ctr", "localhost:1", "localhost:99999/a"])
+def test_bad_urls(text):
+    with pytest.raises(SettingsError):
+        parse_url(text, None, None)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"qps": float("nan")},
+        {"qps": 10**6, "duration_s": 600},
+        {"qps": 5, "scenario": "offline"},
+        {"candidates": "9-3"},
+        {"candidates": "1-5:7"},
+        {"audit": True, "updates_per_second": 1},
+        {"label": "clicked"},
+        {"headers": {"a": "b\r\nc: d"}},
+    ],
+)
+def test_bad_specs(fields):
+    with pytest.raises(SettingsError):
+        Spec(target="small", **fields)
