@@ -125,6 +125,8 @@ def _request(body: Any, keep: Keep) -> Arrays:
 def _array(name: str, values: Any) -> Array:
     items = np.array(values, object)
     kinds = {type(item) for item in items.flat}
+    if type(None) in kinds:
+        raise ValueError(f"input {quote(name)} holds a null; fill it in or drop the request")
     if kinds == {str}:
         return items
     if kinds <= {int}:

@@ -95,7 +95,10 @@ def bench(
     finally:
         if sys.stderr.isatty():
             print("\r\033[K", end="", file=sys.stderr, flush=True)
-    print(msgspec.json.encode(result).decode() if as_json else summary(result))
+    sys.stdout.buffer.write(
+        (msgspec.json.encode(result) if as_json else summary(result).encode(errors="replace")) + b"\n"
+    )
+    sys.stdout.flush()
     if not result.valid:
         print(f"invalid run: {'; '.join(result.reasons)}", file=sys.stderr)
         raise typer.Exit(1)

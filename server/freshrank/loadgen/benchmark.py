@@ -25,7 +25,7 @@ from freshrank.loadgen.result import BenchmarkError, Progress, Result
 from freshrank.loadgen.rig import Observer, Rig
 from freshrank.loadgen.samples import Samples, describe, gather
 from freshrank.loadgen.scenarios import Measurement, Runner, seeds
-from freshrank.loadgen.spec import Spec
+from freshrank.loadgen.spec import Scenario, Spec
 from freshrank.loadgen.stages import stage_means
 from freshrank.loadgen.target import Target, open_target
 from freshrank.request_files import Arrays
@@ -113,6 +113,11 @@ def _start_server(stack: ExitStack, spec: Spec, route: Route) -> tuple[Route, st
     return replace(route, address=server.grpc if route.protocol == "grpc" else server.http), server.admin
 
 
+def _scenario(spec: Spec) -> Scenario:
+    """Accuracy mode has no peak to search for, so with no rate it sends as fast as it can."""
+    return "offline" if spec.accuracy and spec.scenario == "server" and spec.qps is None else spec.scenario
+
+
 def _advice(spec: Spec, target: Target, samples: Samples) -> str:
     hints = ["check the requests against the model"]
     if samples.source == "generated":
@@ -150,7 +155,7 @@ def _performance(spec: Spec, runner: Runner, auditor: Auditor | None, updater: "
 
 
 def _accuracy(spec: Spec, target: Target, samples: Samples, runner: Runner, observer: Observer) -> _Findings:
-    scenario = "offline" if spec.scenario == "server" and spec.qps is None else spec.scenario
+    scenario = _scenario(spec)
     measurement = runner.each_once(
         scenario, range(len(samples.requests)), Progress("measuring", spec.qps), spec.concurrency
     )
@@ -186,7 +191,7 @@ def _result(
     candidates_per_s = outcome.qps * sum(sizes[index] * count for index, count in tally.answers.items()) / answered
     round_trip_ms = 1000 * tally.round_trip_s / answered
     stages = stage_means(measurement.before, measurement.after, round_trip_ms)
-    if spec.scenario != "multi-stream" and tally.answered == tally.issued:
+    if tally.answered == tally.issued and (spec.accuracy or spec.scenario != "multi-stream"):
         stages["generator"] = max(0.0, outcome.latency_ms.mean - round_trip_ms)
     per_unit = None
     if sessions := measurement.before.sessions if measurement.before else ():
@@ -198,7 +203,7 @@ def _result(
         valid=not found.reasons,
         reasons=tuple(found.reasons),
         notes=tuple(found.notes),
-        scenario=spec.scenario,
+        scenario=_scenario(spec),
         qps=round(outcome.qps, 2),
         target_qps=measurement.target_qps,
         candidates_per_s=round(candidates_per_s, 1),

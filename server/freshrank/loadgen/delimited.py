@@ -116,7 +116,7 @@ def _decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str | Non
 
 def _values(cells: Sequence[str], word: Word, point: str | None) -> Array:
     if word == "text":
-        return np.array(cells, object)
+        return np.array([cell.strip(" ") for cell in cells], object)
     values = []
     for position, cell in enumerate(cells):
         try:
