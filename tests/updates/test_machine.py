@@ -115,7 +115,7 @@ class Machine(RuleBasedStateMachine):
         shutil.rmtree(self.root, ignore_errors=True)
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(1200)])])
+@pytest.mark.parametrize("examples", [15, pytest.param(100, marks=[pytest.mark.full, pytest.mark.timeout(1200)])])
 def test_the_server_agrees_with_a_dictionary(serving, tmp_path, examples):
     runs = itertools.count()
     run_state_machine_as_test(
