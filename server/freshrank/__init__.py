@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from freshrank.checkpoints.errors import ConflictError
     from freshrank.checkpoints.publisher import Publisher
     from freshrank.checkpoints.torch_publisher import TorchPublisher
+    from freshrank.embedded import EmbeddedProcessor
     from session_group.errors import FreshrankError
 
 __version__ = "0.1.0"
-__all__ = ["ConflictError", "FreshrankError", "Publisher", "TorchPublisher", "__version__"]
+__all__ = ["ConflictError", "EmbeddedProcessor", "FreshrankError", "Publisher", "TorchPublisher", "__version__"]
 
 # Imported on first use, so that gateways and the command line do not pay for them.
 _HOMES = {
     "ConflictError": "freshrank.checkpoints.errors",
+    "EmbeddedProcessor": "freshrank.embedded",
     "FreshrankError": "session_group.errors",
     "Publisher": "freshrank.checkpoints.publisher",
     "TorchPublisher": "freshrank.checkpoints.torch_publisher",

@@ -3,6 +3,8 @@
 import inspect
 import os
 import socket
+import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +22,14 @@ def serve(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A model setting, over config.yaml. May be repeated."),
     ] = None,
+    deeprec_config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.json",
+            envvar="FRESHRANK_DEEPREC_CONFIG",
+            help="A DeepRec Processor configuration to take model settings from. --set goes over it.",
+        ),
+    ] = None,
     launcher_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
     **flags: Any,
 ) -> None:
@@ -28,6 +38,12 @@ def serve(
     Each server flag is also an environment variable: --http-port is FRESHRANK_HTTP_PORT.
     """
     settings = ServerSettings.from_flags(**flags)
+    if deeprec_config is not None:
+        from freshrank.deeprec_config import translate
+
+        translation = translate(deeprec_config, settings)
+        print(*(f"--deeprec-config: {note}" for note in translation.notes), sep="\n", file=sys.stderr)
+        overrides = [*translation.overrides, *(overrides or ())]
     launcher = None
     if launcher_fd is not None:
         launcher = socket.socket(fileno=launcher_fd)
