@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import bench, demo, serve, versions
+from freshrank.cli import bench, demo, predict, serve, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(serve.serve)
+app.command()(predict.predict)
 app.command()(bench.bench)
 for _command in (versions.publish, versions.rollback, versions.compact, versions.history):
     app.command()(_command)

@@ -1,0 +1,67 @@
+"""`freshrank predict`: sends the requests in a file to a running server, and prints the answers."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from freshrank.text import decode_text
+from session_group.errors import FreshrankError, SettingsError
+from session_group.tensors import quote
+
+_MAX_TOKEN_BYTES = 2**13
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help="The model's name.")],
+    file: Annotated[Path, typer.Argument(help="JSON, JSON Lines, CSV, Parquet or NPZ; - is standard input.")],
+    target: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The gRPC address, or several with commas.")
+    ] = "127.0.0.1:8001",
+    output: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Print only this output. May be repeated.")
+    ] = None,
+    version: Annotated[int | None, typer.Option(min=0, help="The version to ask; by default the newest.")] = None,
+    min_version: Annotated[int | None, typer.Option(min=0, help="Take no answer from an older version.")] = None,
+    batch_rows: Annotated[int, typer.Option(min=1, help="How many rows of a table make one request.")] = 4096,
+    timeout_s: Annotated[float, typer.Option(metavar="SECONDS", help="How long each request may take.")] = 30,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds the server's token; by default FRESHRANK_TOKEN does.")
+    ] = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the public authorities.")] = False,
+    tls_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, trusting this authority.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate for mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The key for mutual TLS.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each request, not CSV.")] = False,
+) -> None:
+    """Send the requests or rows in a file to a server, and print the answers in the same order."""
+    from freshrank.file_predictions import CsvPrinter, print_json, read_for
+    from freshrank_client import Client, ClientError, Tls
+
+    security = Tls(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else tls
+    show, where = print_json if as_json else CsvPrinter().print, f"{target}: "
+    try:
+        with Client(target, timeout_s=timeout_s, connections=1, token=_token(token_file), tls=security) as client:
+            requests = read_for(client.metadata(model, version=version), file, batch_rows)
+            for number, inputs in enumerate(requests, 1):
+                where = f"request {number} of {len(requests)}: "
+                answer = client.predict(model, inputs, outputs=output or (), version=version, min_version=min_version)
+                show(number, answer)
+    except ClientError as error:
+        raise FreshrankError(f"{where}{error}") from None
+    sys.stdout.flush()  # here, a reader that has gone is no traceback
+
+
+def _token(path: Path | None) -> str | None:
+    if path is None:
+        return os.environ.get("FRESHRANK_TOKEN") or None
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_MAX_TOKEN_BYTES + 1)
+        if len(data) > _MAX_TOKEN_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_TOKEN_BYTES} bytes")
+        return decode_text(data)
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"--token-file {quote(str(path))} cannot be read: {error}") from None
