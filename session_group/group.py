@@ -12,9 +12,8 @@ import numpy as np
 from session_group.agreement import disagreement
 from session_group.backends.choice import open_backend
 from session_group.backends.interface import Backend
-from session_group.backends.runtime import CpuGraph
 from session_group.batcher import Batcher
-from session_group.delta import Delta, Vocabulary, nearest
+from session_group.delta import Delta, TensorType, Vocabulary, nearest
 from session_group.errors import DeltaError, InvalidRequestError, ModelError
 from session_group.guards import Guards, all_finite, compare
 from session_group.history import History
@@ -23,12 +22,15 @@ from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.placement import Seat, place_sessions
 from session_group.plan import Plan, Port
+from session_group.program import Program
 from session_group.request import Request
-from session_group.runner import Program, Runner
+from session_group.runner import Runner
 from session_group.session import Session, Shelf
-from session_group.signature import Signature
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
+from session_group.tables.disk import Disk
+from session_group.tables.layout import lay_out_tables
+from session_group.tables.store import Memory
 from session_group.tensors import Array, quote
 from session_group.version import Version
 
@@ -65,18 +67,16 @@ class SessionGroup:
         self._backend = make_backend(plan, options, seats)
         rules = IdRules(plan, source.vocabularies, options)
         rules.check_default_rows(plan, {name: source.tensors[name].shape[0] for name in plan.tables})
-        batchable = plan.unbatched is None
-        self._program = Program(
-            plan,
-            rules,
-            Signature(plan.inputs, rules.kinds, batchable=batchable, max_rows=options.max_request_rows),
-            Signature(plan.inputs, dict.fromkeys(rules.kinds, "int64"), batchable=batchable),
-            CpuGraph(plan.index_graph) if plan.index_graph else None,
-            options.max_batch_rows if batchable else 1,
+        memory = Memory(
+            Budget(options.memory_budget_bytes),
+            Disk(options.state_dir) if options.state_dir else None,
+            self._backend.mirrors,
         )
+        types = {name: TensorType(source.tensors[name].dtype, source.tensors[name].shape) for name in plan.tables}
+        self.tables = lay_out_tables(plan, types, options, memory.ram.free_bytes(), self._backend.free_device_bytes())
+        self._program = Program(plan, rules, self.tables, options)
         self._output_names = {port.name for port in plan.outputs}
-        budget = Budget(options.memory_budget_bytes)
-        self._history = History(plan, source.number, source.tensors, source.vocabularies, budget, self._backend.mirrors)
+        self._history = History(plan, source.number, source.tensors, source.vocabularies, self.tables, memory)
         first, self._first_number = self._history.held[0], source.number
         self._guards = Guards(self._program, _guard_samples(source), options.max_score_drift)
         first.scores = self._guards.score(first)
@@ -92,7 +92,7 @@ class SessionGroup:
     def submit(self, request: Request) -> None:
         """Raises at once, or else calls the request's sink later."""
         request.submitted = time.perf_counter()
-        self._program.signature.bind(request)
+        self._program.bind(request)
         for name in request.outputs:
             if name not in self._output_names:
                 raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
@@ -158,7 +158,7 @@ class SessionGroup:
     @property
     def inputs(self) -> tuple[Port, ...]:
         """As callers send them: a keyed input has the type of its keys."""
-        return self._program.signature.inputs
+        return self._program.inputs
 
     @property
     def versions(self) -> list[int]:
@@ -170,7 +170,7 @@ class SessionGroup:
 
     @property
     def table_bytes(self) -> int:
-        return self._history.store.budget.used_bytes
+        return self._history.store.memory.ram.used_bytes
 
     def table_sizes(self) -> dict[str, tuple[int, int]]:
         """Each lifted table's rows and bytes, in the newest version."""
@@ -185,7 +185,9 @@ class SessionGroup:
     def _prepare(self, version: Version) -> None:
         if self._started and version.dense is None:
             twin = next((v for v in self._history.held if v.weights is version.weights and v.dense is not None), None)
-            version.dense = twin.dense if twin else self._backend.prepare(version.weights)
+            version.dense = (
+                twin.dense if twin else self._backend.prepare({n: version.weights[n] for n in self.plan.dense.weights})
+            )
 
     def _await_batches(self) -> bool:
         """Whether every batch that is running now has finished within the grace period."""
@@ -198,24 +200,25 @@ class SessionGroup:
         return True
 
     def _expected_answers(self) -> list[tuple[Request, Mapping[str, Array]]]:
-        """The original graph's answers to the plan's samples or, after deltas, those of the dense graph on the CPU."""
+        """The original graph's answers to the samples or, after deltas or in low precision, the CPU's."""
         version, answers = self._shelf.versions[None], list[tuple[Request, Mapping[str, Array]]]()
         for sample in self.plan.samples:
             request, wanted = self._program.request(sample.inputs.arrays(), "rows"), sample.outputs.arrays()
-            changed = wanted and version.number != self._first_number  # a model that answers at random has none
+            # A model that answers at random has none.
+            changed = wanted and (version.number != self._first_number or self.plan.lowering)
             answers.append((request, self._guards.answer(request, version) if changed else wanted))
         return answers
 
     def _warmed_runner(self, answers: Sequence[tuple[Request, Mapping[str, Array]]], session: int) -> Runner:
-        runner, version = Runner(self._program, self._backend.open(session)), self._shelf.versions[None]
+        runner, version = Runner(self._program, self._backend.open(session, self.tables)), self._shelf.versions[None]
         examples = [request for request in map(self._program.request, self._warmup) if request.binding.rows]
-        feeds = [runner.feeds(request, version.view, "lenient") for request in examples]
-        runner.executor.warm(
-            version.dense, feeds + [runner.feeds(request, version.view, "rows") for request, _ in answers]
-        )
+        feeds = [runner.feeds(request, version, "lenient") for request in examples]
+        runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in answers])
         for request, wanted in answers:
-            got = runner.answer(request, version.view, version.dense, "rows")
-            if reason := disagreement(got, wanted, 2 * self._backend.tolerance):
+            got = runner.answer(request, version, "rows")
+            if reason := disagreement(
+                got, wanted, self.plan.lowering.tolerance if self.plan.lowering else 2 * self._backend.tolerance
+            ):
                 raise ModelError(f"on {runner.executor.describe()} it disagrees with ONNX Runtime: {reason}")
         return runner
 

@@ -8,10 +8,11 @@ import numpy as np
 from session_group.backends.cpu import Reference
 from session_group.delta import Delta
 from session_group.errors import DeltaError, InvalidRequestError
-from session_group.feeder import KeyMode
+from session_group.ids import KeyMode
 from session_group.plan import USER_PREFIX
+from session_group.program import Program
 from session_group.request import Request
-from session_group.runner import Program, Runner
+from session_group.runner import Runner
 from session_group.tensors import Array, quote
 from session_group.version import Version
 
@@ -24,7 +25,9 @@ class Guards:
 
     def __init__(self, program: Program, samples: Sequence[Arrays], max_drift: float | None) -> None:
         self._program, self.samples, self._max_drift = program, samples, max_drift
-        self._runner = Runner(program, Reference(program.plan))
+        self._runner = Runner(
+            program, Reference(program.plan.lowering.emulated if program.plan.lowering else program.plan.dense)
+        )
         self._requests = [program.request(sample) for sample in samples]
         plan = program.plan
         self._template = (
@@ -35,14 +38,14 @@ class Guards:
             for block in plan.blocks
             for lookup in block.lookups
             if (name := lookup.ids.removeprefix(USER_PREFIX)) in self._template
-        }
+        } | {bag.ids: bag.table for bag in plan.bags if self._template}
 
     def score(self, version: Version) -> list[dict[str, Array] | None]:
         return [self._score(request, version, "lenient") for request in self._requests]
 
     def answer(self, request: Request, version: Version) -> dict[str, Array]:
         """For a request that has row numbers in place of keys."""
-        return self._runner.answer(request, version.view, version.weights, "rows")
+        return self._runner.answer(request, version, "rows")
 
     def score_others(self, version: Version, samples: Sequence[Arrays]) -> Scores:
         """For the samples of another export, which this one may not accept."""
@@ -79,7 +82,7 @@ class Guards:
 
     def _score(self, request: Request, version: Version, keys: KeyMode) -> dict[str, Array] | None:
         try:
-            outputs = self._runner.answer(request, version.view, version.weights, keys)
+            outputs = self._runner.answer(request, version, keys)
         except InvalidRequestError:
             return None
         return {name: output for name, output in outputs.items() if output.dtype.kind == "f"}

@@ -1,6 +1,6 @@
 """The versions that a group holds, and how a delta makes the next one: check, write, prepare, guard."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from session_group.delta import Delta, Keys, Rows, TensorType, Vocabulary, check_delta, check_keys, key_codes, nearest
 from session_group.errors import DeltaError, ReplanError
 from session_group.guards import Guards
+from session_group.judge import Judge
 from session_group.plan import Plan
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
+from session_group.tables.formats import HALF, LARGEST_HALF
 from session_group.tables.keys import NO_ROW
-from session_group.tables.pool import Mirror
-from session_group.tables.store import KeyRows, Store
+from session_group.tables.store import KeyRows, Memory, Store, Table
 from session_group.tensors import Array, quote
 from session_group.version import Version
 
@@ -35,8 +36,8 @@ class History:
         number: int,
         tensors: Mapping[str, Stored | Array],
         vocabularies: Mapping[str, Vocabulary],
-        budget: Budget,
-        mirrors: Sequence[Mirror],
+        tables: Mapping[str, Table],
+        memory: Memory,
     ) -> None:
         self._plan = plan
         self._types = {name: TensorType(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
@@ -47,13 +48,14 @@ class History:
         for name, entry in vocabularies.items():
             self._check_keys(name, Keys(entry.keys, entry.rows, entry.keys[:0]), self._types, {})
         keys = {name: KeyRows(key_codes(e.keys), np.array(e.rows, np.int64)) for name, e in vocabularies.items()}
-        self.store = Store({name: tensors[name] for name in plan.tables}, keys, budget, mirrors)
-        sources = {name: tensors[name] for name in plan.dense_sources()}
-        budget.check(2 * sum(tensor.nbytes for tensor in sources.values()), "the dense weights")
+        self.store = Store(tables, tensors, keys, memory)
+        sources = {rule.source: tensors[rule.source] for rule in plan.weights.values()}
+        Budget().check(2 * sum(tensor.nbytes for tensor in sources.values()), "the dense weights")
         originals = {name: t.read() if isinstance(t, Stored) else np.array(t) for name, t in sources.items()}
         self.bad_values = self.store.bad_values + sum(int(np.isnan(array).sum()) for array in originals.values())
         self.held = [Version(number, self.store.first, originals, self._derive(originals, originals, {}))]
         self._touched: list[_Touched] = []
+        self._judge = Judge(plan, plan.lowering, tensors, self.held[0]) if plan.lowering else None
 
     def extend(
         self, parent: Version, number: int, delta: Delta, guards: Guards, prepare: Callable[[Version], Any]
@@ -74,6 +76,8 @@ class History:
                 version.weights, version.dense = self._derive(version.originals, changed, parent.weights), None
             version.scores = guards.score(version)
             guards.check(parent, version, delta)
+            if self._judge:
+                self._judge.check(parent, version, delta)
             prepare(version)
         except BaseException:
             self.store.abort()
@@ -129,15 +133,20 @@ class History:
         return rows, keys
 
     def _table_changes(self, parent: Version, delta: Delta) -> dict[str, Rows]:
-        lifted = self.store.numbers
-        changes = {n: Rows(np.arange(len(v)), v, len(v)) for n, v in delta.weights.items() if n in lifted}
-        for name in lifted.keys() & delta.rows.keys():
-            change, before = delta.rows[name], self.store.size(parent.view, name)
-            if change.size - before > (change.ids >= before).sum():
+        """In the tables' own formats, with zeros for new rows that were not given."""
+        tables = self.store.tables
+        given = {name: Rows(np.arange(len(v)), v, len(v)) for name, v in delta.weights.items() if name in tables}
+        given.update((name, change) for name, change in delta.rows.items() if name in tables)
+        changes = {}
+        for name, change in given.items():
+            row, before = tables[name].format, self.store.size(parent.view, name)
+            if row.code == HALF and np.abs(change.values).max(initial=0) > LARGEST_HALF:
+                raise ReplanError(f"table {quote(name)} gets a value that FP16 cannot hold")
+            changes[name] = Rows(change.ids, row.encode(change.values), change.size)
+            if change.size > before and change.size - before > (change.ids >= before).sum():
                 gaps = np.setdiff1d(np.arange(before, change.size), change.ids)
-                zeros = np.zeros((len(gaps), *change.values.shape[1:]), change.values.dtype)
-                change = _merge_rows(Rows(gaps, zeros, change.size), change)
-            changes[name] = change
+                zeros = Rows(gaps, np.zeros((len(gaps), row.row_bytes), np.uint8), change.size)
+                changes[name] = _merge_rows(zeros, changes[name])
         return changes
 
     def _dense_changes(self, parent: Version, delta: Delta) -> dict[str, Array]:
@@ -151,12 +160,8 @@ class History:
         self, originals: Mapping[str, Array], changed: Collection[str], before: Mapping[str, Array]
     ) -> dict[str, Array]:
         return {
-            name: originals[name]
-            if rule is None
-            else rule.compute(originals[rule.source])
-            if rule.source in changed
-            else before[name]
-            for name, rule in self._plan.dense_weights.items()
+            name: rule.compute(originals[rule.source]) if rule.source in changed else before[name]
+            for name, rule in self._plan.weights.items()
         }
 
 

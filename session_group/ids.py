@@ -1,21 +1,24 @@
 """How one group treats ids: which inputs are keyed, and what an unknown id or key becomes."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from session_group.delta import Vocabulary, nearest
+from session_group.delta import Vocabulary
 from session_group.errors import SettingsError
-from session_group.options import GroupOptions, for_input, matches
+from session_group.options import GroupOptions, check_patterns, choice_for
 from session_group.plan import Plan
 from session_group.tables.gather import REFUSE, ZEROS
 from session_group.tensors import DTYPES, quote
 
 NO_SUCH_ROW = -(2**31)  # outside every table, as an int32 too
 
+# "strict" follows the settings. "lenient" reads row 0 for an unknown key that would be an error, so that a sample
+# outlives its keys. "rows" takes row numbers in place of keys.
+KeyMode = Literal["strict", "lenient", "rows"]
+
 
 class KeyedInput(NamedTuple):
     name: str
-    position: int
     vocabulary: str
     row_bytes: int  # of a row number, as the graph takes it
     fallback: int
@@ -24,28 +27,24 @@ class KeyedInput(NamedTuple):
 class IdRules:
     def __init__(self, plan: Plan, vocabularies: Mapping[str, Vocabulary], options: GroupOptions) -> None:
         names = [port.name for port in plan.inputs]
-        for setting, choices in (("unknown_ids", options.unknown_ids), ("default_row", options.default_row)):
-            for pattern in choices:
-                if pattern != "*" and not any(matches(name, pattern) for name in names):
-                    raise SettingsError(
-                        f"setting {setting}: no input matches {quote(pattern)}; {nearest(pattern, names)}"
-                    )
+        check_patterns("unknown_ids", options.unknown_ids, "input", names)
+        check_patterns("default_row", options.default_row, "input", names)
         self._fallbacks = {
-            name: {"error": REFUSE, "zeros": ZEROS, "default": for_input(options.default_row, name, 0)}[
-                for_input(options.unknown_ids, name, "error")
+            name: {"error": REFUSE, "zeros": ZEROS, "default": choice_for(options.default_row, name, 0)}[
+                choice_for(options.unknown_ids, name, "error")
             ]
             for name in names
         }
         owners = {name: vocabulary for vocabulary, entry in vocabularies.items() for name in entry.inputs}
         self.kinds: dict[str, str] = {name: vocabularies[vocabulary].kind for name, vocabulary in owners.items()}
-        self.keyed = tuple(
-            KeyedInput(
-                port.name, position, owners[port.name], DTYPES[port.datatype].itemsize, self._fallbacks[port.name]
+        self.keyed = {
+            port.name: KeyedInput(
+                port.name, owners[port.name], DTYPES[port.datatype].itemsize, self._fallbacks[port.name]
             )
-            for position, port in enumerate(plan.inputs)
+            for port in plan.inputs
             if port.name in owners
-        )
-        for keyed in self.keyed:
+        }
+        for keyed in self.keyed.values():
             if keyed.fallback == ZEROS and (left := set(plan.keyed_tables[keyed.name]) - set(plan.tables)):
                 raise SettingsError(
                     f"setting unknown_ids: input {quote(keyed.name)} cannot have zeros, since table "

@@ -12,9 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_I8, _I32, _I64, _HALF, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
 
-INT = types.int64
+INT, FLOAT = types.int64, types.float32
+FLOATS = types.Array(FLOAT, 2, "C")
 VECTOR = types.Array(INT, 1, "C")
 MATRIX = types.Array(INT, 2, "C")
 BYTES = types.Array(types.uint8, 1, "C")
@@ -63,6 +64,21 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def store_float(_: Any, at: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[1], _at(builder, arguments[0], _FLOAT), align=1)
+        return context.get_dummy_value()
+
+    return types.void(INT, FLOAT), generate
+
+
+load_float = _operation(FLOAT, 1, lambda b, at: b.load(_at(b, at, _FLOAT), align=1))
+load_half = _operation(FLOAT, 1, lambda b, at: b.fpext(b.load(_at(b, at, _HALF), align=1), _FLOAT))
+load_byte_as_float = _operation(FLOAT, 1, lambda b, at: b.sitofp(b.load(_at(b, at)), _FLOAT))
+madvise = _operation(
+    types.void, 3, lambda b, at, size, how: _call(b, "madvise", _I32, _at(b, at), size, b.trunc(how, _I32))
+)
 load32 = _operation(INT, 1, lambda b, at: b.sext(b.load(_at(b, at, _I32), align=1), _I64))
 load64 = _operation(INT, 1, lambda b, at: b.load(_at(b, at, _I64), align=1))
 load_acquire = _operation(INT, 1, lambda b, at: b.load_atomic(_at(b, at, _I64), "acquire", 8))

@@ -1,12 +1,18 @@
 """What can be chosen about a session group."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
+
+from session_group.delta import nearest
+from session_group.errors import SettingsError
+from session_group.tensors import quote
 
 UnknownIds: TypeAlias = Literal["error", "zeros", "default"]
 Selection: TypeAlias = Literal["least_busy", "round_robin", "by_connection"]
+Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk"]
 _T = TypeVar("_T")
 
 
@@ -26,13 +32,22 @@ class GroupOptions:
     default_row: Mapping[str, int] = field(default_factory=dict)
     max_score_drift: float | None = None
     memory_budget_bytes: int | None = None
+    gpu_memory_budget_bytes: int | None = None
+    table_tiers: Mapping[str, Tier] = field(default_factory=dict)  # by pattern of table names
+    state_dir: Path | None = None
+
+
+def check_patterns(setting: str, patterns: Iterable[str], noun: str, names: Sequence[str]) -> None:
+    for pattern in patterns:
+        if pattern != "*" and not any(matches(name, pattern) for name in names):
+            raise SettingsError(f"setting {setting}: no {noun} matches {quote(pattern)}; {nearest(pattern, names)}")
 
 
 def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def for_input(choices: Mapping[str, _T], name: str, default: _T) -> _T:
-    """The choice under an input's own name, else under the longest pattern that matches it."""
+def choice_for(choices: Mapping[str, _T], name: str, default: _T) -> _T:
+    """The choice under a name itself, else under the longest pattern that matches it."""
     patterns = [pattern for pattern in choices if matches(name, pattern)]
     return choices[name if name in choices else max(patterns, key=len)] if patterns else default

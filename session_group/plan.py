@@ -1,18 +1,20 @@
 """A plan: how to run one export. The loader makes it; it holds no weight, so any version of the export can use it.
 
-A batch goes: inputs, then the index graph (id arithmetic), then the lookups, then the dense graph.
+A batch goes: inputs, then pooled lookups, the index graph (id arithmetic), the other lookups and the dense graph.
 """
 
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
-import numpy as np
 from msgspec import Struct
 
+from session_group.derived import Derived
 from session_group.tensors import Array, Layout, Shape, pack, unpack
 
 # What a value's first axis counts: a batch's candidate rows, its users, or neither.
 Side: TypeAlias = Literal["rows", "users"] | None
+Precision: TypeAlias = Literal["fp32", "fp16", "bf16", "int8"]
+TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
 OWNER = "freshrank/owner"  # for each row, the number of its user
 USER_PREFIX = "freshrank/user/"  # before the name of an input or value that has one row for each user
@@ -48,16 +50,28 @@ class Block(Struct, frozen=True):
     views: dict[str, Shape]
 
 
-class Derived(Struct, frozen=True):
-    """A weight that a rewrite made, as a function of an original one: some spans of one axis, joined."""
+class Bag(Struct, frozen=True):
+    """A pooled lookup: each row reduces the table's rows for one run of a flat list of ids."""
 
+    name: str  # the input that it becomes
+    table: str
+    width: int
+    mode: Literal["sum", "mean", "max"]
+    ids: str
+    offsets: str
+    scales: str | None = None  # an input with a factor for each id
+    last_offset: bool = False  # the offsets end with the end of the last bag
+    padding: int | None = None  # an id that is skipped
+    empty: float = 0.0  # what the export gives for an empty bag
+
+
+class Columns(Struct, frozen=True):
+    """Some columns of a packed input, as an input of their own."""
+
+    name: str
     source: str
-    axis: int
-    spans: tuple[tuple[int, int], ...]
-
-    def compute(self, source: Array) -> Array:
-        lead = (slice(None),) * self.axis
-        return np.concatenate([source[(*lead, slice(*span))] for span in self.spans], self.axis)
+    start: int
+    stop: int
 
 
 class Packed(Struct, frozen=True):
@@ -75,14 +89,52 @@ class Packed(Struct, frozen=True):
         return unpack(Layout.from_key(self.layout_key), self.data)
 
 
-class Brief(Struct, frozen=True):
+class Brief(Struct, frozen=True, kw_only=True):
     """All that a plan depends on, besides the export and the libraries."""
 
     shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
     keyed_inputs: tuple[str, ...] = ()
-    examples: tuple[Packed, ...] = ()  # the warm-up requests, with row numbers for keyed inputs
+    examples: tuple[Packed, ...] = ()  # the user's requests, with row numbers for keyed inputs
+    labels: tuple[Packed, ...] = ()  # for each example or for none, one array
     batching: bool = True
     generate: bool = True  # whether to try generated requests too
+    precision: Precision = "fp32"
+    table_precision: TablePrecision = "fp32"
+    max_score_error: float = 0.01
+    min_auc_share: float = 0.999
+
+
+class DenseGraph(Struct, frozen=True):
+    model: bytes  # with its weights as inputs
+    weights: tuple[str, ...]
+
+
+class Case(Struct, frozen=True):
+    """A request that judges accuracy, as far as the lookups: their ids and the dense graph's other inputs."""
+
+    values: Packed
+    labels: Packed | None = None
+
+
+class Verdict(Struct, frozen=True):
+    mean_error: float
+    auc_share: float | None  # of FP32's AUC
+
+
+class Lowering(Struct, frozen=True, kw_only=True):
+    """What runs below FP32, and what is needed to keep judging it."""
+
+    layers: dict[str, str]  # by the export's weight: its precision and, if that is not the one asked for, why
+    tables: dict[str, TablePrecision]
+    calibration_requests: int
+    verdict: Verdict
+    exact: DenseGraph  # in FP32
+    emulated: DenseGraph  # rounds as the served graph does, and runs on a CPU
+    tolerance: float  # between the served graph and the emulated one
+    input_limits: Packed  # by dense input, the magnitudes beyond which a row is answered by the exact graph
+    cases: tuple[Case, ...]
+    max_score_error: float
+    min_auc_share: float
 
 
 class Sample(Struct, frozen=True):
@@ -104,11 +156,15 @@ class Sharing(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    inputs: tuple[Port, ...]
+    inputs: tuple[Port, ...]  # the export's
     outputs: tuple[Port, ...]
     unbatched: str | None  # why requests cannot be batched, broadcast, padded or split
     min_rows: int  # some exports squeeze the batch axis away when it has one row
-    shared: tuple[str, ...]
+
+    bags: tuple[Bag, ...]
+    columns: tuple[Columns, ...]
+    row_inputs: tuple[Port, ...]  # `inputs`, with bags and columns in place of those that they are made from
+    shared: tuple[str, ...]  # of the row inputs
 
     index_graph: bytes | None
     index_inputs: tuple[str, ...]
@@ -116,10 +172,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     tables: tuple[str, ...]
     blocks: tuple[Block, ...]
 
-    dense_graph: bytes  # with its weights as inputs
-    dense_graph_supplied: bytes  # with its weights as external initializers
+    dense: DenseGraph
+    dense_supplied: bytes  # the same graph, with its weights as external initializers
     dense_inputs: tuple[str, ...]  # besides the blocks' views and the weights
-    dense_weights: dict[str, Derived | None]  # None for an original weight, used as it is
+    weights: dict[str, Derived]  # of every dense graph here
+    lowering: Lowering | None
 
     baked: frozenset[str]  # initializers whose values are part of the graphs above
     fixed_sizes: dict[str, str]  # why an initializer cannot gain rows
@@ -127,8 +184,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     samples: tuple[Sample, ...]
 
     sharing: Sharing
+    fused: dict[str, int]  # how many of each pattern
     tables_left: dict[str, str]  # why a table is still in the dense graph
     notes: tuple[str, ...]
-
-    def dense_sources(self) -> set[str]:
-        return {derived.source if derived else name for name, derived in self.dense_weights.items()}

@@ -100,7 +100,7 @@ class Session:
     def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
         """A batch that fails is run again in halves, so only the requests at fault fail."""
         try:
-            self._answer(batch, runner.run(batch, rows, version.view, version.dense), version.number)
+            self._answer(batch, runner.run(batch, rows, version), version.number)
         except Exception as error:
             if len(batch) > 1:
                 for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):

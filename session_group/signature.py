@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from session_group.delta import key_codes, nearest
@@ -46,19 +47,27 @@ class Signature:
         self._batchable, self._max_rows = batchable, max_rows
         self._bindings: dict[bytes, Binding] = {}
         self._cached_bytes = 0
+        self.aliases: Mapping[str, str] = {}  # what the caller calls an input that was made from another
 
-    def bind(self, request: Request) -> Binding:
+    def bind(self, request: Request) -> None:
         """Makes a request ready for a batch, or raises naming the input that is wrong."""
         binding = self._bindings.get(request.layout_key) or self._remember(Layout.from_key(request.layout_key))
-        request.packed = self._repack(request, binding) if binding.converts else request.data
-        if len(request.packed) != binding.size:
-            raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.packed)}")
+        if binding.converts:
+            self._repack(request, self._arrays(binding, request.data))
+        elif len(request.data) != binding.size:
+            raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.data)}")
         request.binding = binding
-        return binding
 
-    def arrays(self, layout: Layout, data: bytes) -> dict[str, Array]:
+    def bind_arrays(self, request: Request, arrays: Mapping[str, Array]) -> None:
+        """As `bind`, for inputs that are already in the model's order and types."""
+        entries = [(port.name, port.datatype, arrays[port.name].shape) for port in self.inputs]
+        key = msgspec.msgpack.encode(entries)
+        request.binding = self._bindings.get(key) or self._remember(Layout.from_key(key))
+        self._repack(request, arrays)
+
+    def arrays(self, layout_key: bytes, data: bytes) -> dict[str, Array]:
         """A request's inputs, in the model's order, shapes and types."""
-        return self._arrays(self._bindings.get(layout.key) or self._remember(layout), data)
+        return self._arrays(self._bindings.get(layout_key) or self._remember(Layout.from_key(layout_key)), data)
 
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
         given = unpack(binding.layout, data)
@@ -67,10 +76,9 @@ class Signature:
             for port, shape in zip(self.inputs, binding.shapes, strict=True)
         }
 
-    def _repack(self, request: Request, binding: Binding) -> bytes:
-        arrays = self._arrays(binding, request.data)
+    def _repack(self, request: Request, arrays: Mapping[str, Array]) -> None:
         request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
-        return b"".join(
+        request.packed = b"".join(
             (key_codes(array) if array.dtype == object else array).tobytes()
             for array, dtype in zip(arrays.values(), self._packed, strict=True)
             if dtype.kind != "O"
@@ -124,11 +132,12 @@ class Signature:
     def _count_rows(self, shapes: Sequence[Shape]) -> int:
         rows, longest = 1, ""
         for port, shape in zip(self.inputs, shapes, strict=True):
+            name = self.aliases.get(port.name, port.name)
             if rows == 1:
-                rows, longest = shape[0], port.name
+                rows, longest = shape[0], name
             elif shape[0] not in (1, rows):
                 raise InvalidRequestError(
-                    f"input {quote(port.name)} has {shape[0]} rows and input {quote(longest)} has {rows}; "
+                    f"input {quote(name)} has {shape[0]} rows and input {quote(longest)} has {rows}; "
                     "give each input one row, or one for each candidate"
                 )
         if rows > self._max_rows:

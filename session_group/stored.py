@@ -1,6 +1,7 @@
 """A tensor that lies in a file."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +28,23 @@ class Stored:
             return np.empty(self.shape, self.dtype)
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, math.prod(self.shape))).reshape(self.shape)
 
-    def read(self, into: Array | None = None) -> Array:
-        """A copy, in `into` if given. The GIL is released while it is read."""
-        array = np.empty(self.shape, self.dtype) if into is None else into
+    def rows(self, start: int, count: int) -> "Stored":
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return Stored(self.path, offset, self.dtype, (count, *self.shape[1:]))
+
+    def take(self, ids: Array) -> Array:
+        """A copy of a few rows."""
+        size = self.nbytes // self.shape[0]
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                data = b"".join([os.pread(file.fileno(), size, self.offset + row * size) for row in ids.tolist()])
+            return np.frombuffer(data, self.dtype).reshape(len(ids), *self.shape[1:])
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {self.path}: {error}") from error
+
+    def read(self) -> Array:
+        """A copy. The GIL is released while it is read."""
+        array = np.empty(self.shape, self.dtype)
         rest = array.reshape(-1).view(np.uint8).data
         try:
             with self.path.open("rb", buffering=0) as file:

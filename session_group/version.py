@@ -17,4 +17,6 @@ class Version:
     originals: Mapping[str, Array]  # the export's weights that the dense graph needs
     weights: Mapping[str, Array]  # as the dense graph takes them
     dense: Any = None  # the backend's form of `weights`
+    judged_rows: Mapping[str, Array] = field(default_factory=dict)  # FP32 copies of those the accuracy gate reads
+    unjudged: float = 0  # the share of them that has changed since it last ran
     scores: list[dict[str, Array] | None] = field(default_factory=list)  # for the guards' samples

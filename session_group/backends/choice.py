@@ -31,7 +31,7 @@ def require_gpu() -> None:
 
 
 def why_cpu_only(plan: Plan) -> str | None:
-    ports = [*plan.outputs, *(port for port in plan.inputs if port.name in plan.dense_inputs)]
+    ports = [*plan.outputs, *(port for port in plan.row_inputs if port.name in plan.dense_inputs)]
     return "its dense graph takes or gives strings" if any(port.datatype == "BYTES" for port in ports) else None
 
 

@@ -6,8 +6,10 @@ from session_group.backends.interface import Feeds
 from session_group.backends.runtime import CpuGraph, as_tensors
 from session_group.machine import allowed_cpus
 from session_group.placement import Seat
-from session_group.plan import Plan
+from session_group.plan import DenseGraph, Plan
+from session_group.tables.store import Table
 from session_group.tensors import Array
+from session_group.version import Version
 
 
 class CpuBackend:
@@ -15,8 +17,11 @@ class CpuBackend:
     tolerance = 1e-5
 
     def __init__(self, plan: Plan, seats: Sequence[Seat]) -> None:
-        self._model = plan.dense_graph_supplied
+        self._model = plan.dense_supplied
         self._seats = seats
+
+    def free_device_bytes(self) -> None:
+        return None
 
     def prepare(self, weights: Mapping[str, Array]) -> list[CpuGraph]:
         """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
@@ -28,7 +33,7 @@ class CpuBackend:
             for seat in self._seats
         ]
 
-    def open(self, session: int) -> "_Executor":
+    def open(self, session: int, tables: Mapping[str, Table]) -> "_Executor":
         return _Executor(session)
 
 
@@ -38,12 +43,12 @@ class _Executor:
     def __init__(self, session: int) -> None:
         self._session = session
 
-    def warm(self, dense: list[CpuGraph], samples: Sequence[Feeds]) -> None:
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
         for feeds in samples:
-            self.run(dense, feeds)
+            self.run(version, feeds)
 
-    def run(self, dense: list[CpuGraph], feeds: Feeds) -> list[Array]:
-        return as_tensors(dense[self._session].run(feeds.arrays))
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        return as_tensors(version.dense[self._session].run(feeds.arrays))
 
     def describe(self) -> str:
         return "cpu"
@@ -54,14 +59,19 @@ class Reference:
 
     place = 0
 
-    def __init__(self, plan: Plan) -> None:
-        self._graph = CpuGraph(plan.dense_graph)
+    def __init__(self, graph: DenseGraph) -> None:
+        self._graph = CpuGraph(graph.model)
 
-    def warm(self, dense: Mapping[str, Array], samples: Sequence[Feeds]) -> None:
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
         pass
 
-    def run(self, dense: Mapping[str, Array], feeds: Feeds) -> list[Array]:
-        return as_tensors(self._graph.run({**feeds.arrays, **dense}))
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        return self.compute(version.weights, feeds.arrays)
+
+    def compute(self, weights: Mapping[str, Array], values: Mapping[str, Array]) -> list[Array]:
+        """Both may hold more than the graph takes."""
+        given = {**values, **weights}
+        return as_tensors(self._graph.run({name: given[name] for name in self._graph.inputs}))
 
     def describe(self) -> str:
         return "reference"

@@ -8,6 +8,7 @@ from session_group.backends.cuda_executor import CudaExecutor, DeviceWeights, la
 from session_group.backends.device import Device, Memory
 from session_group.placement import Seat
 from session_group.plan import Plan
+from session_group.tables.store import Table
 from session_group.tensors import Array
 
 _PIECE_BYTES = 2**24
@@ -24,6 +25,9 @@ class CudaBackend:
         self._gpus = list(dict.fromkeys(self._seat_gpus))
         self.mirrors = [_Card(open_device(gpu)) for gpu in self._gpus]
 
+    def free_device_bytes(self) -> int:
+        return min(card.device.free_bytes() for card in self.mirrors)
+
     def prepare(self, weights: Mapping[str, Array]) -> DeviceWeights:
         offsets, size = lay_out({name: array.nbytes for name, array in weights.items()})
         packed = np.zeros(size, np.uint8)
@@ -35,9 +39,9 @@ class CudaBackend:
         places = {name: (offsets[name], array.dtype, array.shape) for name, array in weights.items()}
         return DeviceWeights(copies, size, places)
 
-    def open(self, session: int) -> CudaExecutor:
+    def open(self, session: int, tables: Mapping[str, Table]) -> CudaExecutor:
         card = self._gpus.index(gpu := self._seat_gpus[session])
-        return CudaExecutor(self._plan, self.mirrors[card].device, gpu, 1 + card, self._max_batch_rows)
+        return CudaExecutor(self._plan, tables, self.mirrors[card].device, gpu, 1 + card, self._max_batch_rows)
 
 
 class _Card:

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from session_group.agreement import disagreement
-from session_group.backends.device import Device, DeviceTensor, Memory
-from session_group.backends.interface import Feeds
+from session_group.backends.device import Device, DeviceTensor, Gather, Memory
+from session_group.backends.interface import HOST_PART, Feeds
 from session_group.errors import DeviceError, InvalidRequestError
 from session_group.plan import OWNER, USER_PREFIX, Block, Plan, Side
+from session_group.tables.formats import PLAIN
+from session_group.tables.store import Table
 from session_group.tensors import DTYPES, Array, Shape
+from session_group.version import Version
 
 _log = logging.getLogger(__name__)
 _SMALLEST_BUCKET = 8
@@ -67,13 +70,15 @@ def lay_out(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
 
 
 class CudaExecutor:
-    def __init__(self, plan: Plan, device: Device, gpu: int, place: int, max_batch_rows: int) -> None:
+    def __init__(
+        self, plan: Plan, tables: Mapping[str, Table], device: Device, gpu: int, place: int, max_batch_rows: int
+    ) -> None:
         self._plan, self._device, self._gpu, self.place = plan, device, gpu, place
         self._stream = device.stream()
-        self._session = self._stream.open_session(plan.dense_graph)
+        self._session = self._stream.open_session(plan.dense.model)
         self._sides: dict[str, Side] = {n: "users" if n.startswith(USER_PREFIX) else "rows" for n in plan.dense_inputs}
-        self._sides.update((block.name, block.side) for block in plan.blocks)
-        self._columns = {block.name: self._upload_columns(block) for block in plan.blocks}
+        self._sides.update((block.name + part, block.side) for block in plan.blocks for part in ("", HOST_PART))
+        self._columns = {block.name: self._upload_columns(block, tables) for block in plan.blocks}
         doublings = (_SMALLEST_BUCKET << n for n in range(32))
         largest = max(max_batch_rows, plan.min_rows)
         self._buckets = [*(size for size in doublings if size < largest), largest]
@@ -89,14 +94,14 @@ class CudaExecutor:
     def describe(self) -> str:
         return f"cuda:{self._gpu}" + (f", uncaptured: {self._uncaptured or 'no sample'}" if not self._steps else "")
 
-    def run(self, dense: DeviceWeights, feeds: Feeds) -> list[Array]:
-        self._load(dense)
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        self._load(version.dense)
         step = self._steps.get(self._key(feeds)) if self._steps else None
         return self._replay(step, feeds) if step else self._run_uncaptured(feeds)
 
-    def warm(self, dense: DeviceWeights, samples: Sequence[Feeds]) -> None:
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
         for feeds in samples:
-            self.run(dense, feeds)
+            self.run(version, feeds)
         if self._uncaptured:
             return
         forms: dict[tuple[Shape, ...], list[Feeds]] = {}
@@ -149,7 +154,7 @@ class CudaExecutor:
             feeds = self._resized(other, rows, users)
             runs = (self._replay(self._steps[self._key(feeds)], feeds), self._run_uncaptured(feeds))
             got, wanted = ({port.name: a for port, a in zip(self._plan.outputs, run, strict=True)} for run in runs)
-            if reason := disagreement(got, wanted, 1e-3):
+            if reason := disagreement(got, wanted, self._plan.lowering.tolerance if self._plan.lowering else 1e-3):
                 raise DeviceError(f"the captured graph for {rows} rows is wrong: {reason}")
 
     def _capture(self, feeds: Feeds) -> _Step:
@@ -181,7 +186,8 @@ class CudaExecutor:
     def _stage(self, feeds: Feeds, buffers: _Buffers | None) -> _Staging:
         """Puts the feeds in pinned memory, in `buffers` if they fit. On the device the gathered blocks follow them."""
         arrays, blocks = feeds.arrays, self._plan.blocks
-        rows = {block.name: math.prod(arrays[block.name].shape[:-1]) for block in blocks}
+        leads = {b.name: arrays[b.name if b.name in arrays else b.name + HOST_PART].shape[:-1] for b in blocks}
+        rows = {name: math.prod(lead) for name, lead in leads.items()}
         offsets, upload_bytes = lay_out({name: array.nbytes for name, array in arrays.items()})
         starts, block_bytes = lay_out({b.name: rows[b.name] * _width(b) * DTYPES[b.datatype].itemsize for b in blocks})
         if buffers is None or len(buffers.host) < upload_bytes or buffers.device_bytes < upload_bytes + block_bytes:
@@ -196,22 +202,33 @@ class CudaExecutor:
         inputs = {n: DeviceTensor(base + offsets[n], arrays[n].dtype, arrays[n].shape) for n in self._plan.dense_inputs}
         gathers = []
         for block in blocks:
-            *lead, pieces = arrays[block.name].shape
             target, dtype = base + upload_bytes + starts[block.name], DTYPES[block.datatype]
-            inputs.update((name, DeviceTensor(target, dtype, (*lead, *shape))) for name, shape in block.views.items())
-            addresses, columns = base + offsets[block.name], self._columns[block.name].ptr
-            gathers.append((target, addresses, columns, rows[block.name], pieces, _width(block), dtype.itemsize))
+            inputs.update(
+                (n, DeviceTensor(target, dtype, leads[block.name] + shape)) for n, shape in block.views.items()
+            )
+            names = (block.name, block.name + HOST_PART)
+            held, given = ((base + offsets[n], arrays[n].shape[-1]) if n in arrays else (0, 0) for n in names)
+            sizes = rows[block.name], _width(block), dtype.itemsize
+            gathers.append(Gather(target, self._columns[block.name].ptr, *sizes, *held, *given))
 
         def queue() -> None:
             self._stream.upload(base, upload)
-            for arguments in gathers:
-                self._stream.gather(*arguments)
+            for job in gathers:
+                self._stream.gather(job)
 
         return _Staging(buffers, staged, inputs | self._weights, queue)
 
-    def _upload_columns(self, block: Block) -> Memory:
-        widths = np.repeat(block.widths, [lookup.per_row for lookup in block.lookups])
-        columns = np.array([(piece, place) for piece, width in enumerate(widths) for place in range(width)], np.int32)
+    def _upload_columns(self, block: Block, tables: Mapping[str, Table]) -> Memory:
+        described, pieces, given = list[tuple[int, int, int]](), 0, 0
+        for table in (tables[lookup.table] for lookup in block.lookups for _ in range(lookup.per_row)):
+            places = range(table.format.width)
+            if table.home.on_gpu:
+                described += [(pieces, place, table.format.code) for place in places]
+                pieces += 1
+            else:
+                described += [(-1, given + place, PLAIN) for place in places]
+                given += len(places)
+        columns = np.array(described, np.int32)
         memory = self._device.allocate(columns.nbytes)
         self._stream.upload(memory.ptr, columns)
         self._stream.wait()

@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 from cupy.cuda import runtime as cuda
 
-from session_group.backends.device import DeviceTensor, Memory
+from session_group.backends.device import DeviceTensor, Gather, Memory
 from session_group.backends.runtime import CPU, as_tensors, explain, open_session, session_options
 from session_group.errors import CapacityError, DeviceError, FreshrankError, InvalidRequestError
 from session_group.tensors import Array
@@ -25,13 +25,25 @@ _NOT_CAPTURABLE = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan", "NonZ
 _SOURCE = """
 typedef unsigned long long Address;
 
-extern "C" __global__ void gather(Word* target, const Address* addresses, const int* columns,
-                                  long long count, long long pieces, long long width) {
+extern "C" __global__ void gather(Word* target, const int* columns, long long count, long long width,
+                                  const Address* addresses, long long pieces,
+                                  const Word* given, long long given_width) {
     long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= count) return;
-    long long column = i % width;
-    const Word* row = (const Word*)addresses[i / width * pieces + columns[2 * column]];
-    target[i] = row ? row[columns[2 * column + 1]] : (Word)0;
+    const int* column = columns + 3 * (i % width);
+    int piece = column[0], place = column[1], format = column[2];
+    const Word* row = piece < 0 ? given + i / width * given_width : (const Word*)addresses[i / width * pieces + piece];
+    if (!row) {
+        target[i] = 0;
+    } else if (format == 0) {
+        target[i] = row[place];
+    } else if (format == 1) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const unsigned short*)row)[place]));
+        target[i] = (Word)__float_as_uint(value);
+    } else {
+        target[i] = (Word)__float_as_uint(((const signed char*)row)[4 + place] * *(const float*)row);
+    }
 }
 
 extern "C" __global__ void scatter(const Address* addresses, const Word* source, long long count, long long width) {
@@ -73,6 +85,10 @@ class CupyDevice:
             ) from None
         return memory
 
+    def free_bytes(self) -> int:
+        cuda.setDevice(self._gpu)
+        return int(cuda.memGetInfo()[0])
+
     def pinned(self, size: int) -> Array:
         cuda.setDevice(self._gpu)
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
@@ -103,8 +119,10 @@ class _Stream:
     def copy(self, target: int, source: int, size: int) -> None:
         self._transfer(target, source, size, cuda.memcpyDeviceToDevice)
 
-    def gather(self, target: int, addresses: int, columns: int, rows: int, pieces: int, width: int, item: int) -> None:
-        self._launch("gather", item, rows * width, (target, addresses, columns, rows * width, pieces, width))
+    def gather(self, job: Gather) -> None:
+        count = job.rows * job.width
+        arguments = (job.target, job.columns, count, job.width, job.addresses, job.pieces, job.given, job.given_width)
+        self._launch("gather", job.item_bytes, count, arguments)
 
     def scatter(self, addresses: int, source: int, rows: int, row_bytes: int) -> None:
         word = min(8, row_bytes & -row_bytes)

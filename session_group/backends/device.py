@@ -21,6 +21,24 @@ class DeviceTensor(NamedTuple):
     shape: Shape
 
 
+class Gather(NamedTuple):
+    """Fills `target[rows, width]` from the rows at `addresses[rows, pieces]` and from `given[rows, given_width]`.
+
+    `columns[width, 3]` (int32) has each column's piece (-1 for `given`), its place there and the row format's code.
+    Address 0 gives zeros.
+    """
+
+    target: int
+    columns: int
+    rows: int
+    width: int
+    item_bytes: int
+    addresses: int
+    pieces: int
+    given: int
+    given_width: int
+
+
 class DenseSession(Protocol):
     """A dense graph that runs on one stream."""
 
@@ -43,11 +61,7 @@ class Stream(Protocol):
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
-    def gather(self, target: int, addresses: int, columns: int, rows: int, pieces: int, width: int, item: int) -> None:
-        """Fills `target[rows, width]`, whose values have `item` bytes, from `addresses[rows, pieces]`.
-
-        `columns[width, 2]` (int32) gives each column's piece and its place in that piece. Address 0 gives zeros.
-        """
+    def gather(self, job: Gather) -> None: ...
 
     def scatter(self, addresses: int, source: int, rows: int, row_bytes: int) -> None: ...
 
@@ -62,6 +76,8 @@ class Stream(Protocol):
 class Device(Protocol):
     def allocate(self, size: int) -> Memory:
         """Raises `CapacityError`, with the needed and the free bytes, if it does not fit."""
+
+    def free_bytes(self) -> int: ...
 
     def pinned(self, size: int) -> Array: ...
 

@@ -69,6 +69,7 @@ class CpuGraph:
         if self._weights:
             options.add_external_initializers(list(self._weights), list(self._weights.values()))
         self._session = open_session(model, options)
+        self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Array]) -> list[Any]:

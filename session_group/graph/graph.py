@@ -3,7 +3,7 @@
 import graphlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,10 @@ import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from session_group.delta import TensorType
+from session_group.derived import Derived
 from session_group.errors import ModelError
 from session_group.graph.export import Export, mark_external
+from session_group.plan import DenseGraph
 from session_group.tensors import Array
 
 VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -36,6 +38,7 @@ class Graph:
     outputs: dict[str, ValueInfoProto]
     weights: dict[str, TensorType]
     constants: dict[str, Array]
+    derived: dict[str, Derived] = field(default_factory=dict)  # the weights that rewrites made
 
     @classmethod
     def of(cls, export: Export) -> "Graph":
@@ -103,6 +106,9 @@ class Graph:
             name = node.input[0]
         return name
 
+    def recipe(self, weight: str) -> Derived:
+        return self.derived.get(weight) or Derived(weight)
+
     def upstream(self, names: Iterable[str]) -> set[str]:
         """These values and all that they are computed from."""
         needed = set(names)
@@ -119,7 +125,15 @@ class Graph:
             nodes=tuple(node for node in self.nodes if not needed.isdisjoint(node.output)),
             weights={name: kind for name, kind in self.weights.items() if name in needed},
             constants={name: value for name, value in self.constants.items() if name in needed},
+            derived={name: rule for name, rule in self.derived.items() if name in needed},
         )
+
+    def with_used_inputs(self) -> "Graph":
+        used = self.upstream(self.outputs)
+        return replace(self, inputs={name: value for name, value in self.inputs.items() if name in used}).pruned()
+
+    def as_dense(self) -> DenseGraph:
+        return DenseGraph(self.serialised(weights_as_inputs=True), tuple(self.weights))
 
     def serialised(self, *, weights_as_inputs: bool) -> bytes:
         """As an ONNX model, whose weights are either inputs or external initializers for the session to supply."""

@@ -74,7 +74,7 @@ class _Lifter:
                 block.views[view] = fact.shape[1:] if block.fused else graph.weights[block.lookups[0].table].shape[1:]
                 inputs[view] = value_info(view, fact.dtype, [*shape, *block.views[view]])
                 nodes.append(helper.make_node("Identity", [view], [name]))
-        dense = _with_used_inputs(replace(graph, nodes=tuple(nodes), inputs=inputs))
+        dense = replace(graph, nodes=tuple(nodes), inputs=inputs).with_used_inputs()
         return Lifted(self._index_graph(list(blocks.values())), tuple(blocks.values()), dense)
 
     def _block(self, name: str, label: str) -> tuple[Block, list[int | str | None]]:
@@ -105,9 +105,4 @@ class _Lifter:
     def _index_graph(self, blocks: list[Block]) -> Graph | None:
         computed = [lookup.ids for block in blocks for lookup in block.lookups if lookup.ids not in self._graph.inputs]
         outputs = {name: value_info(name, self._facts[name].dtype, None) for name in computed}
-        return _with_used_inputs(replace(self._graph, outputs=outputs)) if outputs else None
-
-
-def _with_used_inputs(graph: Graph) -> Graph:
-    used = graph.upstream(graph.outputs)
-    return replace(graph, inputs={name: value for name, value in graph.inputs.items() if name in used}).pruned()
+        return replace(self._graph, outputs=outputs).with_used_inputs() if outputs else None

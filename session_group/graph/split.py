@@ -5,72 +5,58 @@ Stock rankers concatenate first, so without this almost nothing depends on the u
 
 import math
 from collections.abc import Set
-from dataclasses import replace
 
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
-from session_group.delta import TensorType
+from session_group.derived import Cut
+from session_group.graph.editor import Editor
 from session_group.graph.facts import Facts, flat_parts
 from session_group.graph.graph import Graph, attribute, operator
-from session_group.plan import Derived
 
 
-def split_products(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[Graph, dict[str, Derived]]:
-    """The same function of the same inputs, and how each new weight follows from an original one."""
-    nodes: list[NodeProto] = []
-    weights = dict(graph.weights)
-    derived: dict[str, Derived] = {}
+def split_products(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[Graph, int]:
+    """The same function of the same inputs, and how many products were split."""
+    editor, count = Editor(graph, "split"), 0
     joined: dict[tuple[str, ...], str] = {}
 
-    def join(parts: tuple[str, ...]) -> str:
-        if parts not in joined:
-            name = joined[parts] = f"freshrank/joined/{len(joined)}"
-            members = [part if len(facts[part].shape) == 2 else f"{name}/{n}" for n, part in enumerate(parts)]
-            for part, member in zip(parts, members, strict=True):
-                if part != member:
-                    nodes.append(helper.make_node("Flatten", [part], [member], axis=1))
-            nodes.append(helper.make_node("Concat", members, [name], axis=1))
-        return joined[parts]
-
-    def cut(source: str, axis: int, spans: list[tuple[int, int]]) -> str:
-        name, (dtype, shape) = f"freshrank/weight/{len(derived)}", graph.weights[source]
-        derived[name] = Derived(source, axis, tuple(spans))
-        size = sum(stop - start for start, stop in spans)
-        weights[name] = TensorType(dtype, (shape[0], size) if axis else (size, shape[1]))
-        return name
+    def half(node: NodeProto, parts: list[tuple[str, int, int]]) -> tuple[str, str]:
+        """Some parts joined, and their share of the node's weight."""
+        names, spans = tuple(name for name, _, _ in parts), tuple((start, stop) for _, start, stop in parts)
+        if names not in joined:
+            flat = [name if len(facts[name].shape) == 2 else editor.add("Flatten", name, axis=1) for name in names]
+            joined[names] = editor.join(flat, 1)
+        weight, axis = graph.origin(node.input[1]), attribute(node, "transB", 0)
+        (dtype, shape), size = graph.weights[weight], sum(stop - start for start, stop in spans)
+        return joined[names], editor.derive(
+            weight, dtype, (shape[0], size) if axis else (size, shape[1]), Cut(axis, spans)
+        )
 
     for node in graph.nodes:
-        parts = flat_parts(graph, facts, node.input[0]) if _is_linear_layer(graph, facts, node) else []
-        if len({part in user_values for part in parts}) < 2:
-            nodes.append(node)
+        data = facts.get(node.input[0]) if is_linear_layer(graph, node) else None
+        parts = flat_parts(graph, facts, node.input[0]) if data and data.static and len(data.shape) == 2 else []
+        if len({part in user_values for part in parts}) < 2 or any(bias in graph.sources for bias in node.input[2:]):
+            editor.keep(node)
             continue
-        members: dict[bool, list[str]] = {True: [], False: []}
-        spans: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
+        sides: dict[bool, list[tuple[str, int, int]]] = {True: [], False: []}
         start = 0
         for part in parts:
             stop = start + math.prod(facts[part].shape[1:])
-            members[part in user_values].append(part)
-            spans[part in user_values].append((start, stop))
+            sides[part in user_values].append((part, start, stop))
             start = stop
-        source, axis = graph.origin(node.input[1]), attribute(node, "transB", 0)
-        user, rest = ([join(tuple(members[side])), cut(source, axis, spans[side])] for side in (True, False))
-        user_part = f"{node.output[0]}/user_part"
-        nodes.append(helper.make_node(node.op_type, [*user, *node.input[2:]], [user_part]))
-        nodes[-1].attribute.extend(node.attribute)
-        alpha = attribute(node, "alpha", 1.0)
-        nodes.append(helper.make_node("Gemm", [*rest, user_part], node.output, transB=axis, alpha=alpha))
-    return replace(graph, nodes=tuple(nodes), weights=weights).pruned(), derived
+        given = {entry.name: attribute(node, entry.name) for entry in node.attribute}
+        user_part = editor.add(node.op_type, *half(node, sides[True]), *node.input[2:], **given)
+        editor.add("Gemm", *half(node, sides[False]), user_part, output=node.output[0], **given | {"beta": 1.0})
+        count += 1
+    return editor.finish(), count
 
 
-def _is_linear_layer(graph: Graph, facts: Facts, node: NodeProto) -> bool:
-    if operator(node) not in ("Gemm", "MatMul") or attribute(node, "transA", 0):
+def is_linear_layer(graph: Graph, node: NodeProto) -> bool:
+    """Whether a node multiplies something from the request by a matrix of weights."""
+    if operator(node) not in ("Gemm", "MatMul") or attribute(node, "transA", 0) or node.input[0] not in graph.sources:
         return False
-    data, weight = facts.get(node.input[0]), graph.weights.get(graph.origin(node.input[1]))
-    return bool(
-        data
-        and weight
-        and data.static
-        and len(data.shape) == len(weight.shape) == 2
-        and weight.dtype.kind == "f"
-        and not any(bias in graph.sources for bias in node.input[2:])
-    )
+    weight = graph.weights.get(graph.origin(node.input[1]))
+    return bool(weight and len(weight.shape) == 2 and weight.dtype.kind == "f")
+
+
+def is_plain(node: NodeProto) -> bool:
+    return bool(attribute(node, "alpha", 1.0) == attribute(node, "beta", 1.0) == 1)

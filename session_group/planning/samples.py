@@ -33,6 +33,16 @@ class Batch:
         arrays = source(sum(counts))
         return cls({name: array[firsts] if name in shared else array for name, array in arrays.items()}, counts)
 
+    @classmethod
+    def of(cls, request: Arrays, shared: Collection[str]) -> "Batch":
+        """A real request, with its one-row inputs repeated."""
+        rows = max(len(array) for array in request.values()) * all(len(array) for array in request.values())
+        arrays = {name: np.repeat(array, rows, 0) if len(array) == 1 else array for name, array in request.items()}
+        changes = np.arange(rows) == 0
+        for name in shared if rows else ():
+            changes[1:] |= (arrays[name][1:] != arrays[name][:-1]).any(axis=tuple(range(1, arrays[name].ndim)))
+        return cls(arrays, tuple(np.diff([*np.flatnonzero(changes), rows]).tolist()))
+
     def feeds(self, shared: Collection[str]) -> Arrays:
         """The inputs of a graph in which `shared` have one row for each user."""
         if not shared:

@@ -1,6 +1,6 @@
 """Learns what a model accepts, and whether its rows are independent, by running the original on samples."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from session_group.graph.graph import Graph
 from session_group.graph.ports import axis_names
 from session_group.plan import Port
 from session_group.planning.samples import Arrays, Batch, Generator, Source, rows_of
-from session_group.planning.trial import Trial
+from session_group.planning.trial import Trial, Weights
 from session_group.tensors import Array, quote
 
 # The rows of each user. No two of these share a number of rows or of users, so an axis that follows one is no accident.
@@ -26,10 +26,11 @@ class Study:
     checks: tuple[Batch, ...] = ()  # what a rewrite must agree on
     unbatched: str | None = "no sample request could be found that it accepts"
     min_rows: int = 1
+    source: Source | None = None  # of more rows like those of the probes
 
 
 class Examiner:
-    def __init__(self, graph: Graph, ports: Sequence[Port], weights: Mapping[str, Array]) -> None:
+    def __init__(self, graph: Graph, ports: Sequence[Port], weights: Weights) -> None:
         self._graph, self._ports, self._weights = graph, ports, weights
         self.original = Trial(graph, weights)
 
@@ -57,7 +58,9 @@ class Examiner:
         checks = [Batch.draw(source, counts, shared) for source in (sources[0], *real) for counts in _CHECKS]
         if not all(self._answer(batch.arrays) for batch in probes):
             return Study(unbatched=unbatched or "it accepts only some of the sample requests")
-        study = Study(tuple(probes), tuple(b for b in (*probes, *checks) if self._answer(b.arrays)), unbatched)
+        study = Study(
+            tuple(probes), tuple(b for b in (*probes, *checks) if self._answer(b.arrays)), unbatched, 1, sources[0]
+        )
         if not unbatched:
             single = Batch.draw(sources[0], (1,), shared)
             alone, together = self._answer(single.arrays), self.original.run(probes[0].arrays)

@@ -7,6 +7,9 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from session_group.backends.runtime import CpuGraph, as_tensors
+from session_group.derived import Derived
+from session_group.gate import block_views
+from session_group.graph.export import Export
 from session_group.graph.facts import Fact
 from session_group.graph.graph import Graph
 from session_group.graph.lift import Lifted
@@ -15,14 +18,30 @@ from session_group.planning.samples import Arrays, Batch
 from session_group.tensors import Array
 
 
+class Weights:
+    """An export's weights, and those that rewrites derive from them."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._known: dict[Derived, Array] = {}
+
+    def original(self, name: str) -> Array:
+        return self.get(Derived(name))
+
+    def get(self, recipe: Derived) -> Array:
+        if recipe not in self._known:
+            self._known[recipe] = recipe.compute(self._export.array(recipe.source))
+        return self._known[recipe]
+
+
 class Trial:
-    def __init__(self, graph: Graph, weights: Mapping[str, Array], *, optimise: bool = True) -> None:
+    def __init__(self, graph: Graph, weights: Weights, *, optimise: bool = True) -> None:
         self._inputs = tuple(graph.inputs)
-        self._weights = {name: weights[name] for name in graph.weights}
+        self._weights = {name: weights.get(graph.recipe(name)) for name in graph.weights}
         self._graph = CpuGraph(graph.serialised(weights_as_inputs=True), optimise=optimise)
 
     @classmethod
-    def of_every_value(cls, graph: Graph, weights: Mapping[str, Array]) -> "Trial":
+    def of_every_value(cls, graph: Graph, weights: Weights) -> "Trial":
         values = {name: ValueInfoProto(name=name) for name in graph.producers if name in graph.sources}
         return cls(replace(graph, outputs={**values, **graph.outputs}), weights, optimise=False)
 
@@ -41,26 +60,19 @@ class Trial:
 class LiftedTrial:
     """What a session will do with the pieces of a lifted graph, in plain NumPy."""
 
-    def __init__(self, lifted: Lifted, weights: Mapping[str, Array]) -> None:
+    def __init__(self, lifted: Lifted, weights: Weights) -> None:
         self._index = Trial(lifted.index, weights) if lifted.index else None
         self._dense = Trial(lifted.dense, weights)
         self._blocks, self._weights = lifted.blocks, weights
 
     def run(self, feeds: Mapping[str, Array]) -> Arrays:
         values = {**feeds, **(self._index.run(feeds) if self._index else {})}
-        for block in self._blocks:
-            parts = [self._weights[lookup.table][values[lookup.ids]] for lookup in block.lookups]
-            lead = values[block.lookups[0].ids].shape
-            if block.fused:
-                lead = (values[block.lookups[0].ids].size // block.lookups[0].per_row,)
-                parts = [np.concatenate([part.reshape(*lead, -1) for part in parts], axis=1)]
-            values.update((view, np.reshape(parts[0], lead + shape)) for view, shape in block.views.items())
-        return self._dense.run(values)
+        return self._dense.run(
+            values | block_views(self._blocks, values, lambda t, ids: self._weights.original(t)[ids])
+        )
 
 
-def observe(
-    graph: Graph, weights: Mapping[str, Array], batches: Sequence[Batch], shared: Collection[str] = ()
-) -> dict[str, Fact]:
+def observe(graph: Graph, weights: Weights, batches: Sequence[Batch], shared: Collection[str] = ()) -> dict[str, Fact]:
     """Facts from two batches that differ in their rows and users, and from a third with other lengths, if any."""
     trial = Trial.of_every_value(graph, weights)
     runs = [trial.values(batch.feeds(shared)) for batch in batches]

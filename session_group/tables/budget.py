@@ -16,6 +16,10 @@ class Budget:
         self._limit_bytes = limit_bytes
         self.used_bytes = 0
 
+    def free_bytes(self) -> int:
+        free = max(0, free_memory_bytes() - _HEADROOM_BYTES)
+        return free if self._limit_bytes is None else min(free, self._limit_bytes - self.used_bytes)
+
     def check(self, size: int, what: str) -> None:
         if self._limit_bytes is not None and self.used_bytes + size > self._limit_bytes:
             raise CapacityError(

@@ -1,19 +1,21 @@
 """The kernel that does all of a batch's lookups in one call.
 
-Lookups are laid side by side in blocks, each of which becomes an input of the dense graph. For a device with its
-own copy of the tables the kernel writes each row's address there instead of its values, with 0 for a row of zeros.
+Lookups are laid side by side in blocks, each of which becomes an input of the dense graph. A lookup can ask for
+its rows' addresses instead of their values, with 0 for a row of zeros: that is how a GPU reads its own copy.
 """
 
 import numpy as np
 
 from session_group import native
-from session_group.native import BYTES, INT, MATRIX, VECTOR, kernel
+from session_group.native import BYTES, INT, MATRIX, VECTOR, inlined, kernel
+from session_group.tables.formats import HALF, PLAIN
 from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
 from session_group.tensors import Array
 
-# A lookup's columns. FALLBACK is the row for unknown ids, or one of the two values below.
-TABLE, SOURCE, ID_BYTES, PER_ROW, BLOCK, OFFSET, FALLBACK = range(7)
+# A lookup's columns. FALLBACK is the row for unknown ids, REFUSE or ZEROS. FORM is a row format's code or ADDRESSES.
+TABLE, SOURCE, ID_BYTES, PER_ROW, BLOCK, OFFSET, FALLBACK, FORM, ITEM_BYTES = range(9)
 REFUSE, ZEROS = -1, -2
+ADDRESSES = -1
 # A source of ids.
 ADDRESS, LENGTH = range(2)
 # A block. The kernel fills in the last two.
@@ -23,7 +25,22 @@ DONE, NEEDS_ROOM, UNKNOWN_ID, WRONG_SHAPE = range(4)
 _TILE = 256
 
 
-@kernel(MATRIX, INT, MATRIX, MATRIX, MATRIX, BYTES, INT, VECTOR, VECTOR)
+@inlined
+def _write_values(target: int, row: int, form: int, size: int) -> None:
+    if not row:
+        native.clear(target, size)
+    elif form == PLAIN:
+        native.copy(target, row, size)
+    elif form == HALF:
+        for column in range(size // 4):
+            native.store_float(target + column * 4, native.load_half(row + column * 2))
+    else:
+        scale = native.load_float(row)
+        for column in range(size // 4):
+            native.store_float(target + column * 4, native.load_byte_as_float(row + 4 + column) * scale)
+
+
+@kernel(MATRIX, INT, MATRIX, MATRIX, MATRIX, BYTES, VECTOR, VECTOR)
 def gather(
     tables: Array,
     epoch: int,
@@ -31,7 +48,6 @@ def gather(
     sources: Array,
     blocks: Array,
     out: Array,
-    addresses_only: int,
     unknown: Array,
     detail: Array,
 ) -> int:
@@ -60,7 +76,7 @@ def gather(
         heads, size, row_bytes = table[HEAD], table[SIZE], table[ROW_BYTES]
         directory, previous, shift = table[DIRECTORY], table[PREVIOUS], table[SHIFT]
         ids, id_bytes, per_row = sources[lookup[SOURCE], ADDRESS], lookup[ID_BYTES], lookup[PER_ROW]
-        item_bytes = 8 if addresses_only else row_bytes
+        form, item_bytes = lookup[FORM], lookup[ITEM_BYTES]
         target, left = native.address(out) + block[START] + lookup[OFFSET], per_row
         unknown[k] = 0
         for first in range(0, block[ROWS] * per_row, _TILE):
@@ -80,16 +96,14 @@ def gather(
             for i in range(count):
                 if tile[i]:
                     tile[i] = resolve(tile[i], directory, previous, shift, row_bytes, epoch)
-                    if not addresses_only:
+                    if form != ADDRESSES:
                         native.prefetch(tile[i])
                         native.prefetch(tile[i] + row_bytes - 1)
             for i in range(count):
-                if addresses_only:
+                if form == ADDRESSES:
                     native.store64(target, tile[i])
-                elif tile[i]:
-                    native.copy(target, tile[i], row_bytes)
                 else:
-                    native.clear(target, row_bytes)
+                    _write_values(target, tile[i], form, item_bytes)
                 target, left = target + item_bytes, left - 1
                 if not left:
                     target, left = target + block[STRIDE] - per_row * item_bytes, per_row

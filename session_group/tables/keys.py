@@ -56,7 +56,7 @@ class KeyMap:
 
 def rows_of(entries: Array, epoch: int, keys: Array) -> Array:
     rows = np.array(keys, np.int64)
-    map_keys(entries, epoch, rows.ctypes.data, rows.size, 8, NO_ROW, np.zeros(1, np.int64))
+    map_keys(entries, epoch, rows, 8, NO_ROW, np.zeros(1, np.int64))
     return rows
 
 
@@ -67,10 +67,10 @@ def _home(key: int, count: int) -> Any:
     return np.int64(mixed ^ (mixed >> np.uint64(32))) & (count - 1)
 
 
-@kernel(MATRIX, INT, INT, INT, INT, INT, VECTOR)
-def map_keys(entries: Array, epoch: int, keys: int, count: int, row_size: int, fallback: int, unknown: Array) -> int:
+@kernel(MATRIX, INT, VECTOR, INT, INT, VECTOR)
+def map_keys(entries: Array, epoch: int, array: Array, row_size: int, fallback: int, unknown: Array) -> int:
     """Overwrites int64 keys with rows of `row_size` bytes. Returns how many were unknown; `unknown[0]` is one."""
-    base, missing = native.address(entries), 0
+    base, keys, count, missing = native.address(entries), native.address(array), len(array), 0
     for i in range(count):
         if i + 8 < count:
             native.prefetch(base + _home(native.load64(keys + (i + 8) * 8), len(entries)) * _ENTRY_BYTES)

@@ -7,6 +7,7 @@ import numpy as np
 
 from session_group.errors import CapacityError
 from session_group.tables.budget import Budget
+from session_group.tables.disk import Disk
 from session_group.tensors import Array
 
 MAX_CHUNKS = 2**18
@@ -28,7 +29,7 @@ class Mirror(Protocol):
 class Pool:
     """Used by the one thread that writes. `directories[place][chunk]` is a chunk's address; place 0 is the host."""
 
-    def __init__(self, row_bytes: int, budget: Budget, mirrors: Sequence[Mirror]) -> None:
+    def __init__(self, row_bytes: int, budget: Budget | Disk, mirrors: Sequence[Mirror]) -> None:
         self.row_bytes = row_bytes
         self.shift = min(_MAX_SHIFT, max(1, _CHUNK_BYTES // row_bytes).bit_length() - 1)
         self.directories = [np.zeros(MAX_CHUNKS, np.int64) for _ in range(1 + len(mirrors))]
@@ -46,13 +47,14 @@ class Pool:
         self._used = count
         return rows[: count * self.row_bytes]
 
-    def mirror_first_rows(self, rows: Array) -> None:
+    def mirror_first_rows(self, slot: int, rows: Array) -> None:
         for mirror, directory in zip(self._mirrors, self.directories[1:], strict=True):
-            mirror.write(int(directory[0]), rows)
+            mirror.write(int(directory[0]) + slot * self.row_bytes, rows)
 
     def take(self, count: int) -> Array:
         if (lacking := count - sum(map(len, self._free)) - (self._capacity - self._used)) > 0:
-            self._grow(lacking)
+            # Each file costs a descriptor and a mapping, so on disk they are few and large.
+            self._grow(max(lacking, self._capacity // 16 if isinstance(self._budget, Disk) else 0))
         parts = []
         while count and self._free:
             slots = self._free.pop()

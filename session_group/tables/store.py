@@ -1,6 +1,5 @@
 """One model's tables and keys. One thread writes, an epoch at a time; readers each hold a `View` and take no lock."""
 
-import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from session_group.delta import Rows, TensorType, count_bad_values
+from session_group.delta import Rows, count_bad_values
 from session_group.errors import ReplanError
 from session_group.stored import Stored
 from session_group.tables import rows as kernels
 from session_group.tables.budget import Budget
+from session_group.tables.disk import Disk, unmap
+from session_group.tables.formats import RowFormat
 from session_group.tables.keys import KeyMap, rows_of
 from session_group.tables.pool import Mirror, Pool
+from session_group.tables.tiers import Home
 from session_group.tensors import Array
 
 _FIRST_EPOCH = 1
-_SCAN_BYTES = 2**22
+_PIECE_BYTES = 2**20
 
 
 class KeyRows(NamedTuple):
@@ -45,26 +47,45 @@ class _Written(NamedTuple):
     replaced: Array
 
 
+class Table(NamedTuple):
+    number: int
+    format: RowFormat
+    home: Home
+
+
+class Memory(NamedTuple):
+    """Where a store may put things."""
+
+    ram: Budget
+    disk: Disk | None = None
+    mirrors: Sequence[Mirror] = ()
+
+
 class Store:
+    """Rows go in and come out as bytes, in their tables' formats."""
+
     def __init__(
         self,
-        tables: Mapping[str, Stored | Array],
+        tables: Mapping[str, Table],
+        values: Mapping[str, Stored | Array],
         keys: Mapping[str, KeyRows],
-        budget: Budget,
-        mirrors: Sequence[Mirror] = (),
+        memory: Memory,
     ) -> None:
-        self.budget = budget
-        self.numbers = {name: number for number, name in enumerate(tables)}
+        self.tables, self.memory, budget = tables, memory, memory.ram
         self.bad_values = 0  # in the tables as loaded
-        self._rows = [TensorType(table.dtype, table.shape[1:]) for table in tables.values()]
-        row_bytes = [math.prod(row.shape) * row.dtype.itemsize for row in self._rows]
-        budget.check(sum(table.nbytes + 16 * table.shape[0] for table in tables.values()), "the tables")
-        pools = {size: Pool(size, budget, mirrors) for size in row_bytes}
-        self._pools = [pools[size] for size in row_bytes]
-        self._places = 1 + len(mirrors)
-        self._heads = [self._new_head(table.shape[0]) for table in tables.values()]
+        self._places = 1 + len(memory.mirrors)
+        kinds = [(table.format.row_bytes, table.home.on_gpu, table.home.on_disk) for table in tables.values()]
+        pools = {
+            (size, on_gpu, on_disk): Pool(size, self._allocator(on_disk), memory.mirrors if on_gpu else ())
+            for size, on_gpu, on_disk in dict.fromkeys(kinds)
+        }
+        self._pools = [pools[kind] for kind in kinds]
+        self._indexes = [self._allocator(table.home.index_on_disk) for table in tables.values()]
+        self._heads = [self._new_head(table.number, values[name].shape[0]) for name, table in tables.items()]
         for pool in pools.values():
-            self._load(pool, {n: table for n, table in enumerate(tables.values()) if self._pools[n] is pool})
+            self._load(
+                pool, [(table, values[name]) for name, table in tables.items() if self._pools[table.number] is pool]
+            )
         self._keys = {name: KeyMap(name, budget) for name in keys}
         for name, (codes, rows) in keys.items():
             self._keys[name].assign(_FIRST_EPOCH, codes, rows)
@@ -73,21 +94,21 @@ class Store:
         self._written: list[_Written] = []
         self._assigned: list[tuple[KeyMap, Array, Array]] = []
         self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
-        self.first = self._view([table.shape[0] for table in tables.values()])
+        self.first = self._view([values[name].shape[0] for name in tables])
 
     def size(self, view: View, table: str) -> int:
-        return int(view.tables[0, self.numbers[table], kernels.SIZE])
+        return int(view.tables[0, self.tables[table].number, kernels.SIZE])
 
     def sizes(self, view: View) -> dict[str, tuple[int, int]]:
         """Each table's rows and bytes."""
         columns = view.tables[0][:, [kernels.SIZE, kernels.ROW_BYTES]].tolist()
-        return {name: (rows, rows * row_bytes) for name, (rows, row_bytes) in zip(self.numbers, columns, strict=True)}
+        return {name: (rows, rows * row_bytes) for name, (rows, row_bytes) in zip(self.tables, columns, strict=True)}
 
     def read(self, view: View, table: str, ids: Array) -> Array:
         """Rows by ids that are known to be inside the table."""
-        number = self.numbers[table]
-        values = np.empty((len(ids), *self._rows[number].shape), self._rows[number].dtype)
-        kernels.read_rows(view.tables[0, number], view.epoch, ids, values.reshape(-1).view(np.uint8))
+        number = self.tables[table].number
+        values = np.empty((len(ids), self._pools[number].row_bytes), np.uint8)
+        kernels.read_rows(view.tables[0, number], view.epoch, ids, values.reshape(-1))
         return values
 
     def read_keys(self, view: View, vocabulary: str, keys: Array) -> KeyRows:
@@ -103,14 +124,14 @@ class Store:
         self._epoch += 1
         sizes = parent.tables[0, :, kernels.SIZE].tolist()
         for name, change in rows.items():
-            sizes[self.numbers[name]] = change.size
-            self._make_room(self.numbers[name], change.size)
+            sizes[self.tables[name].number] = change.size
+            self._make_room(self.tables[name].number, change.size)
         for name, (codes, targets) in keys.items():
             self._assigned.append((self._keys[name], *self._keys[name].assign(self._epoch, codes, targets)))
         view = self._view(sizes)
         for name, change in rows.items():
             if len(change.ids):
-                self._write_rows(view, self.numbers[name], change)
+                self._write_rows(view, self.tables[name].number, change)
         return view
 
     def commit(self) -> None:
@@ -143,39 +164,44 @@ class Store:
     def _write_rows(self, view: View, table: int, change: Rows) -> None:
         pool, count = self._pools[table], len(change.ids)
         ids = np.require(change.ids, np.int64, ["C", "A"])
-        values = np.ascontiguousarray(change.values).reshape(-1).view(np.uint8)
+        values = np.ascontiguousarray(change.values).reshape(-1)
         slots, replaced = pool.take(count), np.empty(count, np.int64)
         kernels.write_rows(view.tables[0, table], view.epoch, ids, slots, values, replaced)
         self._written.append(_Written(table, ids, slots, replaced))
         pool.mirror(slots, values.reshape(count, -1))
 
-    def _load(self, pool: Pool, tables: Mapping[int, Stored | Array]) -> None:
-        memory, slot = pool.first_rows(sum(table.shape[0] for table in tables.values())), 0
-        for number, table in tables.items():
-            count = table.shape[0]
-            values = memory[slot * pool.row_bytes : (slot + count) * pool.row_bytes].view(table.dtype)
-            if isinstance(table, Stored):
-                table.read(into=values)
-            else:
-                values[:] = table.reshape(-1)
-            step = _SCAN_BYTES // values.itemsize
-            self.bad_values += sum(count_bad_values(values[at : at + step]) for at in range(0, len(values), step))
-            for at in range(0, count, step):
-                stop = min(count, at + step)
-                self._heads[number][at:stop] = np.arange(slot + at, slot + stop) | _FIRST_EPOCH << 32
-            slot += count
-        pool.mirror_first_rows(memory)
+    def _allocator(self, on_disk: bool) -> Budget | Disk:
+        return self.memory.disk if on_disk and self.memory.disk else self.memory.ram
+
+    def _load(self, pool: Pool, tables: Sequence[tuple[Table, Stored | Array]]) -> None:
+        """In pieces, so that a table far larger than memory can pass through."""
+        memory, slot = pool.first_rows(sum(source.shape[0] for _, source in tables)), 0
+        for table, source in tables:
+            step = max(1, _PIECE_BYTES * source.shape[0] // source.nbytes)
+            for start in range(0, source.shape[0], step):
+                count = min(step, source.shape[0] - start)
+                values = (
+                    source.rows(start, count).read() if isinstance(source, Stored) else source[start : start + count]
+                )
+                self.bad_values += count_bad_values(values)
+                target = memory[slot * pool.row_bytes : (slot + count) * pool.row_bytes]
+                target[:] = table.format.encode(values).reshape(-1)
+                pool.mirror_first_rows(slot, target)
+                if table.home.on_disk:
+                    unmap(target)
+                self._heads[table.number][start : start + count] = np.arange(slot, slot + count) | _FIRST_EPOCH << 32
+                slot += count
 
     def _make_room(self, table: int, size: int) -> None:
         """Earlier views keep the old array of heads, which no longer changes."""
         old = self._heads[table]
         if size > len(old):
-            self._heads[table] = self._new_head(max(size, len(old) * 3 // 2))
+            self._heads[table] = self._new_head(table, max(size, len(old) * 3 // 2))
             self._heads[table][: len(old)] = old
-            self.budget.release(old)
+            self._indexes[table].release(old)
 
-    def _new_head(self, count: int) -> Array:
-        head = self.budget.allocate(count * 8, "a table's index").view(np.int64)
+    def _new_head(self, table: int, count: int) -> Array:
+        head = self._indexes[table].allocate(count * 8, "a table's index").view(np.int64)
         head.fill(kernels.EMPTY)
         return head
 
@@ -184,7 +210,14 @@ class Store:
             pool: [array.ctypes.data for array in (pool.previous, *pool.directories)] for pool in {*self._pools}
         }
         tables = [
-            (head.ctypes.data, size, addresses[pool][1 + place], addresses[pool][0], pool.shift, pool.row_bytes)
+            (
+                head.ctypes.data,
+                size,
+                addresses[pool][1 + place * (len(pool.directories) > 1)],
+                addresses[pool][0],
+                pool.shift,
+                pool.row_bytes,
+            )
             for place in range(self._places)
             for head, size, pool in zip(self._heads, sizes, self._pools, strict=True)
         ]

@@ -1,0 +1,62 @@
+"""Builds a rewritten graph, node by node, from an existing one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from session_group.delta import TensorType
+from session_group.derived import Step
+from session_group.graph.graph import Graph, attribute
+from session_group.tensors import Array, Shape
+
+
+class Editor:
+    def __init__(self, graph: Graph, label: str) -> None:
+        """`label` keeps the names that this rewrite makes apart from all others."""
+        self._graph, self._label, self._count = graph, label, 0
+        self._nodes: list[NodeProto] = []
+        self._weights, self._constants, self._derived = dict(graph.weights), dict(graph.constants), dict(graph.derived)
+
+    def keep(self, node: NodeProto) -> None:
+        self._nodes.append(node)
+
+    def add(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or self._name()
+        self._nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        self._constants[name := self._name()] = np.array(value, dtype)
+        return name
+
+    def derive(self, weight: str, dtype: Any, shape: Shape, *steps: Step) -> str:
+        self._weights[name := self._name()] = TensorType(np.dtype(dtype), shape)
+        self._derived[name] = self._graph.recipe(weight).then(*steps)
+        return name
+
+    def reduce(self, op_type: str, value: str, axis: int, *, keep: bool, output: str | None = None) -> str:
+        if self._graph.opset >= (13 if op_type == "ReduceSum" else 18):
+            return self.add(op_type, value, self.constant([axis]), keepdims=keep, output=output)
+        return self.add(op_type, value, axes=[axis], keepdims=keep, output=output)
+
+    def join(self, parts: Sequence[str], axis: int, output: str | None = None) -> str:
+        return self.add("Concat", *parts, axis=axis, output=output)
+
+    def finish(self, **changes: Any) -> Graph:
+        graph = replace(self._graph, weights=self._weights, constants=self._constants, derived=self._derived)
+        return replace(graph, nodes=tuple(self._nodes), **changes).pruned()
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"freshrank/{self._label}/{self._count}"
+
+
+def setting(graph: Graph, node: NodeProto, name: str, position: int) -> Array | None:
+    """A constant that newer operator sets give as an input and older ones as an attribute."""
+    if position < len(node.input) and node.input[position]:
+        return graph.constant(node.input[position])
+    value = attribute(node, name)
+    return None if value is None else np.array(value)

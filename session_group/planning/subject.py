@@ -1,0 +1,93 @@
+"""The model that the rewrites work on, with what is known about it: its row form, samples and their answers."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from session_group.agreement import disagreement
+from session_group.errors import FreshrankError, InvalidRequestError, ModelError
+from session_group.graph.export import read_export
+from session_group.graph.graph import Graph
+from session_group.graph.lookups import Lookups
+from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
+from session_group.plan import Brief, Packed, Sample
+from session_group.planning.row_form import RowForm, Wishes, read_wishes
+from session_group.planning.samples import Arrays
+from session_group.planning.study import Examiner
+from session_group.planning.trial import Trial, Weights
+from session_group.signature import Signature
+
+_SAMPLE_BYTES = 2**24
+_STUDIED_EXAMPLES = 64
+
+
+class Subject:
+    def __init__(self, path: Path, brief: Brief) -> None:
+        export = read_export(path)
+        whole = Graph.of(export)
+        self.fixed_sizes = Lookups(whole).fixed_sizes()
+        declared = with_tensor_outputs(whole)
+        self.inputs = tuple(port(value, "input") for value in declared.inputs.values())
+        self.outputs = tuple(port(value, "output") for value in declared.outputs.values())
+        self.original = with_free_outputs(declared)
+        self.lookups = Lookups(self.original)
+        self.keyed_tables = {name: self.lookups.keyed_tables(name) for name in brief.keyed_inputs}
+        self.weights = Weights(export)
+        self.notes: list[str] = []
+        self._brief, self._original = brief, Trial(self.original, self.weights)
+        self._signature = Signature(self.inputs, {}, batchable=False)
+
+        wishes = None if brief.shared_inputs is None else read_wishes(brief.shared_inputs, self.inputs)
+        packed = {
+            name: chosen for name, chosen in (wishes or Wishes()).columns.items() if name not in self.keyed_tables
+        }
+        if brief.batching and brief.generate:
+            try:
+                form = RowForm.of(self.original, self.weights, self.inputs, Wishes(columns=packed))
+                if form.is_rewritten and not (reason := self._adopt(form, wishes)):
+                    return
+            except Exception as error:  # no export may fail to be served because of a rewrite
+                form, reason = None, str(error) or type(error).__name__
+            if form is None or form.is_rewritten:
+                self.notes.append(f"pooling bags and cutting packed inputs was dropped: {reason}")
+        self._adopt(RowForm(self.original, self.weights, self.inputs), wishes)
+
+    def _adopt(self, form: RowForm, wishes: Wishes | None) -> str | None:
+        """Studies the model in this form. Returns why it cannot stand in for the export, if it cannot."""
+        self.form, self.ports = form, tuple(port(value, "input") for value in form.graph.inputs.values())
+        examiner = Examiner(form.graph, self.ports, self.weights)
+        self.examples = [self._example(examiner, n, packed) for n, packed in enumerate(self._brief.examples, 1)]
+        self.shared = form.shared(_one_row_inputs(self.examples, form) if wishes is None else wishes.inputs)
+        self.study = examiner.study(
+            self.shared, self.examples[:_STUDIED_EXAMPLES], batching=self._brief.batching, generate=self._brief.generate
+        )
+        if (form.bags or form.columns) and self.study.unbatched:
+            return self.study.unbatched
+        self.answers = [examiner.original.run(batch.arrays) for batch in self.study.checks]
+        self.samples, size = list[Sample](), 0
+        for batch in self.study.checks:
+            arrays = form.outward(batch, self.shared)
+            answer, again = self._original.run(arrays), examiner.original.run(form.inward(arrays))
+            if (reason := disagreement(again, answer)) and form.is_rewritten:
+                return reason
+            sample = Sample(Packed.of(arrays), Packed.of({} if reason else answer))  # it may answer at random
+            size += len(sample.inputs.data) + len(sample.outputs.data)
+            if size <= _SAMPLE_BYTES or not self.samples:
+                self.samples.append(sample)
+        return None if self.samples else "no sample request was found"
+
+    def _example(self, examiner: Examiner, number: int, packed: Packed) -> Arrays:
+        try:
+            arrays = self._signature.arrays(packed.layout_key, packed.data)
+            with suppress(IndexError, ValueError):
+                examiner.accept(inward := self.form.inward(arrays))
+                return inward
+            raise InvalidRequestError("its bags do not fit their tables or offsets")
+        except FreshrankError as error:
+            raise ModelError(f"warm-up request {number} fails: {error}") from None
+
+
+def _one_row_inputs(examples: Sequence[Arrays], form: RowForm) -> set[str]:
+    ranking = [example for example in examples if any(array.shape[:1] > (1,) for array in example.values())]
+    names = form.graph.inputs if ranking else ()
+    return {form.sources(name) for name in names if all(example[name].shape[:1] == (1,) for example in ranking)}

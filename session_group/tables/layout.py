@@ -1,0 +1,49 @@
+"""Gives each of a plan's tables its number, format and home."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from session_group.delta import TensorType
+from session_group.options import GroupOptions, check_patterns, choice_for
+from session_group.plan import Plan
+from session_group.tables.formats import CODES, RowFormat
+from session_group.tables.store import Table
+from session_group.tables.tiers import Demand, place_tables
+
+_GPU_SHARE = 0.8  # of a card's free memory, unless a budget says otherwise; the rest is for sessions
+# Rough sizes, which only rank the tables by how much they are read.
+_CANDIDATES_PER_USER, _IDS_PER_LIST = 100, 10
+
+
+def lay_out_tables(
+    plan: Plan, types: Mapping[str, TensorType], options: GroupOptions, ram_bytes: int, free_gpu_bytes: int | None
+) -> dict[str, Table]:
+    check_patterns("table_tiers", options.table_tiers, "lifted table", plan.tables)
+    precisions = plan.lowering.tables if plan.lowering else {}
+    formats = {
+        name: RowFormat(CODES[precisions.get(name, "fp32")], TensorType(types[name].dtype, types[name].shape[1:]))
+        for name in plan.tables
+    }
+    reads: Counter[str] = Counter()
+    for block in plan.blocks:
+        for lookup in block.lookups:
+            ids = lookup.per_row if block.fused else _IDS_PER_LIST
+            reads[lookup.table] += ids * (1 if block.side == "users" else _CANDIDATES_PER_USER)
+    host_only = {bag.table for bag in plan.bags} - set(reads)
+    for bag in plan.bags:
+        reads[bag.table] += _IDS_PER_LIST * (1 if bag.name in plan.shared else _CANDIDATES_PER_USER)
+    demands = {
+        name: Demand(
+            types[name].shape[0],
+            row.row_bytes,
+            reads[name],
+            choice_for(options.table_tiers, name, "auto"),
+            name in host_only,
+        )
+        for name, row in formats.items()
+    }
+    gpu_bytes = None
+    if free_gpu_bytes is not None:
+        gpu_bytes = min(free_gpu_bytes, options.gpu_memory_budget_bytes or int(free_gpu_bytes * _GPU_SHARE))
+    homes = place_tables(demands, ram_bytes, gpu_bytes, has_disk=options.state_dir is not None)
+    return {name: Table(number, formats[name], homes[name]) for number, name in enumerate(plan.tables)}

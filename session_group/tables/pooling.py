@@ -1,0 +1,68 @@
+"""Kernels for bags. In a batch a bag is one row of three numbers: where its ids are, how many, and their factors."""
+
+import numpy as np
+
+from session_group import native
+from session_group.native import FLOATS, INT, MATRIX, READ_VECTOR, VECTOR, kernel
+from session_group.tensors import Array
+
+IDS, COUNT, SCALES = range(3)
+SUM, MEAN, MAX = range(3)
+MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
+NO_PADDING = -(2**63)
+
+
+@kernel(READ_VECTOR, INT, READ_VECTOR, MATRIX)
+def describe_bags(ids: Array, scales: int, offsets: Array, bags: Array) -> int:
+    """A bag that repeats the one before gets the same row, so that it can be shared.
+
+    `scales` is the address of the ids' factors, or 0. Returns the position of a bad offset, or -1.
+    """
+    for i in range(len(bags)):
+        start, stop = offsets[i], offsets[i + 1] if i + 1 < len(offsets) else len(ids)
+        if not 0 <= start <= stop <= len(ids):
+            return i if not 0 <= start <= len(ids) else i + 1
+        count = stop - start
+        bags[i, IDS], bags[i, COUNT], bags[i, SCALES] = native.address(ids) + start * 8, count, 0
+        if scales:
+            bags[i, SCALES] = scales + start * 4
+        repeats = i and count == bags[i - 1, COUNT] and not native.compare(bags[i, IDS], bags[i - 1, IDS], count * 8)
+        if repeats and not (scales and native.compare(bags[i, SCALES], bags[i - 1, SCALES], count * 4)):
+            bags[i, IDS], bags[i, SCALES] = bags[i - 1, IDS], bags[i - 1, SCALES]
+    return -1
+
+
+@kernel(MATRIX, VECTOR)
+def list_ids(bags: Array, ids: Array) -> None:
+    at = native.address(ids)
+    for i in range(len(bags)):
+        native.copy(at, bags[i, IDS], bags[i, COUNT] * 8)
+        at += bags[i, COUNT] * 8
+
+
+@kernel(MATRIX, READ_VECTOR, READ_VECTOR, INT, INT, native.FLOAT, FLOATS)
+def pool(bags: Array, ids: Array, addresses: Array, mode: int, padding: int, empty: float, out: Array) -> None:
+    """Reduces the FP32 rows at `addresses`, where 0 is a row of zeros."""
+    first, width, zeros = 0, out.shape[1], np.zeros(out.shape[1], np.float32)
+    for i in range(len(bags)):
+        taken, result = 0, out[i]
+        result[:] = -np.inf if mode == MAX else 0
+        for j in range(bags[i, COUNT]):
+            if first + j + 4 < len(addresses):
+                native.prefetch(addresses[first + j + 4])
+            if ids[first + j] != padding:
+                row = addresses[first + j] or native.address(zeros)
+                scale = native.load_float(bags[i, SCALES] + j * 4) if bags[i, SCALES] else np.float32(1)
+                if mode == MAX:
+                    for column in range(width):
+                        result[column] = max(result[column], native.load_float(row + column * 4))
+                else:
+                    for column in range(width):
+                        result[column] += scale * native.load_float(row + column * 4)
+                taken += 1
+        if not taken:
+            result[:] = empty
+        elif mode == MEAN:
+            for column in range(width):
+                result[column] /= taken
+        first += bags[i, COUNT]

@@ -1,0 +1,110 @@
+"""Drives the lookup kernel for one thread: its descriptions, its buffer, and read-ahead for tables on disk."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
+from session_group.plan import Lookup
+from session_group.tables import gather as kernel
+from session_group.tables.disk import ReadAhead
+from session_group.tables.rows import SIZE
+from session_group.tables.store import Table, View
+from session_group.tensors import Array, quote
+
+MAX_LOOKUP_BYTES = 2**31
+_KEPT_BYTES = 2**26
+
+
+class Read(NamedTuple):
+    lookup: Lookup
+    source: int
+    fallback: int
+
+
+class Strip(NamedTuple):
+    """Lookups that are written side by side, as values or as the addresses of their rows."""
+
+    reads: Sequence[Read]
+    addresses: bool
+
+
+class Buffer:
+    """Bytes that start on a cache line and grow on demand. What one huge request needed is not kept."""
+
+    def __init__(self) -> None:
+        self.ensure(0, shrink=True)
+
+    def ensure(self, size: int, shrink: bool = False) -> None:
+        if shrink or len(self.bytes) < size:
+            raw = np.empty(size + size // 4 + 64, np.uint8)
+            self.bytes: Array = raw[-raw.ctypes.data % 64 :]
+            self.address: int = self.bytes.ctypes.data
+
+    def trim(self) -> None:
+        if len(self.bytes) > _KEPT_BYTES:
+            self.ensure(0, shrink=True)
+
+
+class Reader:
+    def __init__(
+        self, strips: Sequence[Strip], tables: Mapping[str, Table], place: int, read_ahead: bool = True
+    ) -> None:
+        self._tables, self._place = tables, place
+        self._lookups = [read.lookup for strip in strips for read in strip.reads]
+        rows, blocks = [], []
+        for number, strip in enumerate(strips):
+            offset = 0
+            for lookup, source, fallback in strip.reads:
+                table, row = tables[lookup.table], tables[lookup.table].format
+                form = kernel.ADDRESSES if strip.addresses else row.code
+                size = 8 if strip.addresses else row.width * row.row.dtype.itemsize
+                rows.append(
+                    (table.number, source, lookup.id_bytes, lookup.per_row, number, offset, fallback, form, size)
+                )
+                offset += lookup.per_row * size
+            blocks.append((offset, 0, 0))
+        self._rows, self._blocks = np.array(rows, np.int64).reshape(-1, 9), np.array(blocks, np.int64).reshape(-1, 3)
+        self._unknown, self._detail = np.zeros(len(rows), np.int64), np.zeros(2, np.int64)
+        self.buffer = Buffer()
+
+        homes = {read: tables[read.lookup.table].home for strip in strips for read in strip.reads}
+        self._on_disk = [read for read, home in homes.items() if home.on_disk and not (place and home.on_gpu)]
+        self._ahead = None
+        if read_ahead and self._on_disk:
+            self._ahead = ReadAhead(), Reader([Strip([read], True) for read in self._on_disk], tables, 0, False)
+
+    def read(self, view: View, sources: Array, unknown: dict[str, int]) -> list[list[int]]:
+        """Returns each strip's bytes a row, start in `buffer` and rows. `unknown` gets the unknown ids by input."""
+        if self._ahead and self._ahead[0].is_wanted():
+            ahead, finder = self._ahead
+            for read, (size, start, rows) in zip(self._on_disk, finder.read(view, sources, unknown), strict=True):
+                addresses = np.ndarray(rows * size // 8, np.int64, finder.buffer.bytes, start)
+                ahead.ask(addresses, self._tables[read.lookup.table].format.row_bytes)
+        described = view.tables[self._place], view.epoch, self._rows, sources, self._blocks
+        while (outcome := kernel.gather(*described, self.buffer.bytes, self._unknown, self._detail)) != kernel.DONE:
+            if outcome != kernel.NEEDS_ROOM:
+                self._refuse(outcome, view, unknown)
+            if (needed := self._detail.item(0)) > MAX_LOOKUP_BYTES:
+                raise TooLargeError(f"the request looks up {needed} bytes of rows; the limit is {MAX_LOOKUP_BYTES}")
+            self.buffer.ensure(needed)
+        if self._detail.item(0):
+            for lookup, count in zip(self._lookups, self._unknown.tolist(), strict=True):
+                for name in lookup.inputs if count else ():  # an id counts once, however many tables it misses
+                    unknown[name] = max(unknown.get(name, 0), count)
+        blocks: list[list[int]] = self._blocks.tolist()
+        return blocks
+
+    def _refuse(self, outcome: int, view: View, unknown: dict[str, int]) -> NoReturn:
+        number, given = self._detail.tolist()
+        lookup = self._lookups[number]
+        where, table = f"input {' with '.join(map(quote, lookup.inputs))}", quote(lookup.table)
+        if outcome == kernel.WRONG_SHAPE:
+            raise InvalidRequestError(f"{where} gives table {table} another number of ids than its neighbours")
+        unknown.update(dict.fromkeys(lookup.inputs, 1))
+        size = view.tables[0, self._tables[lookup.table].number, SIZE]
+        raise UnknownIdError(
+            f"{where}: id {given} is outside table {table} (0-{size - 1}); "
+            "publish the row, or set unknown_ids to default or zeros"
+        )

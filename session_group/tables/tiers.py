@@ -1,0 +1,79 @@
+"""Decides where each table lives. A table on a GPU also has a copy on the host, which guards and rollbacks read."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from session_group.errors import CapacityError, SettingsError
+from session_group.options import Tier
+from session_group.tensors import quote
+
+_INDEX_BYTES = 8  # for each row its head, and as much again for its link
+_FILL = 0.85  # of a budget; the rest is for changed rows, growth and keys
+
+
+class Demand(NamedTuple):
+    rows: int
+    row_bytes: int
+    reads: float  # rows read for a request
+    tier: Tier = "auto"
+    host_only: bool = False
+
+
+class Home(NamedTuple):
+    on_gpu: bool = False
+    on_disk: bool = False  # the host's copy
+    index_on_disk: bool = False
+
+    @property
+    def tier(self) -> str:
+        return "gpu" if self.on_gpu else "disk" if self.on_disk else "ram"
+
+
+def place_tables(
+    tables: Mapping[str, Demand], ram_bytes: int, gpu_bytes: int | None, *, has_disk: bool
+) -> dict[str, Home]:
+    """Fills the GPU and then RAM with the most-read bytes first. `gpu_bytes` is None without a GPU."""
+    for name, table in tables.items():
+        if table.tier == "disk" and not has_disk:
+            raise SettingsError(f"setting table_tiers: table {quote(name)} can be on disk only if --state-dir is given")
+        if table.tier == "gpu" and (gpu_bytes is None or table.host_only):
+            reason = "the model is on the CPU" if gpu_bytes is None else "its lookups are pooled on the host"
+            raise SettingsError(f"setting table_tiers: table {quote(name)} cannot be on a GPU, since {reason}")
+    order = sorted(
+        tables, key=lambda name: (tables[name].tier == "auto", -tables[name].reads / max(tables[name].rows, 1))
+    )
+
+    on_gpu, room = set(), gpu_bytes or 0
+    for name in order:
+        table, size = tables[name], tables[name].rows * tables[name].row_bytes
+        if table.tier == "gpu" and size > room:
+            raise CapacityError(
+                f"table {quote(name)}: {size} bytes of GPU memory are needed, and {room} are free; raise "
+                "gpu_memory_budget_bytes, lower table_precision or choose another tier"
+            )
+        fits = gpu_bytes is not None and size <= room - (1 - _FILL) * gpu_bytes
+        if table.tier == "gpu" or (table.tier == "auto" and fits and not table.host_only):
+            on_gpu.add(name)
+            room -= size
+
+    def whole(name: str) -> int:
+        return tables[name].rows * (tables[name].row_bytes + 2 * _INDEX_BYTES)
+
+    in_ram = [name for name in order if tables[name].tier == "ram" or not has_disk]
+    if (needed := sum(map(whole, in_ram))) > ram_bytes:
+        raise CapacityError(
+            f"the tables: {needed} bytes are needed, and {ram_bytes} are free; raise memory_budget_bytes or the "
+            "machine's memory, lower table_precision, or give --state-dir so that some can live on disk"
+        )
+    # An index is read for every lookup and is small, so indexes come before any table's rows.
+    room, indexed = int(ram_bytes * _FILL) - needed, set(in_ram)
+    for name in order:
+        if name not in indexed and (size := tables[name].rows * _INDEX_BYTES) <= room:
+            indexed.add(name)
+            room -= size
+    for name in sorted(order, key=on_gpu.__contains__):
+        size = whole(name) - tables[name].rows * _INDEX_BYTES
+        if name in indexed and name not in in_ram and tables[name].tier != "disk" and size <= room:
+            in_ram.append(name)
+            room -= size
+    return {name: Home(name in on_gpu, name not in in_ram, name not in indexed) for name in tables}
