@@ -1,89 +1,125 @@
-"""Where requests wait. A batch is whatever is waiting when a session comes free; nothing waits for company."""
+"""Admits requests and hands them to sessions.
+
+A batch is whatever is waiting when a session comes free; nothing waits for company. A request that could not be
+answered in time is refused at the door, where that costs least.
+"""
 
 import itertools
+import math
 import threading
-from collections import deque
+import time
+from collections.abc import Callable
 
 from session_group.errors import UnavailableError
-from session_group.options import Selection
+from session_group.lane import Batch, Lane, work_of
+from session_group.options import GroupOptions
+from session_group.pace import REQUEST_ROWS, Pace
 from session_group.request import Request
 
-_LOOK_AHEAD = 64  # requests that may be passed over in search of ones that fit the batch
+_USABLE_SLACK = 0.75  # of the time to a deadline; the rest is for error in the estimate and for the way back
+_SMALLEST_SHARE_ROWS = 128  # less than this is not worth spreading over sessions
 
 
 class ClosedError(UnavailableError):
     """The group no longer takes requests."""
 
 
-def form_batch(waiting: deque[Request], max_rows: int) -> tuple[list[Request], int]:
-    """Removes the first request and the later ones that can run with it. Returns them and their rows."""
-    first = waiting.popleft()
-    batch, rows, passed = [first], first.binding.rows, list[Request]()
-    while waiting and 0 < rows < max_rows and len(passed) < _LOOK_AHEAD:
-        request = waiting.popleft()
-        binding = request.binding
-        alike = binding is first.binding or (binding.rows and binding.row_shapes == first.binding.row_shapes)
-        if not alike or request.version != first.version:
-            passed.append(request)
-        elif rows + binding.rows > max_rows:
-            passed.append(request)
-            break
-        else:
-            batch.append(request)
-            rows += binding.rows
-    waiting.extendleft(reversed(passed))
-    return batch, rows
+class _Desk:
+    """A lane and the sessions that draw from it."""
 
-
-class _Lane:
-    def __init__(self) -> None:
-        self.waiting: deque[Request] = deque()
-        self.idle: list[threading.Lock] = []  # each held, with a session blocked on it
+    def __init__(self, sessions: range) -> None:
+        self.lane, self.sessions = Lane(), sessions
+        self.free = len(sessions)
+        self.asleep: list[threading.Lock] = []  # each held, with a session blocked on it
 
 
 class Batcher:
     """Under `least_busy` all sessions draw from one lane, so work goes to whichever is free. Else each has its own."""
 
-    def __init__(self, sessions: int, selection: Selection, max_rows: int, max_requests: int) -> None:
-        self._lanes = [_Lane() for _ in range(1 if selection == "least_busy" else sessions)]
-        self._turns = itertools.count() if selection == "round_robin" else None
-        self._max_rows, self._max_requests = max_rows, max_requests
+    def __init__(
+        self, sessions: int, max_rows: int, options: GroupOptions, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        shared = options.selection == "least_busy"
+        self._desks = [_Desk(range(sessions))] if shared else [_Desk(range(n, n + 1)) for n in range(sessions)]
+        self._turns = itertools.count() if options.selection == "round_robin" else None
+        self._max_rows, self._options, self._clock = max_rows, options, clock
+        self._target_s = options.latency_target_ms / 1000 if options.latency_target_ms else math.inf
         self._bells = [threading.Lock() for _ in range(sessions)]
         for bell in self._bells:
             bell.acquire()
+        self._running: list[tuple[float, int] | None] = [None] * sessions  # each batch's start and work
         self._lock = threading.Lock()
         self._closed = False
+        self.pace = Pace()
         self.queued = 0
 
     def put(self, request: Request) -> None:
-        lane = self._lanes[(next(self._turns) if self._turns else request.connection) % len(self._lanes)]
+        desk = self._desks[(next(self._turns) if self._turns else request.connection) % len(self._desks)]
+        now = request.submitted = self._clock()
+        request.deadline = min(request.deadline, now + self._target_s)
         with self._lock:
             if self._closed:
                 raise ClosedError("the model is shutting down")
-            if self.queued >= self._max_requests:
-                raise UnavailableError(f"the model's queue is full (max_queued_requests is {self._max_requests})")
+            self._admit(desk, request, now)
+            desk.lane.add(request)
             self.queued += 1
-            lane.waiting.append(request)
-            if lane.idle:
-                lane.idle.pop().release()  # the session that ran last has the warmest caches
+            if desk.asleep:
+                desk.asleep.pop().release()  # the session that ran last has the warmest caches
 
-    def take(self, session: int) -> tuple[list[Request], int] | None:
-        """Blocks until there is a batch. After `close`, returns None once nothing is waiting."""
-        lane, bell = self._lanes[session % len(self._lanes)], self._bells[session]
+    def take(self, session: int) -> Batch | None:
+        """Ends the session's last batch and blocks until there is another. After `close`, None once nothing waits."""
+        desk, bell = self._desks[session % len(self._desks)], self._bells[session]
         while True:
             with self._lock:
-                if lane.waiting:
-                    batch, rows = form_batch(lane.waiting, self._max_rows)
-                    self.queued -= len(batch)
-                    return batch, rows
+                now, lane = self._clock(), desk.lane
+                if running := self._running[session]:
+                    self.pace.record(running[1], now - running[0], now)
+                    self._running[session], desk.free = None, desk.free + 1
+                if lane.count:
+                    share = min(self._max_rows, max(_SMALLEST_SHARE_ROWS, lane.work // desk.free))
+                    batch = lane.form_batch(share, now, self.pace.seconds_per_row)
+                    self.queued -= len(batch.requests) + len(batch.dropped)
+                    if batch.requests:
+                        self._running[session] = now, batch.rows + REQUEST_ROWS * len(batch.requests)
+                        desk.free -= 1
+                    return batch
                 if self._closed:
                     return None
-                lane.idle.append(bell)
+                desk.asleep.append(bell)
             bell.acquire()
+
+    def longest_running_s(self) -> float:
+        now = self._clock()
+        return max((now - running[0] for running in self._running if running), default=0)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for lane in self._lanes:
-                while lane.idle:
-                    lane.idle.pop().release()
+            for desk in self._desks:
+                while desk.asleep:
+                    desk.asleep.pop().release()
+
+    def _admit(self, desk: _Desk, request: Request, now: float) -> None:
+        if self.queued >= self._options.max_queued_requests:
+            raise UnavailableError(f"the queue is full: max_queued_requests is {self._options.max_queued_requests}")
+        pace, wait_s = self.pace.seconds_per_row, 0.0
+        if desk.lane.count >= desk.free:
+            wait_s = desk.lane.work_ahead_of(request) * pace / len(desk.sessions)
+            if wait_s > self._options.max_queue_s:
+                raise UnavailableError(
+                    f"the model is overloaded: {wait_s * 1000:.0f} ms of work is waiting, and max_queue_s is "
+                    f"{self._options.max_queue_s:g}"
+                )
+        if request.deadline == math.inf:
+            return
+        if not desk.free:
+            batches = (self._running[session] for session in desk.sessions)
+            wait_s += max(0, min(start + work * pace for start, work in filter(None, batches)) - now)
+        # An idle group goes only by a fresh figure, or one slow batch could make it refuse for ever.
+        cost_s = work_of(request) * pace if wait_s or self.pace.is_fresh(now) else 0
+        slack_s = request.deadline - now
+        if wait_s + cost_s >= slack_s * (_USABLE_SLACK if wait_s else 1):
+            raise UnavailableError(
+                f"the request cannot meet its deadline: it would take about {(wait_s + cost_s) * 1000:.1f} ms, "
+                f"and {max(0, slack_s) * 1000:.1f} ms are left"
+            )

@@ -18,6 +18,7 @@ from session_group.errors import DeltaError, InvalidRequestError, ModelError
 from session_group.guards import Guards, all_finite, compare
 from session_group.history import History
 from session_group.ids import IdRules
+from session_group.lane import work_of
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.placement import Seat, place_sessions
@@ -82,16 +83,13 @@ class SessionGroup:
         first.scores = self._guards.score(first)
 
         self._shelf = Shelf()
-        self._batcher = Batcher(
-            len(seats), options.selection, self._program.max_batch_rows, options.max_queued_requests
-        )
+        self._batcher = Batcher(len(seats), self._program.max_batch_rows, options)
         self.sessions = tuple(Session(n, seat, plan, self._batcher, self._shelf) for n, seat in enumerate(seats))
         self._started = False
         self._shelve([first])
 
     def submit(self, request: Request) -> None:
         """Raises at once, or else calls the request's sink later."""
-        request.submitted = time.perf_counter()
         self._program.bind(request)
         for name in request.outputs:
             if name not in self._output_names:
@@ -148,7 +146,24 @@ class SessionGroup:
         """Answers what is waiting, then ends the sessions."""
         self._batcher.close()
         for session in self.sessions:
-            session.join()
+            session.join(self._options.max_batch_s)
+
+    def why_not_live(self) -> str | None:
+        """A fault that only a restart can mend."""
+        if (running_s := self._batcher.longest_running_s()) > self._options.max_batch_s:
+            return (
+                f"a session has been on one batch for {running_s:.0f} s; max_batch_s is {self._options.max_batch_s:g}"
+            )
+        return next((f"session {s.number} has lost its device: {s.failure}" for s in self.sessions if s.failure), None)
+
+    def device_bytes(self, session: int) -> int:
+        """What the tables take on a session's GPU."""
+        gpu = self.sessions[session].seat.gpu
+        return (
+            0
+            if gpu is None
+            else sum(size for name, (_, size) in self.table_sizes().items() if self.tables[name].home.on_gpu)
+        )
 
     @property
     def looks_sound(self) -> bool:
@@ -214,8 +229,10 @@ class SessionGroup:
         examples = [request for request in map(self._program.request, self._warmup) if request.binding.rows]
         feeds = [runner.feeds(request, version, "lenient") for request in examples]
         runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in answers])
-        for request, wanted in answers:
+        for request, wanted in sorted(answers, key=lambda pair: pair[0].binding.rows):
+            started = time.monotonic()
             got = runner.answer(request, version, "rows")
+            self._batcher.pace.guess(work_of(request), time.monotonic() - started)
             if reason := disagreement(
                 got, wanted, self.plan.lowering.tolerance if self.plan.lowering else 2 * self._backend.tolerance
             ):

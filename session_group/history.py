@@ -49,7 +49,7 @@ class History:
             self._check_keys(name, Keys(entry.keys, entry.rows, entry.keys[:0]), self._types, {})
         keys = {name: KeyRows(key_codes(e.keys), np.array(e.rows, np.int64)) for name, e in vocabularies.items()}
         self.store = Store(tables, tensors, keys, memory)
-        sources = {rule.source: tensors[rule.source] for rule in plan.weights.values()}
+        sources = {name: tensors[name] for name in plan.dense_sources()}
         Budget().check(2 * sum(tensor.nbytes for tensor in sources.values()), "the dense weights")
         originals = {name: t.read() if isinstance(t, Stored) else np.array(t) for name, t in sources.items()}
         self.bad_values = self.store.bad_values + sum(int(np.isnan(array).sum()) for array in originals.values())

@@ -10,6 +10,7 @@ from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote
 
+BackendName: TypeAlias = Literal["cpu", "cuda"]
 UnknownIds: TypeAlias = Literal["error", "zeros", "default"]
 Selection: TypeAlias = Literal["least_busy", "round_robin", "by_connection"]
 Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk"]
@@ -18,7 +19,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class GroupOptions:
-    backend: Literal["cpu", "cuda"] = "cpu"
+    backend: BackendName = "cpu"
     sessions: int | None = None
     threads: int | None = None
     cpusets: tuple[tuple[int, ...], ...] = ()
@@ -28,6 +29,9 @@ class GroupOptions:
     max_batch_rows: int = 1024
     max_request_rows: int = 2**20
     max_queued_requests: int = 4096
+    max_queue_s: float = 1
+    max_batch_s: float = 60
+    latency_target_ms: float | None = None
     unknown_ids: Mapping[str, UnknownIds] = field(default_factory=dict)  # by pattern of input names
     default_row: Mapping[str, int] = field(default_factory=dict)
     max_score_drift: float | None = None

@@ -187,3 +187,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     fused: dict[str, int]  # how many of each pattern
     tables_left: dict[str, str]  # why a table is still in the dense graph
     notes: tuple[str, ...]
+
+    def dense_sources(self) -> set[str]:
+        """The export's weights that the dense graphs need."""
+        return {rule.source for rule in self.weights.values()}
+
+    def shared_inputs(self) -> list[str]:
+        """As callers know them: inputs, and columns of inputs."""
+        bags = {bag.name: (bag.ids, bag.offsets, bag.scales) for bag in self.bags}
+        return [given for name in self.shared for given in bags.get(name, [name]) if given]

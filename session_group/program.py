@@ -15,7 +15,7 @@ from session_group.request import Request
 from session_group.signature import Signature
 from session_group.tables import pooling
 from session_group.tables.store import Table
-from session_group.tensors import Array, pack, quote
+from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
 
 
 class Program:
@@ -24,12 +24,10 @@ class Program:
         self.index = CpuGraph(plan.index_graph) if plan.index_graph else None
         self.exact = Reference(plan.lowering.exact) if plan.lowering else None
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
-        self._intakes = {
-            by_row: _Intake(plan, dict.fromkeys(rules.kinds, "int64") if by_row else rules.kinds, options)
-            for by_row in (False, True)
-        }
-        self.bind = self._intakes[False].bind
-        self.inputs = self._intakes[False].given.inputs
+        live = _Intake(plan, rules.kinds, options.max_request_rows)
+        self.bind, self.inputs = live.bind, live.given.inputs
+        # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
+        self._intakes = {False: _Intake(plan, rules.kinds), True: _Intake(plan, dict.fromkeys(rules.kinds, "int64"))}
 
     def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:
         """A bound request that nobody waits for."""
@@ -55,11 +53,9 @@ def _unheeded(arrays: Mapping[str, Array]) -> Request:
 class _Intake:
     """Most requests are bound as they are. Bags and columns first become inputs with one row for each candidate."""
 
-    def __init__(self, plan: Plan, keyed: Mapping[str, str], options: GroupOptions) -> None:
+    def __init__(self, plan: Plan, keyed: Mapping[str, str], max_rows: int = MAX_ELEMENTS) -> None:
         self._plan = plan
-        self.given = self.rows = Signature(
-            plan.row_inputs, keyed, batchable=plan.unbatched is None, max_rows=options.max_request_rows
-        )
+        self.given = self.rows = Signature(plan.row_inputs, keyed, batchable=plan.unbatched is None, max_rows=max_rows)
         self.bind = self.rows.bind
         if plan.bags or plan.columns:
             self.given, self.bind = Signature(plan.inputs, keyed, batchable=False), self._bind_adapted

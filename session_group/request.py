@@ -20,6 +20,7 @@ class Request:
     __slots__ = (
         "abandoned",
         "arrays",
+        "batch_rows",
         "binding",
         "compute_s",
         "connection",
@@ -62,6 +63,7 @@ class Request:
         self.abandoned = False  # any thread may set it, once nobody waits for the answer
         self.results: list[Tensor] = []
         self.error: FreshrankError | None = None
+        self.batch_rows = 0  # of the batch that it ran in
         self.queue_s = self.compute_s = 0.0
         # The group's own.
         self.binding: Any = None

@@ -5,10 +5,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from time import perf_counter
+from time import monotonic
 
 from session_group.batcher import Batcher
-from session_group.errors import FreshrankError, NotFoundError
+from session_group.errors import DeadlineError, DeviceError, FreshrankError, NotFoundError, UnavailableError
+from session_group.lane import MAX_WAIT_S, Batch
 from session_group.machine import pin_thread
 from session_group.placement import Seat
 from session_group.plan import Plan
@@ -36,7 +37,8 @@ class Session:
         # The version of the batch in hand. While it is set, the updater frees nothing that the version reaches.
         self.reading: Version | None = None
         self.device = ""
-        self.batches = self.requests = self.rows = 0
+        self.batches = self.requests = self.rows = self.exact_rows = 0
+        self.failure: str | None = None  # its device is lost
         self.busy_s = 0.0
         self.unknown_ids = Counter({port.name: 0 for port in plan.inputs})
 
@@ -49,9 +51,9 @@ class Session:
         self._thread.start()
         return warm
 
-    def join(self) -> None:
+    def join(self, timeout_s: float) -> None:
         if self._thread:
-            self._thread.join()
+            self._thread.join(timeout_s)
 
     def _main(self, warmed_runner: Callable[[int], Runner], warm: "Future[None]") -> None:
         try:
@@ -65,13 +67,36 @@ class Session:
         while self._serve(runner, self._batcher.take(self.number)):
             pass
 
-    def _serve(self, runner: Runner, taken: tuple[list[Request], int] | None) -> bool:
-        if taken is None:
+    def _serve(self, runner: Runner, batch: Batch | None) -> bool:
+        if batch is None:
             return False
-        batch, rows = taken
-        started, wanted = perf_counter(), batch[0].version
+        started = monotonic()
+        for request in batch.dropped:
+            request.queue_s = started - request.submitted
+            if request.abandoned or request.deadline <= started:
+                request.error = DeadlineError(
+                    f"the deadline passed, or the caller left, after {request.queue_s:.3f} s in the queue"
+                )
+            else:
+                request.error = UnavailableError(f"the request waited {MAX_WAIT_S} s behind others of higher priority")
+        _hand_back(batch.dropped)
+        if batch.requests:
+            self._run_on_version(runner, batch.requests, batch.rows)
+            compute_s = monotonic() - started
+            self.batches, self.requests = self.batches + 1, self.requests + len(batch.requests)
+            self.rows, self.busy_s, self.exact_rows = self.rows + batch.rows, self.busy_s + compute_s, runner.exact_rows
+            for request in batch.requests:
+                request.queue_s, request.compute_s, request.batch_rows = (
+                    started - request.submitted,
+                    compute_s,
+                    batch.rows,
+                )
+            _hand_back(batch.requests)
+        return True
+
+    def _run_on_version(self, runner: Runner, batch: list[Request], rows: int) -> None:
         # Read again after announcing it: if the shelf is unchanged, the updater is certain to see the announcement.
-        versions = None
+        versions, wanted = None, batch[0].version
         while versions is not self._shelf.versions:
             versions = self._shelf.versions
             self.reading = versions.get(wanted)
@@ -83,24 +108,14 @@ class Session:
             self._run(runner, batch, rows, self.reading)
         self.reading = None
 
-        compute_s = perf_counter() - started
-        self.batches, self.requests, self.rows = self.batches + 1, self.requests + len(batch), self.rows + rows
-        self.busy_s += compute_s
-        sinks: dict[Sink, list[Request]] = {}
-        for request in batch:
-            request.queue_s, request.compute_s = started - request.submitted, compute_s
-            sinks.setdefault(request.sink, []).append(request)
-        for sink, requests in sinks.items():
-            try:
-                sink(requests)
-            except Exception:
-                _log.exception("a batch's answers could not be handed back")
-        return True
-
     def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
         """A batch that fails is run again in halves, so only the requests at fault fail."""
         try:
             self._answer(batch, runner.run(batch, rows, version), version.number)
+        except DeviceError as error:
+            self.failure = str(error)
+            for request in batch:
+                request.error = UnavailableError(f"the session's device has failed: {error}")
         except Exception as error:
             if len(batch) > 1:
                 for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
@@ -124,3 +139,14 @@ class Session:
                 output = outputs[position] if whole else outputs[position][start:stop]
                 request.results.append(Tensor(name, datatype, output.shape, encode(output)))
             start = stop
+
+
+def _hand_back(requests: list[Request]) -> None:
+    sinks: dict[Sink, list[Request]] = {}
+    for request in requests:
+        sinks.setdefault(request.sink, []).append(request)
+    for sink, own in sinks.items():
+        try:
+            sink(own)
+        except Exception:
+            _log.exception("a batch's answers could not be handed back")

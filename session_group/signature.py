@@ -11,7 +11,7 @@ from session_group.delta import key_codes, nearest
 from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.plan import Port
 from session_group.request import Request
-from session_group.tensors import DTYPES, Array, Entry, Layout, Shape, quote, unpack
+from session_group.tensors import DTYPES, MAX_ELEMENTS, Array, Entry, Layout, Shape, quote, unpack
 
 MAX_BROADCAST_BYTES = 2**30
 _CACHED_KEY_BYTES = 2**23
@@ -37,7 +37,7 @@ class Binding:
 
 class Signature:
     def __init__(
-        self, inputs: Sequence[Port], keyed: Mapping[str, str], *, batchable: bool, max_rows: int = 2**20
+        self, inputs: Sequence[Port], keyed: Mapping[str, str], *, batchable: bool, max_rows: int = MAX_ELEMENTS
     ) -> None:
         """`keyed` gives the kind of key for each input that takes keys in place of row numbers."""
         wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
@@ -65,9 +65,10 @@ class Signature:
         request.binding = self._bindings.get(key) or self._remember(Layout.from_key(key))
         self._repack(request, arrays)
 
-    def arrays(self, layout_key: bytes, data: bytes) -> dict[str, Array]:
-        """A request's inputs, in the model's order, shapes and types."""
-        return self._arrays(self._bindings.get(layout_key) or self._remember(Layout.from_key(layout_key)), data)
+    def arrays(self, layout: Layout | bytes, data: bytes) -> dict[str, Array]:
+        """A request's inputs, in the model's order, shapes and types. It takes a layout or its key."""
+        key = layout if isinstance(layout, bytes) else layout.key
+        return self._arrays(self._bindings.get(key) or self._remember(Layout.from_key(key)), data)
 
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
         given = unpack(binding.layout, data)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,20 +13,22 @@ from freshrank.checkpoints.store import Store
 from freshrank.loader import Loader
 from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
 from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
+from freshrank.settings import ServerSettings
 from session_group.backends.choice import require_gpu, why_cpu_only, why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
+from session_group.gate import describe
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
-from session_group.machine import allowed_cpus
-from session_group.options import GroupOptions
+from session_group.machine import allowed_cpus, usable_cores
+from session_group.options import BackendName, GroupOptions
 from session_group.placement import check_cpus
 from session_group.plan import Brief, Packed, Plan
-from session_group.tensors import quote
+from session_group.tensors import Array, quote
 
 _log = logging.getLogger(__name__)
 _WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
-_MAX_WARMUP_REQUESTS = 64
+_MAX_WARMUP_REQUESTS, _MAX_JUDGED_REQUESTS = 64, 4000
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ class Setup:
 
     settings: ModelSettings
     warmup: Sequence[Arrays] = ()
+    labels: Sequence[Array] = ()  # for each warm-up request, or for none
 
 
 class Builder:
-    def __init__(self, loader: Loader, overrides: Mapping[str, Any], device: str, cores: int) -> None:
-        self._loader, self._overrides, self._device, self._cores = loader, overrides, device, cores
+    def __init__(self, loader: Loader, overrides: Mapping[str, Any], server: ServerSettings) -> None:
+        self._loader, self._overrides, self._server = loader, overrides, server
 
     def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
         """Changes when a file that `read_setup` reads does."""
@@ -65,31 +68,57 @@ class Builder:
             data, where = _read_file(Path(name).expanduser()), name
         else:
             raise SettingsError(f"setting warmup_file: {quote(name)} is not a file in the model's folder")
-        return Setup(settings, read_requests(data, where)[:_MAX_WARMUP_REQUESTS])
+        lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
+        requests = read_requests(data, where)[: _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS]
+        labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
+        if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
+            raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
+        return Setup(settings, requests, labels if lowered else ())
 
     def plan(self, base: Base, setup: Setup) -> Plan:
+        settings = setup.settings
         keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
-        examples = tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed)))
-        brief = Brief(setup.settings.shared_inputs, tuple(keyed), examples, setup.settings.batching)
+        brief = Brief(
+            shared_inputs=settings.shared_inputs,
+            keyed_inputs=tuple(keyed),
+            examples=tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed))),
+            labels=tuple(Packed.of({"": labels}) for labels in setup.labels),
+            batching=settings.batching,
+            precision=settings.precision,
+            table_precision=settings.table_precision,
+            max_score_error=settings.max_score_error,
+            min_auc_share=settings.min_auc_share,
+        )
         return self._loader.plan(base.path, base.content_id, brief)
 
     def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
         """With the reason, if the model is on the CPU and nobody asked for that."""
-        wanted = settings.backend if settings.backend != "auto" else "cuda" if settings.gpus else self._device
-        backend: Literal["cpu", "cuda"] = "cpu"
-        reason = None
-        if wanted != "cpu":
-            if wanted != "auto":
-                require_gpu()
-            reason = why_no_gpu() or why_cpu_only(plan)
-            backend = "cpu" if reason else "cuda"
-        return settings.group_options(backend, self._cores), reason or ""
+        half = settings.precision in ("fp16", "bf16")
+        if half and settings.backend == "auto" and self._server.device == "cpu":
+            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, and --device is cpu; use int8")
+        wanted = (
+            settings.backend if settings.backend != "auto" else "cuda" if settings.gpus or half else self._server.device
+        )
+        if wanted == "cpu":
+            return self.group_options(settings, "cpu"), ""
+        if wanted != "auto":
+            require_gpu()
+        reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
+        if reason and half:
+            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, but {reason}")
+        return self.group_options(settings, "cpu" if reason else settings.gpu_backend), reason or ""
+
+    def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
+        cores = max(1, usable_cores() - self._server.gateway_count)
+        return settings.group_options(backend, cores, self._server.state_dir)
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
         """The group has its own copy of everything, and is not yet started."""
         plan = self.plan(base, setup)
         options, why_cpu = self.options(plan, setup.settings)
-        source = Source(number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup)
+        source = Source(
+            number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS]
+        )
         group = SessionGroup(source, options)
         summary = [
             f"{len(group.sessions)} sessions on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
@@ -97,6 +126,8 @@ class Builder:
             f"{len(plan.shared)} inputs shared",
             f"unbatched, since {plan.unbatched}" if plan.unbatched else "batched",
         ]
+        if plan.lowering:
+            summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
         _log.info("model %s version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
         return group
 

@@ -58,6 +58,9 @@ class Model:
         refusal = max(self._refusals, key=lambda refusal: refusal.version, default=None)
         return self.problem or (f"version {refusal.version}: {refusal.reason}" if refusal else "it has no version")
 
+    def why_not_live(self) -> str | None:
+        return next(filter(None, (group.why_not_live() for group in set(self._groups.values()))), None)
+
     def status(self) -> ModelStatus:
         groups = self._groups
         refusals, counts = self._refusals, dict(self._refusal_counts)
@@ -80,10 +83,23 @@ class Model:
             queued_requests=sum(group.queued_requests for group in distinct),
             table_bytes=sum(group.table_bytes for group in distinct),
             sessions=tuple(
-                SessionStatus(s.device, s.seat.cpus, s.seat.threads, s.batches, s.requests, s.rows, s.busy_s)
+                SessionStatus(
+                    s.device,
+                    s.seat.cpus,
+                    s.seat.threads,
+                    s.batches,
+                    s.requests,
+                    s.rows,
+                    s.busy_s,
+                    groups[None].device_bytes(s.number),
+                    s.exact_rows,
+                )
                 for s in groups[None].sessions
             ),
-            tables=tuple(TableStatus(name, *size) for name, size in groups[None].table_sizes().items()),
+            tables=tuple(
+                TableStatus(name, *size, groups[None].tables[name].home.tier)
+                for name, size in groups[None].table_sizes().items()
+            ),
         )
 
     def serve(self, groups: Mapping[int, SessionGroup], written: float) -> None:

@@ -1,6 +1,7 @@
 """One model's settings: `config.yaml` in its folder, under the server's `--set` flags."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -11,7 +12,8 @@ from freshrank.settings import describe_problems
 from freshrank.text import decode_text
 from session_group.delta import MAX_TABLE_ROWS, nearest
 from session_group.errors import SettingsError
-from session_group.options import GroupOptions, Selection, UnknownIds
+from session_group.options import BackendName, GroupOptions, Selection, Tier, UnknownIds
+from session_group.plan import Precision, TablePrecision
 from session_group.tensors import quote
 
 CONFIG_NAMES = ("config.yaml", "config.yml")
@@ -63,6 +65,34 @@ class ModelSettings(BaseModel):
     max_queued_requests: int = Field(
         4096, ge=1, le=2**20, description="Beyond this many waiting, requests are refused."
     )
+    max_queue_s: float = Field(1, gt=0, le=30, description="Beyond this much waiting work, requests are refused.")
+    latency_target_ms: Annotated[float | None, BeforeValidator(notation.milliseconds)] = Field(
+        None,
+        gt=0,
+        le=3.6e6,
+        description="A deadline for every request, such as `50ms`. A caller may set an earlier one.",
+    )
+    max_batch_s: float = Field(60, gt=0, description="A batch that runs for longer turns liveness false.")
+    precision: Annotated[Precision, _Word] = Field(
+        "fp32", description="Of the dense layers: `fp32`, `int8` on a CPU, or `fp16` or `bf16` on a GPU."
+    )
+    table_precision: Annotated[TablePrecision, _Word] = Field(
+        "fp32", description="Of the tables in memory: `fp32`, `fp16`, or `int8` with a scale for each row."
+    )
+    max_score_error: float = Field(
+        0.01, gt=0, description="Without labels, the mean change of a score that low precision may cause."
+    )
+    min_auc_share: float = Field(
+        0.999, gt=0, le=1, description="With labels, the share of FP32's AUC that it must keep."
+    )
+    label: str = Field("label", description="The array in the warm-up file that holds labels, if there is one.")
+    table_tiers: Annotated[dict[str, Tier], BeforeValidator(notation.by_input)] = Field(
+        {},
+        description="`auto` (the default), `gpu`, `ram` or `disk`: one word, or a mapping from table globs to words.",
+    )
+    gpu_memory_budget_bytes: _Bytes = Field(
+        None, description="The most GPU memory for one export's tables at load. By default 80% of what is free."
+    )
     unknown_ids: Annotated[dict[str, UnknownIds], BeforeValidator(notation.by_input)] = Field(
         {}, description="`error` (the default), `zeros` or `default`: one word, or a mapping from input globs to words."
     )
@@ -75,7 +105,7 @@ class ModelSettings(BaseModel):
     retained_versions: int = Field(2, ge=1, le=64, description="How many versions can be asked for by number.")
     update_cpus: _Numbers = Field((), description="The CPUs for loading and applying updates. By default any.")
     memory_budget_bytes: _Bytes = Field(
-        None, description="The most memory for one export's tables and keys, such as `8GiB`. By default what is free."
+        None, description="The most RAM for one export's tables and keys, such as `8GiB`. By default what is free."
     )
 
     @classmethod
@@ -84,13 +114,26 @@ class ModelSettings(BaseModel):
             if key not in cls.model_fields:
                 raise SettingsError(f"there is no setting {quote(key)}; {nearest(key, cls.model_fields)}")
         try:
-            return cls(**{key: value for key, value in values.items() if value is not None})
+            settings = cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             raise SettingsError(describe_problems(error)) from None
+        if settings.precision == "int8" and (settings.gpus or settings.backend not in ("auto", "cpu")):
+            raise SettingsError("setting precision: int8 runs on the CPU; on a GPU use fp16 or bf16")
+        if settings.precision in ("fp16", "bf16") and settings.backend == "cpu":
+            raise SettingsError(f"setting precision: {settings.precision} needs a GPU; on the CPU use int8")
+        return settings
 
-    def group_options(self, backend: Literal["cpu", "cuda"], cores: int) -> GroupOptions:
+    @property
+    def gpu_backend(self) -> BackendName:
+        return "cuda" if self.backend in ("auto", "cpu") else self.backend
+
+    def group_options(self, backend: BackendName, cores: int, state_dir: Path | None) -> GroupOptions:
         same = GroupOptions.__dataclass_fields__.keys() & type(self).model_fields.keys()
-        values: dict[str, Any] = {name: getattr(self, name) for name in same} | {"backend": backend, "cores": cores}
+        values: dict[str, Any] = {name: getattr(self, name) for name in same} | {
+            "backend": backend,
+            "cores": cores,
+            "state_dir": state_dir,
+        }
         values["max_batch_rows"] = self.max_batch_rows or (1024 if backend == "cpu" else 4096)
         return GroupOptions(**values)
 

@@ -22,7 +22,6 @@ from freshrank.status import ModelMetadata, ModelStatus
 from session_group.backends.choice import require_gpu
 from session_group.delta import nearest
 from session_group.errors import NotFoundError, SettingsError, UnavailableError
-from session_group.machine import usable_cores
 from session_group.request import Request
 from session_group.tensors import quote
 
@@ -34,7 +33,7 @@ def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[s
     values = parse_overrides(overrides)
     if settings.device == "cuda" or str(values.get("backend", "auto")).strip().lower() not in ("auto", "cpu"):
         require_gpu()
-    return Builder(loader, values, settings.device, max(1, usable_cores() - settings.gateway_count))
+    return Builder(loader, values, settings)
 
 
 class Processor:
@@ -91,6 +90,10 @@ class Processor:
             return None
         reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
         return "; ".join(reasons) or self._problem or f"there is no model in {self._store}"
+
+    def why_not_live(self) -> str | None:
+        faults = ((model.name, model.why_not_live()) for model in self._models.values())
+        return next((f"model {quote(name)}: {fault}" for name, fault in faults if fault), None)
 
     def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
         return self._model(model).metadata(version)

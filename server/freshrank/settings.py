@@ -27,6 +27,7 @@ class ServerSettings(BaseSettings):
     unload_after_s: float = Field(
         30, ge=0, le=1e9, description="How long a model's folder must be gone before the model is unloaded."
     )
+    state_dir: Path | None = Field(None, description="A folder on local disk for tables that do not fit in memory.")
     cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
 
     @field_validator("device", mode="before")

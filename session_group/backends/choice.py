@@ -1,5 +1,6 @@
 """Picks a backend."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 
@@ -15,6 +16,10 @@ from session_group.plan import Plan
 @cache
 def why_no_gpu() -> str | None:
     try:
+        ctypes.CDLL("libcuda.so.1")  # before CuPy, which takes a second to import
+    except OSError:
+        return "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
+    try:
         from session_group.backends import cupy_device
     except ImportError as error:
         return f"{error.name or error} cannot be imported; install Freshrank with its `gpu` extra"
@@ -28,6 +33,12 @@ def why_no_gpu() -> str | None:
 def require_gpu() -> None:
     if reason := why_no_gpu():
         raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
+
+
+def free_gpu_bytes(gpus: Sequence[int]) -> int:
+    from session_group.backends.cupy_device import CupyDevice
+
+    return min(CupyDevice(gpu).free_bytes() for gpu in gpus or (0,))
 
 
 def why_cpu_only(plan: Plan) -> str | None:

@@ -97,6 +97,15 @@ class CupyDevice:
         return _Stream(self._gpu)
 
 
+class _DeviceErrors:  # a class, since a generator would add a microsecond to every launch
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cuda.CUDARuntimeError):
+            raise DeviceError(str(error)) from None
+
+
 @cache
 def _kernel(name: str, word_bytes: int) -> Any:
     return cupy.RawKernel(f"typedef {_WORDS[word_bytes]} Word;\n{_SOURCE}", name)
@@ -130,7 +139,8 @@ class _Stream:
         self._launch("scatter", word, rows * width, (addresses, source, rows * width, width))
 
     def wait(self) -> None:
-        self._stream.synchronize()
+        with _DeviceErrors():
+            self._stream.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         # Thread-local, so that other sessions and the updater may allocate meanwhile.
@@ -142,15 +152,21 @@ class _Stream:
                 graph = self._stream.end_capture()
         except (cuda.CUDARuntimeError, FreshrankError) as error:
             raise DeviceError(explain(error)) from None
-        return lambda: graph.launch(self._stream)
+
+        def launch() -> None:
+            with _DeviceErrors():
+                graph.launch(self._stream)
+
+        return launch
 
     def open_session(self, model: bytes) -> "_DenseSession":
         return _DenseSession(model, self._gpu, self._stream.ptr)
 
     def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
         if size:
-            cuda.setDevice(self._gpu)
-            cuda.memcpyAsync(target, source, size, kind, self._stream.ptr)
+            with _DeviceErrors():
+                cuda.setDevice(self._gpu)
+                cuda.memcpyAsync(target, source, size, kind, self._stream.ptr)
 
     def _launch(self, name: str, word_bytes: int, count: int, arguments: tuple[int, ...]) -> None:
         if count:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from session_group.errors import SettingsError
 from session_group.graph.lift import Lifted
 from session_group.plan import Brief, Case, Packed
 from session_group.planning.samples import Batch
@@ -33,6 +34,9 @@ def make_cases(subject: Subject, pieces: Lifted, shared: Sequence[str], brief: B
         )
         for n, example in enumerate(subject.examples)
     ]
+    for number, (batch, labels) in enumerate(given, 1):
+        if labels and not study.unbatched and (count := len(labels.arrays()[""])) != sum(batch.counts):
+            raise SettingsError(f"warm-up request {number} has {sum(batch.counts)} rows and {count} labels")
     given = [(batch, labels) for batch, labels in given if study.unbatched or sum(batch.counts) >= study.min_rows]
     if not given:
         drawn = (

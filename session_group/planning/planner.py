@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from session_group.agreement import disagreement
+from session_group.errors import SettingsError
 from session_group.graph import share as sharing
 from session_group.graph.attention import split_attention
 from session_group.graph.dice import fuse_dice
@@ -143,6 +144,8 @@ class _Planner:
             return Lowerer(
                 draft.pieces, self._weights, self._brief, *cases, {bag.table for bag in self._subject.form.bags}
             ).lower()
+        except SettingsError:
+            raise
         except Exception as error:  # as for any other rewrite
             self._notes.append(f"low precision was dropped: {error}")
             return draft.pieces.dense, None
@@ -201,9 +204,9 @@ class _Planner:
             return declared
         shapes = [answer[declared.name].shape for answer in self._subject.answers]
         known = declared.shape if declared.shape and len(declared.shape) == len(shapes[0]) else (-1,) * len(shapes[0])
-        lengths = any(-1 in (port.shape or ())[1:] for port in self._subject.ports)
+        untried = len(self._study.probes) < 3 and any(-1 in (port.shape or ())[1:] for port in self._subject.ports)
         sizes = (
-            seen[0] if len(set(seen)) == 1 and (size == seen[0] or not lengths) else -1
+            seen[0] if len(set(seen)) == 1 and (size == seen[0] or not untried) else -1
             for size, *seen in zip(known, *shapes, strict=False)
         )
         return Port(declared.name, declared.datatype, (-1, *list(sizes)[1:]))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import bench, demo, predict, serve, versions
+from freshrank.cli import bench, demo, inspect, predict, serve, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(predict.predict)
+app.command()(inspect.inspect)
 app.command()(bench.bench)
 for _command in (versions.publish, versions.rollback, versions.compact, versions.history):
     app.command()(_command)

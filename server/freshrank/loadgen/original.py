@@ -25,7 +25,7 @@ from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
 from session_group.plan import Plan, Port
-from session_group.planning.trial import Trial
+from session_group.planning.trial import Trial, Weights
 from session_group.signature import Signature
 from session_group.tensors import Array, pack, quote
 
@@ -55,6 +55,8 @@ class Original:
                 return None
             numbered[name] = rows[places]
         rows_wanted = max((len(array) for array in numbered.values() if array.ndim), default=1)
+        if self.plan.bags:
+            return self._run(_with_bags_repeated(self.plan, numbered))
         if self.plan.unbatched:
             return self._run(numbered)
         padded = max(rows_wanted, self.plan.min_rows)
@@ -70,6 +72,9 @@ class Original:
         alike = [one for one in examples if all(one[name].shape[1:] == example[name].shape[1:] for name in one)]
         plain = [self._plain(port, example, alike) for port in self.inputs]
         varied = [self._varied(port, recipe, example, length) for port, recipe in zip(self.inputs, plain, strict=True)]
+        if self.plan.bags:
+            offsets = {bag.offsets for bag in self.plan.bags}
+            yield [replace(recipe, counting=recipe.name in offsets) for recipe in varied]
         if self.plan.unbatched:
             yield [replace(recipe, counting=True) if _may_be_offsets(recipe) else recipe for recipe in varied]
         yield varied
@@ -148,7 +153,7 @@ class Original:
 
     @cached_property
     def _trial(self) -> Trial:
-        return Trial(self._graph, {name: self.export.array(name) for name in self._graph.weights})
+        return Trial(self._graph, Weights(self.export))
 
     @cached_property
     def _key_rows(self) -> dict[str, tuple[Array, Array]]:
@@ -162,8 +167,9 @@ def open_original(path: str, model: str | None, overrides: Sequence[str], scratc
     store = open_store(path)
     local = store.local_path
     with ExitStack() as stack:
-        loader = Loader(ServerSettings.from_flags().cache_dir)
-        builder = Builder(stack.enter_context(closing(loader)), parse_overrides(overrides), "cpu", 1)
+        settings = ServerSettings.from_flags()
+        loader = Loader(settings.cache_dir)
+        builder = Builder(stack.enter_context(closing(loader)), parse_overrides(overrides), settings)
         if local and local.is_file():
             setup, base = builder.read_setup(None, None), lone_base(local)
             original = Original(local.stem, str(local), None, base, setup, builder.plan(base, setup))
@@ -191,6 +197,19 @@ def _choose(models: dict[str, Store], name: str | None, path: str) -> tuple[str,
     if name is None or name not in models:
         raise SettingsError(f"choose a model of {quote(path)} with --model; {nearest(name or '', models)}")
     return name, models[name]
+
+
+def _with_bags_repeated(plan: Plan, request: Arrays) -> Arrays:
+    """With a lone bag, or any other one-row input, repeated for each candidate."""
+    counts = {bag.offsets: len(request[bag.offsets]) - bag.last_offset for bag in plan.bags}
+    ragged = {name for bag in plan.bags for name in (bag.ids, bag.offsets, bag.scales)}
+    plain = {name: array for name, array in request.items() if name not in ragged}
+    rows = max(*counts.values(), *map(len, plain.values()), 1)
+    repeated = request | {name: np.repeat(array, rows, 0) for name, array in plain.items() if len(array) == 1}
+    for bag in (bag for bag in plan.bags if counts[bag.offsets] == 1):
+        repeated.update((name, np.tile(request[name], rows)) for name in (bag.ids, bag.scales) if name)
+        repeated[bag.offsets] = np.arange(rows + bag.last_offset) * len(request[bag.ids])
+    return repeated
 
 
 def _may_be_offsets(recipe: Recipe) -> bool:

@@ -1,0 +1,106 @@
+"""`freshrank inspect`."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+if TYPE_CHECKING:
+    from freshrank.inspection import Report
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="An .onnx file, a model's folder, a repository, or an s3:// URL.")],
+    model: Annotated[str | None, typer.Option(help="Which model of a repository.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A model setting, over config.yaml. May be repeated."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="As for `serve`.")] = None,
+    state_dir: Annotated[str | None, typer.Option(metavar="FOLDER", help="As for `serve`.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Show how a model would be served: its tables, what sharing saves, batching, precision and placement."""
+    from freshrank.builder import Builder
+    from freshrank.inspection import inspect_model
+    from freshrank.loader import Loader
+    from freshrank.loadgen.original import open_original
+    from freshrank.model_settings import parse_overrides
+    from freshrank.settings import ServerSettings
+
+    settings = ServerSettings.from_flags(device=device, state_dir=state_dir)
+    with (
+        tempfile.TemporaryDirectory(prefix="freshrank-") as scratch,
+        open_original(path, model, overrides or (), Path(scratch)) as original,
+        closing(Loader(settings.cache_dir)) as loader,
+    ):
+        report = inspect_model(original, Builder(loader, parse_overrides(overrides or ()), settings))
+    print(msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(report)))
+
+
+def _lines(report: "Report") -> Iterable[str]:
+    from rich.filesize import decimal
+
+    yield f"Model {_plain(report.model)}"
+    for title, tensors in (("Inputs", report.inputs), ("Outputs", report.outputs)):
+        traits = [", ".join(["shared"] * tensor.shared + ["keyed"] * tensor.keyed) for tensor in tensors]
+        shapes = ["any shape" if tensor.shape is None else str(list(tensor.shape)) for tensor in tensors]
+        yield from _section(
+            title, [(t.name, t.datatype, *rest) for t, *rest in zip(tensors, shapes, traits, strict=True)]
+        )
+
+    rows = []
+    for table in report.tables:
+        state = f"lifted: {table.tier}, {table.precision}" if table.lifted else "left in the graph"
+        growth = f"cannot grow: {table.fixed_size}" if table.lifted and table.fixed_size else ""
+        rows.append((table.name, str(list(table.shape)), decimal(table.bytes), state, table.reason or growth))
+    lifted = sum(table.lifted for table in report.tables)
+    yield from _section(f"Tables: {lifted} of {len(rows)} lifted", rows)
+
+    sharing = report.sharing
+    yield "\nBatchable: " + ("yes" if report.batchable else f"no, {_plain(report.unbatchable_reason or '')}")
+    if sharing.note:
+        yield f"Sharing: none, since {sharing.note}"
+    else:
+        saved = 1 - sharing.multiplies_per_candidate / sharing.multiplies_before if sharing.multiplies_before else 0
+        yield f"Sharing: {_plain(', '.join(report.shared))}"
+        yield f"  {sharing.user_nodes} nodes run once for each user; {sharing.split_products} matrix products are split"
+        yield (
+            f"  multiplications for each candidate: {sharing.multiplies_before:,} -> "
+            f"{sharing.multiplies_per_candidate:,} ({saved:.0%} saved), "
+            f"and {sharing.multiplies_per_user:,} for each user"
+        )
+    if report.fused:
+        yield "Fused: " + ", ".join(f"{count} {name}" for name, count in report.fused.items())
+    if precision := report.precision:
+        counts = f"{precision.calibration_requests} requests calibrate and {precision.judging_requests} judge"
+        yield from _section(f"Precision: {precision.summary}; {counts}", list(precision.layers.items()))
+
+    placement = report.placement
+    title = f"Placement: {placement.backend}, {placement.selection}, up to {placement.max_batch_rows} rows a batch"
+    seats = Counter((seat.device, seat.threads, seat.cpuset) for seat in placement.sessions)
+    rows_of_seats = [
+        (f"{count} x {device}", f"threads: {threads}", f"CPUs {','.join(map(str, cpus))}" if cpus else "not pinned")
+        for (device, threads, cpus), count in seats.items()
+    ]
+    yield from _section(title, rows_of_seats)
+    if notes := [note for note in (placement.note, *report.notes) if note]:
+        yield from _section("Notes", [(note,) for note in notes])
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterable[str]:
+    yield f"\n{title}"
+    cells = [[_plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _plain(text: str) -> str:
+    """An export's names must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
