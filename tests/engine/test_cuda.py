@@ -1,0 +1,115 @@
+"""The CUDA backend over host memory and, where there is a GPU, on the GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from session_group.backends.choice import why_no_gpu
+from session_group.delta import Delta, Rows
+from session_group.errors import CapacityError, DeviceError, UnavailableError
+from tests.support.calls import call
+from tests.support.host_device import Machine
+from tests.support.models import assert_close, echo, ranker, ranking_request, reference, weights_of, with_weights
+
+USER = ("user_id", "history")
+LENGTH = 4  # of the generated requests' histories, which are the ones captured
+
+
+@pytest.fixture(params=["host", "gpu"])
+def on_device(request, serve):
+    if request.param == "host":
+        return lambda model, **choices: serve(model, Machine(), **choices)
+    if reason := why_no_gpu():
+        pytest.skip(f"no GPU: {reason}")
+    return lambda model, **choices: serve(model, backend="cuda", max_batch_rows=64, **choices)
+
+
+def test_nothing_is_built_or_captured_after_ready_and_an_oversize_request_is_split(serve):
+    group = serve(ranker(), machine := Machine(), shared_inputs=USER)
+    ready, replays = (machine.captures, machine.sessions, machine.uncaptured_runs), machine.replays
+    for rows in (33, 1, 64, 65):
+        request = ranking_request(rows, rows, LENGTH)
+        assert_close(call(group.submit, request), reference(ranker(), request))
+    assert (machine.captures, machine.sessions, machine.uncaptured_runs) == ready
+    assert machine.replays == replays + 5
+
+
+def test_every_bucket_and_an_unseen_length_give_the_reference(on_device):
+    group = on_device(ranker(), shared_inputs=USER)
+    assert group.sessions[0].device == "cuda:0"
+    for rows, length in ((1, LENGTH), (9, LENGTH), (64, LENGTH), (200, LENGTH), (5, 11), (5, 0)):
+        request = ranking_request(rows, rows, length)
+        for users in (1, rows):
+            request["user_id"] = np.arange(users) % 50
+            assert_close(call(group.submit, request), reference(ranker(), request), 1e-3)
+
+
+@pytest.mark.parametrize("capture", ["fails", "loses the upload"])
+def test_a_graph_that_cannot_be_captured_runs_uncaptured(serve, capture):
+    group = serve(ranker(), Machine(capture=capture), shared_inputs=USER)
+    assert "uncaptured" in group.sessions[0].device
+    request = ranking_request(length=LENGTH)
+    assert_close(call(group.submit, request), reference(ranker(), request))
+
+
+def test_rows_growth_and_dense_weights_reach_every_gpu_with_no_new_capture(serve):
+    group = serve(echo(), machine := Machine(), gpus=(0, 1), sessions=4, selection="round_robin")
+    assert sorted(machine.streams) == [0, 0, 0, 1, 1, 1]  # one for each session, and one on each GPU for updates
+    captures, size = machine.captures, 70_000
+    rows = Rows(np.array([3, size - 1]), np.full((2, 4), 7, np.float32), size)
+    group.apply(2, 1, Delta({"table": rows}, {"gain": np.full(4, 5, np.float32)}))
+    for _ in group.sessions:
+        answer = call(group.submit, {"id": np.array([3, size - 1, 20, 1])})
+        assert (answer["rows"][:, 0].tolist(), answer["dense"][0, 0]) == ([7, 7, 0, 4], 5)
+    for _ in group.sessions:
+        answer = call(group.submit, {"id": np.array([3])}, version=1)
+        assert (answer["rows"][0, 0], answer["dense"][0, 0]) == (12, 1)
+    assert machine.captures == captures
+
+
+def test_eight_callers_get_their_versions_answers_while_versions_load_and_capture(on_device):
+    models = {1: ranker(1), 2: with_weights(ranker(1), **weights_of(ranker(2)))}
+    group = on_device(models[1], shared_inputs=USER, sessions=2, max_queue_s=30)
+    requests = [ranking_request(seed, rows, LENGTH) for seed, rows in enumerate((1, 3, 8, 9, 17, 40, 64, 70))]
+    with ThreadPoolExecutor(8) as pool:
+        answers = pool.map(lambda request: [call(group.submit, request) for _ in range(10)], requests)
+        group.apply(2, 1, Delta(weights={n: w for n, w in weights_of(models[2]).items() if w.dtype.kind == "f"}))
+        other = on_device(ranker(3), shared_inputs=USER)
+        for request, own in zip(requests, answers, strict=True):
+            wanted = {number: reference(model, request) for number, model in models.items()}
+            for answer in (*own, call(group.submit, request)):
+                assert_close(answer, wanted[answer.version], 1e-3)
+    assert_close(call(other.submit, requests[3]), reference(ranker(3), requests[3]), 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_tables_on_the_gpu_and_on_the_host_give_the_cpus_answers(on_device, serve, precision):
+    request = ranking_request(candidates=9, length=LENGTH)
+    wanted = call(serve(ranker(), table_precision=precision).submit, request)
+    for tiers in ({}, {"user": "ram"}, {"*": "ram"}):
+        group = on_device(ranker(), table_tiers=tiers, table_precision=precision)
+        assert_close(call(group.submit, request), wanted, 1e-3)
+
+
+def test_a_full_gpu_refuses_the_delta_and_the_old_version_serves(serve):
+    group = serve(echo(), machine := Machine())
+    machine.free_bytes = 1000
+    with pytest.raises(CapacityError, match="bytes are needed, and 1000 are free"):
+        group.apply(2, 1, Delta({"table": Rows(np.array([3]), np.ones((1, 4), np.float32), 16)}))
+    assert call(group.submit, {"id": np.array([3])})["rows"][0, 0] == 12
+
+
+def test_a_lost_gpu_turns_liveness_false(serve):
+    group = serve(echo(), machine := Machine())
+    machine.lost = True
+    with pytest.raises(UnavailableError, match="fallen off the bus"):
+        call(group.submit, {"id": np.array([3])})
+    assert "lost its device" in group.why_not_live()
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(serve):
+    if not why_no_gpu():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(DeviceError, match="`gpu` extra"):
+        serve(echo(), backend="cuda")

@@ -1,0 +1,75 @@
+"""Versions of rows and keys, under concurrent reads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from session_group.delta import Delta, Keys, Rows, Vocabulary
+from session_group.errors import DeltaError, NotFoundError
+from tests.support.calls import call, until
+from tests.support.models import echo
+
+ROWS = 3000
+EVERY = {"id": np.arange(ROWS)}
+
+
+def filled(value, gain=None):
+    rows = Rows(np.arange(ROWS), np.full((ROWS, 4), value, np.float32), ROWS)
+    return Delta({"table": rows}, {"gain": np.full(4, value if gain is None else gain, np.float32)})
+
+
+def test_a_request_sees_one_version_whole_while_deltas_land_and_abort(serve):
+    group = serve(echo(ROWS), sessions=2, max_batch_rows=512, max_score_drift=10**4, max_queue_s=30)
+    group.apply(2, 1, filled(2))
+    done, seen = threading.Event(), set()
+
+    def read():
+        while not done.is_set():
+            answer = call(group.submit, EVERY)
+            seen.add(answer.version)
+            assert all((values == answer.version).all() for values in answer.values())
+
+    with ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(read) for _ in range(2)]
+        try:
+            until(lambda: seen)
+            for number in range(3, 120):
+                if number % 4 == 0:
+                    with pytest.raises(DeltaError, match="max_score_drift"):
+                        group.apply(number, number - 1, filled(10**6))
+                group.apply(number, number - 1, filled(number))
+                group.retain(())
+        finally:
+            done.set()
+    assert [reader.result() for reader in readers] == [None, None]
+    assert len(seen) > 1
+
+
+def test_slots_are_reused_so_memory_levels_off(serve):
+    group = serve(echo(ROWS), max_score_drift=10**4)
+    before = group.table_bytes
+    for number in range(2, 60):
+        with pytest.raises(DeltaError):
+            group.apply(number, number - 1, filled(10**6, gain=1))
+        group.apply(number, number - 1, filled(number, gain=1))
+        group.retain([number - 1])
+    assert group.table_bytes == before
+    assert call(group.submit, EVERY, version=58)["rows"].max() == 58
+    with pytest.raises(NotFoundError):
+        call(group.submit, EVERY, version=57)
+
+
+def test_keys_that_come_and_go_do_not_fill_the_map(serve):
+    vocabulary = Vocabulary(("id",), "int64", np.arange(10), np.arange(10))
+    group = serve(echo(), vocabularies={"id": vocabulary})
+    for number in range(2, 200):
+        old = np.arange(10) + (number - 2) * 2**40
+        group.apply(number, number - 1, Delta(keys={"id": Keys(old + 2**40, np.arange(10)[::-1].copy(), old)}))
+        group.retain([number - 1])
+        if number == 20:
+            settled = group.table_bytes
+    assert group.table_bytes <= settled + 4096
+    assert call(group.submit, {"id": old[:1] + 2**40})["rows"][0, 0] == 36
+    assert call(group.submit, {"id": old[:1]}, version=198)["rows"][0, 0] == 36
