@@ -154,13 +154,13 @@ class SessionGroup:
             return (
                 f"a session has been on one batch for {running_s:.0f} s; max_batch_s is {self._options.max_batch_s:g}"
             )
-        return next((f"session {s.number} has lost its device: {s.failure}" for s in self.sessions if s.failure), None)
+        return next((f"session {s.number} has failed: {s.failure}" for s in self.sessions if s.failure), None)
 
-    def device_bytes(self, session: int) -> int:
+    def device_bytes(self, session: int) -> int | None:
         """What the tables take on a session's GPU."""
         gpu = self.sessions[session].seat.gpu
         return (
-            0
+            None
             if gpu is None
             else sum(size for name, (_, size) in self.table_sizes().items() if self.tables[name].home.on_gpu)
         )

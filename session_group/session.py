@@ -38,7 +38,7 @@ class Session:
         self.reading: Version | None = None
         self.device = ""
         self.batches = self.requests = self.rows = self.exact_rows = 0
-        self.failure: str | None = None  # its device is lost
+        self.failure: str | None = None
         self.busy_s = 0.0
         self.unknown_ids = Counter({port.name: 0 for port in plan.inputs})
 
@@ -64,8 +64,12 @@ class Session:
             return
         self.device = runner.executor.describe()
         warm.set_result(None)
-        while self._serve(runner, self._batcher.take(self.number)):
-            pass
+        try:
+            while self._serve(runner, self._batcher.take(self.number)):
+                pass
+        except BaseException as error:
+            self.failure = f"its thread has ended: {error!r}"
+            raise
 
     def _serve(self, runner: Runner, batch: Batch | None) -> bool:
         if batch is None:
@@ -113,7 +117,7 @@ class Session:
         try:
             self._answer(batch, runner.run(batch, rows, version), version.number)
         except DeviceError as error:
-            self.failure = str(error)
+            self.failure = f"it has lost its device: {error}"
             for request in batch:
                 request.error = UnavailableError(f"the session's device has failed: {error}")
         except Exception as error:

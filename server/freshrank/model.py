@@ -36,6 +36,11 @@ class Model:
     def serving(self) -> bool:
         return bool(self._groups)
 
+    @property
+    def newest_version(self) -> int | None:
+        group = self._groups.get(None)
+        return group.versions[-1] if group else None
+
     def submit(self, request: Request) -> None:
         while True:
             groups = self._groups

@@ -92,11 +92,18 @@ class Processor:
         return "; ".join(reasons) or self._problem or f"there is no model in {self._store}"
 
     def why_not_live(self) -> str | None:
+        """Something that only a restart will mend."""
         faults = ((model.name, model.why_not_live()) for model in self._models.values())
         return next((f"model {quote(name)}: {fault}" for name, fault in faults if fault), None)
 
     def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
         return self._model(model).metadata(version)
+
+    def newest_version(self, model: str) -> int | None:
+        return self._model(model).newest_version
+
+    def is_serving(self, model: str) -> bool:
+        return (found := self._models.get(model)) is not None and found.serving
 
     def has_model(self, model: str) -> bool:
         return model in self._models

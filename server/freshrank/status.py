@@ -34,7 +34,7 @@ class SessionStatus(Struct, frozen=True):
     requests: int
     rows: int
     busy_s: float
-    device_bytes: int = 0  # of tables on its GPU, which the sessions there share
+    device_bytes: int | None = None  # of tables on its GPU, which the sessions there share
     exact_rows: int = 0  # answered in FP32, being outside the range in which low precision was judged
 
 
