@@ -1,7 +1,6 @@
 """Runs `freshrank serve` as a child process on free loopback ports."""
 
 import contextlib
-import http.client
 import os
 import signal
 import socket
@@ -13,8 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
-import msgspec
-
+from freshrank.launcher_link import LauncherEnd
 from freshrank.status import ModelStatus
 from session_group.errors import FreshrankError
 
@@ -22,6 +20,7 @@ STOP_TIMEOUT_S = 30
 _POLL_S = 0.02
 _PROBE_TIMEOUT_S = 30
 _SHOWN_LOG_CHARACTERS = 8000
+_ACCESS_VARIABLES = ("FRESHRANK_TOKEN", "FRESHRANK_ADMIN_TOKEN", "FRESHRANK_TLS_")
 
 
 class LaunchError(FreshrankError):
@@ -37,6 +36,7 @@ class Server:
     grpc: str
     admin: str
     _log: IO[bytes]
+    _link: LauncherEnd
 
     @property
     def pid(self) -> int:
@@ -47,18 +47,18 @@ class Server:
         return _read(self._log)
 
     def status(self) -> list[ModelStatus]:
-        return msgspec.json.decode(_get(self.admin, "/models")[1], type=list[ModelStatus])
+        return self._link.report(_PROBE_TIMEOUT_S).models
 
     def wait_until_ready(self, timeout_s: float) -> None:
         """Fails early if the server exits or every model has failed."""
         deadline, reason = time.monotonic() + timeout_s, "it has not answered"
         while self.process.poll() is None:
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                status, body = _get(self.http, "/v2/health/ready")
-                if status == 200:
+            with contextlib.suppress(OSError):
+                report = self._link.report(_PROBE_TIMEOUT_S)
+                if report.why_not_ready is None:
                     return
-                reason = msgspec.json.decode(body)["error"]
-                if (models := self.status()) and all(model.state == "failed" for model in models):
+                reason = report.why_not_ready
+                if (models := report.models) and all(model.state == "failed" for model in models):
                     causes = "; ".join(f"{model.name}: {model.reason}" for model in models)
                     raise _failure(f"could load no model ({causes})", self._log)
             if time.monotonic() > deadline:
@@ -79,7 +79,9 @@ def launch(
     """Serves `path` until the block ends. `flags` go to `freshrank serve`, and `overrides` are its `--set` texts.
 
     The child holds one end of a socket and stops when ours closes, so it goes even if this process is killed.
+    It takes tokens and TLS only from `flags` and `env`: those in our own environment are meant for another server.
     """
+    inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith(_ACCESS_VARIABLES)}
     deadline = time.monotonic() + timeout_s
     ours, theirs = socket.socketpair()
     with ours, theirs, tempfile.TemporaryFile("a+b") as log:
@@ -91,14 +93,14 @@ def launch(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, **(env or {})},
+            env={**inherited, **(env or {})},
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the server when it is ready to
         )
         try:
             theirs.close()
-            addresses = _read_addresses(ours, process, log, timeout_s)
-            server = Server(process, addresses["http"], addresses["grpc"], addresses["admin"], log)
+            addresses = _read_addresses(link := LauncherEnd(ours), process, log, timeout_s)
+            server = Server(process, addresses["http"], addresses["grpc"], addresses["admin"], log, link)
             if wait_ready:
                 server.wait_until_ready(deadline - time.monotonic())
             yield server
@@ -108,17 +110,14 @@ def launch(
 
 
 def _read_addresses(
-    link: socket.socket, process: subprocess.Popen[bytes], log: IO[bytes], timeout_s: float
+    link: LauncherEnd, process: subprocess.Popen[bytes], log: IO[bytes], timeout_s: float
 ) -> dict[str, str]:
-    link.settimeout(timeout_s)
     try:
-        with link.makefile("rb") as stream:
-            line = stream.readline()
+        return link.addresses(timeout_s)
     except TimeoutError:
         raise _failure(f"did not listen within {timeout_s:g} s", log) from None
-    if not line:
-        raise _failure(f"exited with status {_await_exit(process)}", log)
-    return msgspec.json.decode(line, type=dict[str, str])
+    except OSError:
+        raise _failure(f"exited with status {_await_exit(process)}", log) from None
 
 
 def _await_exit(process: subprocess.Popen[bytes]) -> int:
@@ -129,13 +128,6 @@ def _await_exit(process: subprocess.Popen[bytes]) -> int:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
     return process.wait()
-
-
-def _get(address: str, path: str) -> tuple[int, bytes]:
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=_PROBE_TIMEOUT_S)) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return response.status, response.read()
 
 
 def _read(log: IO[bytes]) -> str:

@@ -2,13 +2,46 @@
 
 import logging
 import time
+from typing import Any
+
+import msgspec
+
+from session_group.tensors import quote
 
 
-def configure_logging() -> None:
-    formatter = logging.Formatter("%(asctime)s.%(msecs)03dZ %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
-    formatter.converter = time.gmtime
-    handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+class _Text(logging.Formatter):
+    """`extra={"fields": {...}}` adds named values to a line."""
+
+    converter = staticmethod(time.gmtime)  # type: ignore[assignment]
+    default_time_format, default_msec_format = "%Y-%m-%dT%H:%M:%S", "%s.%03dZ"
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        named = [f"{name}={quote(value) if isinstance(value, str) else value}" for name, value in fields.items()]
+        return " ".join([self.formatTime(record), record.levelname, record.message, *named])
+
+
+class _Json(_Text):
+    def format(self, record: logging.LogRecord) -> str:
+        event: dict[str, Any] = {
+            "time": self.formatTime(record),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage().encode(errors="replace").decode(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            event["exception"] = self.formatException(record.exc_info).encode(errors="replace").decode()
+        return msgspec.json.encode(event).decode()
+
+
+def configure_logging(form: str = "text", level: str = "info") -> None:
+    """Libraries stay at warnings or above, since their debug lines can hold headers and keys."""
+    handler, number = logging.StreamHandler(), logging.getLevelNamesMapping()[level.upper()]
+    handler.setFormatter(_Json() if form == "json" else _Text())
+    logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("uvicorn").setLevel(logging.ERROR)  # it warns once for each malformed request, without bound
     for package in ("freshrank", "session_group"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(number)

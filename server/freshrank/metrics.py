@@ -1,19 +1,19 @@
 """Prometheus metrics. They live in the processor alone, so totals are exact however many gateways come and go."""
 
-from bisect import bisect_left
+import mmap
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from freshrank.service.interface import ModelSummary
 from freshrank.status import ModelStatus
-
-OUTCOMES = ("ok", "invalid", "not_found", "too_large", "unavailable", "internal")
-STAGES = ("total", "queue", "compute")
-BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+from freshrank.traffic import CAUSES, OUTCOMES, STAGES, Histogram, Traffic
 
 _UNKNOWN_MODEL = ""
 _STATES = ("loading", "ready", "failed")
@@ -27,72 +27,89 @@ class Models(Protocol):
     def status(self) -> list[ModelStatus]: ...
 
 
-class _Traffic:
-    """One model's counts, as plain numbers: the library's own objects take a lock for each observation."""
-
-    __slots__ = ("buckets", "outcomes", "sums")
-
-    def __init__(self) -> None:
-        self.outcomes = dict.fromkeys(OUTCOMES, 0)
-        self.buckets = [[0] * (len(BOUNDS_S) + 1) for _ in STAGES]
-        self.sums = [0.0] * len(STAGES)
-
-
 class Metrics(Collector):
     """One thread records; any thread may scrape `registry`."""
 
     def __init__(self, models: Models) -> None:
         self.gateways = 0
         self.gateway_restarts = 0
+        self.gateway_pids: set[int] = set()
         self._models = models
-        self._traffic = {_UNKNOWN_MODEL: _Traffic()}
+        self._live = {_UNKNOWN_MODEL: Traffic()}
+        self._benchmark: dict[str, Traffic] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def record(self, model: str, total_s: float, queue_s: float, compute_s: float) -> None:
-        traffic = self._traffic.get(model) or self._admit(model)
-        traffic.outcomes["ok"] += 1
-        buckets, sums = traffic.buckets, traffic.sums
-        buckets[0][bisect_left(BOUNDS_S, total_s)] += 1
-        buckets[1][bisect_left(BOUNDS_S, queue_s)] += 1
-        buckets[2][bisect_left(BOUNDS_S, compute_s)] += 1
-        sums[0] += total_s
-        sums[1] += queue_s
-        sums[2] += compute_s
+    def traffic(self, model: str, benchmark: bool = False) -> Traffic:
+        """Names come from callers, so only those of real models become labels."""
+        counts = self._benchmark if benchmark else self._live
+        name = model if model in counts or self._models.has_model(model) else _UNKNOWN_MODEL
+        return counts.get(name) or counts.setdefault(name, Traffic(scored=not benchmark and name != _UNKNOWN_MODEL))
 
-    def record_failure(self, model: str, kind: str) -> None:
-        (self._traffic.get(model) or self._admit(model)).outcomes[kind if kind in OUTCOMES else "internal"] += 1
+    def summary(self, model: ModelStatus) -> ModelSummary:
+        both = list(filter(None, (self._live.get(model.name), self._benchmark.get(model.name))))
+        return ModelSummary(
+            model.name,
+            model.state,
+            model.reason,
+            model.retained,
+            answered=sum(counts.outcomes["ok"] for counts in both),
+            failed=sum(sum(counts.causes.values()) for counts in both),
+            batches=sum(session.batches for session in model.sessions),
+            stage_s=tuple(sum((counts.stages[stage].sum for counts in both), 0.0) for stage in range(len(STAGES))),
+            last_answer=max((counts.last_answer for counts in both), default=0.0),
+        )
 
     def collect(self) -> Iterator[Metric]:
         models = self._models.status()
-        for name in list(self._traffic):
-            if name != _UNKNOWN_MODEL and not self._models.has_model(name):
-                self._traffic.pop(name, None)
-        yield from _traffic_families({model.name: _Traffic() for model in models} | self._traffic)
+        for counts in (self._live, self._benchmark):
+            for name in list(counts):
+                if name != _UNKNOWN_MODEL and not self._models.has_model(name):
+                    counts.pop(name, None)
+        live = {model.name: Traffic() for model in models} | self._live
+        yield from _traffic_families(
+            [((name, "live"), counts) for name, counts in live.items()]
+            + [((name, "benchmark"), counts) for name, counts in dict(self._benchmark).items()]
+        )
+        yield from _score_families(live)
         yield _gauge("gateways", "Gateway processes that take requests.", "", [((), self.gateways)])
         yield _counter("gateway_restarts", "Gateways that ended unasked.", "", [((), self.gateway_restarts)])
+        memory = [(("processor",), _resident_bytes("self"))]
+        memory.append((("gateways",), sum(map(_resident_bytes, list(self.gateway_pids)))))
+        yield _gauge("resident_memory_bytes", "Memory in use, by kind of process.", "process", memory)
         yield from _model_families(models)
         yield from _session_families(models)
         yield from _table_families(models)
 
-    def _admit(self, model: str) -> _Traffic:
-        """Names come from callers, so only those of real models become labels."""
-        return self._traffic.setdefault(model if self._models.has_model(model) else _UNKNOWN_MODEL, _Traffic())
+
+def _resident_bytes(pid: int | str) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except (OSError, IndexError):
+        return 0  # it has just ended
 
 
-def _traffic_families(traffic: dict[str, _Traffic]) -> Iterator[Metric]:
-    outcomes = [((name, outcome), counts.outcomes[outcome]) for name, counts in traffic.items() for outcome in OUTCOMES]
-    yield _counter("requests", "Inference requests, by how they ended.", "model outcome", outcomes)
-    latency = HistogramMetricFamily(
-        "freshrank_request_duration_seconds", "Time that answered requests took, by stage.", labels=("model", "stage")
-    )
-    bounds = [*map(str, BOUNDS_S), "+Inf"]
-    for name, counts in traffic.items():
-        if name != _UNKNOWN_MODEL:
-            for stage, buckets, total in zip(STAGES, counts.buckets, counts.sums, strict=True):
-                latency.add_metric((name, stage), list(zip(bounds, accumulate(buckets), strict=True)), total)
-    yield latency
+def _traffic_families(traffic: list[tuple[tuple[str, str], Traffic]]) -> Iterator[Metric]:
+    outcomes = [((*key, outcome), counts.outcomes[outcome]) for key, counts in traffic for outcome in OUTCOMES]
+    yield _counter("requests", "Inference requests, by how they ended.", "model traffic outcome", outcomes)
+    causes = [((*key, cause), counts.causes[cause]) for key, counts in traffic for cause in CAUSES]
+    yield _counter("request_errors", "Requests that failed, by cause.", "model traffic cause", causes)
+    known = [(key, counts) for key, counts in traffic if key[0] != _UNKNOWN_MODEL]
+    stages = [((*key, stage), one) for key, counts in known for stage, one in zip(STAGES, counts.stages, strict=True)]
+    yield _histogram("request_duration_seconds", "Time that answered requests took.", "model traffic stage", stages)
+    batches = [(key, counts.batch_rows) for key, counts in known]
+    yield _histogram("request_batch_rows", "Rows of the batch that answered each request.", "model traffic", batches)
+
+
+def _score_families(traffic: dict[str, Traffic]) -> Iterator[Metric]:
+    outputs = [((model, name), scores) for model, counts in traffic.items() for name, scores in counts.scores.items()]
+    for _, scores in outputs:
+        scores.count_pending()
+    finite = [(key, scores.histogram) for key, scores in outputs]
+    yield _histogram("scores", "The finite values of a float output.", "model output", finite)
+    others = [(key, scores.non_finite) for key, scores in outputs]
+    yield _counter("non_finite_scores", "Its values that were NaN or infinite.", "model output", others)
 
 
 def _model_families(models: list[ModelStatus]) -> Iterator[Metric]:
@@ -105,6 +122,7 @@ def _model_families(models: list[ModelStatus]) -> Iterator[Metric]:
         ("model_version", "The newest version that serves.", lambda model: model.version),
         ("model_retained_versions", "Versions that can be asked for.", lambda model: len(model.retained)),
         ("model_served_timestamp_seconds", "When the newest version began to serve.", lambda model: model.served_at),
+        ("model_version_age_seconds", "How long it has served.", lambda m: m.served_at and time.time() - m.served_at),
         ("model_update_lag_seconds", "From the newest version's commit to then.", lambda model: model.update_lag_s),
         ("model_queued_requests", "Requests that wait for a session.", lambda model: model.queued_requests),
         ("model_table_bytes", "Bytes reserved for all retained tables and keys.", lambda model: model.table_bytes),
@@ -129,6 +147,8 @@ def _session_families(models: list[ModelStatus]) -> Iterator[Metric]:
     ):
         yield _counter(name, text, labels, [(key, getattr(session, field)) for key, session in sessions])
     yield _gauge("session_threads", "Threads of the session.", labels, [(key, one.threads) for key, one in sessions])
+    device = [(key, session.device_bytes) for key, session in sessions]
+    yield _gauge("session_device_bytes", "GPU memory, as the session's backend reports it.", labels, device)
     pinned = [(key, len(session.cpuset)) for key, session in sessions]
     yield _gauge("session_pinned_cpus", "CPUs in the session's cpuset; 0 if it is not pinned.", labels, pinned)
 
@@ -145,6 +165,18 @@ def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:
 
 def _counter(name: str, text: str, labels: str, samples: _Samples) -> Metric:
     return _filled(CounterMetricFamily(f"freshrank_{name}", text, labels=labels.split()), samples)
+
+
+def _histogram(name: str, text: str, labels: str, samples: Sequence[tuple[Sequence[str], Histogram]]) -> Metric:
+    family = HistogramMetricFamily(f"freshrank_{name}", text, labels=labels.split())
+    for key, histogram in samples:
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        family.add_metric(key, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum)
+        if histogram.bounds[0] < 0:  # the library leaves these out where a sum can fall
+            named = dict(zip(labels.split(), key, strict=True))
+            family.add_sample(f"{family.name}_count", named, family.samples[-1].value)
+            family.add_sample(f"{family.name}_sum", named, histogram.sum)
+    return family
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:

@@ -1,20 +1,25 @@
 """The life of `freshrank serve`: claim the ports, start the processor, listen, drain and stop."""
 
 import asyncio
-import contextlib
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Sequence
 
-import msgspec
 import uvloop
 
+from freshrank.access import Token, read_tls, read_token
 from freshrank.api.admin import admin_app
-from freshrank.api.front_end import FrontEndSettings, serve_front_end
+from freshrank.api.admin_guard import AdminGuard
+from freshrank.api.front_end import serve_front_end
+from freshrank.api.options import FrontEndSettings, Limits
+from freshrank.api.probes import probe_routes
+from freshrank.api.timeline_route import timeline_route
 from freshrank.api.web import serve_app
 from freshrank.gateway.supervisor import run_gateways
 from freshrank.interpreter import tune_for_serving
+from freshrank.launcher_link import answer_launcher
 from freshrank.logs import configure_logging
 from freshrank.metrics import Metrics
 from freshrank.ports import Ports, claim_ports
@@ -25,6 +30,7 @@ from freshrank.settings import ServerSettings
 from freshrank.waiting import first_of
 
 _ADMIN_GRACE_S = 1
+_MAX_OPEN_FILES = 2**20
 
 _log = logging.getLogger(__name__)
 
@@ -33,56 +39,83 @@ def serve(
     path: str, settings: ServerSettings, overrides: Sequence[str] = (), launcher: socket.socket | None = None
 ) -> None:
     """Serves until a signal comes. A `launcher` is told the addresses, and the server stops when it hangs up."""
-    configure_logging()
+    configure_logging(settings.log_format, settings.log_level)
+    _allow_open_files()
     with claim_ports(settings, max(1, settings.gateway_count)) as ports:
+        front = _front_end_settings(settings, ports)
+        admin_token = read_token("admin_token", settings.admin_token_file)
         processor = Processor(path, settings, overrides)
         tune_for_serving()  # before any model loads, so that none is frozen
-        uvloop.run(_run(processor, settings, ports, launcher))
+        uvloop.run(_run(processor, settings, front, admin_token, ports, launcher))
     _log.info("stopped")
+
+
+def _allow_open_files() -> None:
+    """The usual soft limit, 1,024, would be met long before the limit on connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+
+
+def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSettings:
+    return FrontEndSettings(
+        ports.addresses["grpc"],
+        Limits(**{name: getattr(settings, name) for name in Limits.__struct_fields__}),
+        read_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca),
+        read_token("token", settings.token_file),
+        settings.grpc_compression,
+        settings.log_format,
+        settings.log_level,
+    )
 
 
 class _Shutdown:
     """SIGTERM waits out the drain delay. Ctrl-C and a launcher's going do not, and cut it short."""
 
-    def __init__(self, dispatcher: Dispatcher, launcher: socket.socket | None) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self.asked = asyncio.Event()
         self.urgent = asyncio.Event()
         self._dispatcher = dispatcher
         self._loop = asyncio.get_running_loop()
         self._loop.add_signal_handler(signal.SIGTERM, self._ask)
-        self._loop.add_signal_handler(signal.SIGINT, self._hurry)
-        if launcher is not None:
-            self._loop.add_reader(launcher, self._launcher_gone, launcher)
+        self._loop.add_signal_handler(signal.SIGINT, self.hurry)
 
     def _ask(self) -> None:
         self._dispatcher.draining = True
         self.asked.set()
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
         self._ask()
         self.urgent.set()
 
-    def _launcher_gone(self, launcher: socket.socket) -> None:
-        self._loop.remove_reader(launcher)
-        self._hurry()
 
-
-async def _run(processor: Processor, settings: ServerSettings, ports: Ports, launcher: socket.socket | None) -> None:
+async def _run(
+    processor: Processor,
+    settings: ServerSettings,
+    front: FrontEndSettings,
+    admin_token: Token | None,
+    ports: Ports,
+    launcher: socket.socket | None,
+) -> None:
     metrics = Metrics(processor)
     dispatcher = Dispatcher(processor, metrics)
-    shutdown = _Shutdown(dispatcher, launcher)
+    shutdown = _Shutdown(dispatcher)
     addresses, gateways = ports.addresses, settings.gateway_count
-    front = FrontEndSettings(addresses["grpc"], settings.max_request_bytes)
     if gateways:
         front_ends = run_gateways(dispatcher, metrics, front, ports.http)
     else:
         front_ends = serve_front_end(LocalService(dispatcher), front, ports.http[0])
+    admin = admin_app(processor, metrics)
+    admin.include_router(probe_routes(LocalService(dispatcher)))
+    admin.include_router(timeline_route(dispatcher.timeline))
+    guarded = AdminGuard(admin, admin_token, ports.admin.getsockname()[0], settings.max_request_bytes)
     with processor:
-        async with serve_app(admin_app(processor, metrics), ports.admin, _ADMIN_GRACE_S), front_ends:
+        async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends:
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
             if launcher is not None:
-                with contextlib.suppress(OSError):
-                    launcher.sendall(msgspec.json.encode(addresses) + b"\n")
+                talk = asyncio.create_task(
+                    answer_launcher(launcher, addresses, dispatcher.why_not_ready, processor.status)
+                )
+                talk.add_done_callback(lambda _: shutdown.hurry())
             await shutdown.asked.wait()
             _log.info("shutting down: no longer ready, finishing requests")
             await first_of(shutdown.urgent, timeout_s=settings.drain_delay_s)

@@ -13,7 +13,8 @@ from hypothesis.extra import numpy as arrays
 from freshrank.api import grpc_codec, http_body, protocol
 from freshrank.api.header_cache import HeaderCache
 from freshrank.api.http_codec import HttpDecoder
-from freshrank.service.interface import Answer
+from freshrank.api.options import Limits
+from freshrank.service.interface import Answer, Call
 from freshrank_client import _codec as client_codec
 from freshrank_client import _messages as messages
 from session_group.errors import InvalidRequestError, TooLargeError
@@ -37,7 +38,7 @@ datatypes = st.sampled_from([*DTYPES, "fp32", "BF16", ""])
 loose_shapes = st.lists(st.integers(-1, 3) | st.just(2**62), max_size=2)
 
 # Shared, so that examples also meet each other's cached headers.
-grpc_decoder, http_decoder = grpc_codec.GrpcDecoder(), HttpDecoder()
+grpc_decoder, http_decoder = grpc_codec.GrpcDecoder(Limits()), HttpDecoder(Limits())
 
 
 def over_grpc(message):
@@ -46,7 +47,7 @@ def over_grpc(message):
 
 
 def over_http(body, json_bytes=None):
-    header, data, _ = http_decoder.decode(body, json_bytes)
+    header, data, *_ = http_decoder.decode(body, json_bytes)
     return header.layout.key, data
 
 
@@ -94,7 +95,8 @@ def test_every_encoding_gives_the_same_layout_and_bytes(inputs, binary):
 @given(requests, st.integers(0, 2**62))
 def test_the_client_reads_back_a_reply(outputs, version):
     results = [Tensor(name, datatype_of(array), array.shape, encode(array)) for name, array in outputs.items()]
-    prediction = client_codec.decode_reply(grpc_codec.encode_reply("m", "id", Answer(0, version, results)))
+    call = Call("m", None, (), b"", b"", 0, 0)
+    prediction = client_codec.decode_reply(grpc_codec.encode_reply(call, "id", Answer(0, version, results)))
     assert (packed(prediction), prediction.version) == (packed(outputs), version)
 
 

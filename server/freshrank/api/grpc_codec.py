@@ -1,19 +1,24 @@
 """ModelInfer messages to calls, and answers to messages."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from freshrank.api import protocol
+from freshrank.api import parameters, protocol
 from freshrank.api.header_cache import HeaderCache
-from freshrank.service.interface import Answer, Call
+from freshrank.api.options import Limits
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call
+from freshrank.service.ranking import best_rows
 from freshrank_client import _messages as messages
 from session_group.errors import InvalidRequestError
-from session_group.tensors import DTYPES, Entry, Layout, Shape
+from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, Shape
 
 _CACHED_REPLY_HEADERS = 4096
+_MAX_CACHED_PARAMETERS = 16
+_PARAMETER = messages.ModelInferRequest.ParametersEntry
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -34,16 +39,19 @@ class _Header(NamedTuple):
 
 
 class GrpcDecoder:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._max_string_bytes = limits.max_string_bytes
         self._headers: HeaderCache[_Header] = HeaderCache()
 
-    def decode(self, message: bytes, peer: int, received: float) -> tuple[Call, str]:
+    def decode(self, message: bytes, peer: int, received: float, deadline: float = math.inf) -> tuple[Call, str]:
         """The call, and the id that its reply must carry."""
         envelope = parse(messages.RequestEnvelope, message)
-        request_id, tensors = envelope.id, envelope.tensors[:]
+        request_id, tensors, entries = envelope.id, envelope.tensors[:], envelope.parameters[:]
         if tensors:
             envelope.ClearField("id")
             envelope.ClearField("tensors")
+            if entries:
+                envelope.ClearField("parameters")
             key = envelope.SerializeToString()
             model, version, outputs, layout = self._headers.get(key) or self._learn(key)
             data = protocol.join_raw(layout, tensors)
@@ -51,7 +59,13 @@ class GrpcDecoder:
             request = parse(messages.ModelInferRequest, message)
             model, version, outputs, layout = _read_header(request)
             data = b"".join(map(_pack_contents, layout.entries, (tensor.contents for tensor in request.inputs)))
-        return Call(model, version, outputs, layout.key, data, peer, received), request_id
+        protocol.check_string_lengths(layout, data, self._max_string_bytes)
+        logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS]
+        call = Call(model, version, outputs, layout.key, data, peer, received, logged_id, deadline)
+        if entries:
+            short = sum(map(len, entries)) <= parameters.MAX_CACHED_BYTES and len(entries) <= _MAX_CACHED_PARAMETERS
+            (_cached_parameters if short else _read_parameters)(tuple(entries)).apply(call)
+        return call, request_id
 
     def _learn(self, key: bytes) -> _Header:
         request = parse(messages.ModelInferRequest, key)
@@ -63,13 +77,13 @@ class GrpcDecoder:
         return header
 
 
-def encode_reply(model: str, request_id: str, answer: Answer) -> bytes:
-    results = answer.results
+def encode_reply(call: Call, request_id: str, answer: Answer) -> bytes:
+    results = answer.results if call.top is None else best_rows(call.top, answer.results)
     envelope = messages.ReplyEnvelope(
         model_version=str(answer.version), id=request_id, tensors=[tensor.data for tensor in results]
     )
     body: bytes = envelope.SerializeToString()
-    return _reply_header(model, tuple([tensor[:3] for tensor in results])) + body
+    return _reply_header(call.model, tuple([tensor[:3] for tensor in results])) + body
 
 
 def parse(message_type: Any, message: bytes) -> Any:
@@ -79,12 +93,27 @@ def parse(message_type: Any, message: bytes) -> Any:
         raise InvalidRequestError("the request is not a valid protobuf message for this method") from None
 
 
-def model_named_in(message: bytes) -> str:
-    """The model of a request that could not be decoded, if that much of it can be read."""
+def names_in(message: bytes) -> tuple[str, str]:
+    """The model and the id of a request that could not be decoded, if that much of it can be read."""
     try:
-        return str(messages.ModelReadyRequest.FromString(message).name)  # the name is field 1 of both
+        model = messages.ModelReadyRequest.FromString(message).name  # the name is field 1 of both
+        return model, messages.RequestEnvelope.FromString(message).id
     except DecodeError:
-        return ""
+        return "", ""
+
+
+def _read_parameters(entries: tuple[bytes, ...]) -> parameters.Parameters:
+    if len(entries) > MAX_INPUTS:
+        raise InvalidRequestError(f"the request has {len(entries)} parameters; the limit is {MAX_INPUTS}")
+    values = {}
+    for encoded in entries:
+        entry = parse(_PARAMETER, encoded)
+        for _, value in entry.value.ListFields():
+            values[entry.key] = value
+    return parameters.read_parameters(values)
+
+
+_cached_parameters = lru_cache(parameters.CACHED)(_read_parameters)
 
 
 def _read_header(request: Any) -> _Header:

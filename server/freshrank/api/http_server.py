@@ -1,69 +1,57 @@
 """The HTTP port. Inference is a bare ASGI route, in front of the FastAPI application that serves the rest."""
 
 import re
-import time
 
+import msgspec
 from fastapi import FastAPI, Request, Response
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from freshrank.api import http_body, http_codec, protocol
+from freshrank.api import extensions, http_body, protocol
+from freshrank.api.http_infer import InferRoute
+from freshrank.api.options import FrontEndSettings
+from freshrank.api.probes import probe_routes
 from freshrank.api.web import error_response, json_response, new_app
-from freshrank.service.interface import Call, Service
+from freshrank.service.interface import Service
 from freshrank.status import ModelMetadata
-from session_group.errors import FreshrankError, UnavailableError
+from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
-_JSON_LENGTH = b"inference-header-content-length"
+# Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
+_NO_BEARER = re.compile(
+    r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/api/predict/.*|/openapi\.json|/docs(/.*)?"
+)
 
 
 class HttpApp:
-    def __init__(self, service: Service, max_request_bytes: int) -> None:
-        self._service = service
-        self._max_request_bytes = max_request_bytes
-        self._decode = http_codec.HttpDecoder().decode
-        self._other_routes = _other_routes(service)
+    def __init__(self, service: Service, settings: FrontEndSettings) -> None:
+        self._token = settings.token
+        self._infer = InferRoute(service, settings)
+        self._other_routes = _other_routes(service, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = _INFER.fullmatch(scope["path"])
         if route is None:
-            await self._other_routes(scope, receive, send)
+            try:
+                if self._token is not None and not _NO_BEARER.fullmatch(scope["path"]):
+                    self._token.check(dict(scope["headers"]).get(b"authorization"))
+            except FreshrankError as error:
+                await error_response(error)(scope, receive, send)
+            else:
+                await self._other_routes(scope, receive, send)
         elif scope["method"] != "POST":
             refusal = json_response({"error": f"inference takes POST, not {scope['method']}"}, 405, {"allow": "POST"})
             await refusal(scope, receive, send)
         else:
-            try:
-                await self._infer(route[1], route[2] or "", scope, receive, send)
-            except FreshrankError as error:
-                await error_response(error)(scope, receive, send)
-            except ClientDisconnect:
-                return
-
-    async def _infer(self, model: str, version: str, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        try:
-            body = await http_body.read_body(receive, headers, self._max_request_bytes)
-            received, peer = time.monotonic(), hash(scope["client"])
-            header, data, request_id = self._decode(body, http_body.byte_count(headers, _JSON_LENGTH))
-            call = Call(model, protocol.parse_version(version), header.outputs, header.layout.key, data, peer, received)
-        except FreshrankError as error:
-            await self._service.count_refusal(model, error)
-            raise
-        body, json_bytes = http_codec.encode_reply(model, request_id, header, await self._service.infer(call))
-        body, encoding = http_body.compress(body, headers.get(b"accept-encoding", b""))
-        reply_headers = [(b"content-length", b"%d" % len(body))]
-        if json_bytes is None:
-            reply_headers.append((b"content-type", b"application/json"))
-        else:
-            reply_headers += (b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % json_bytes)
-        if encoding is not None:
-            reply_headers.append((b"content-encoding", encoding))
-        await send({"type": "http.response.start", "status": 200, "headers": reply_headers})
-        await send({"type": "http.response.body", "body": body})
+            await self._infer(route[1], route[2] or "", scope, receive, send)
 
 
-def _other_routes(service: Service) -> FastAPI:
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
     app = new_app()
+    app.include_router(probe_routes(service))
 
     async def metadata_for(request: Request) -> ModelMetadata:
         version = protocol.parse_version(request.path_params.get("version", ""))
@@ -73,14 +61,27 @@ def _other_routes(service: Service) -> FastAPI:
     async def server_metadata() -> Response:
         return json_response(protocol.SERVER_METADATA)
 
-    @app.get("/v2/health/live")
-    async def server_live() -> Response:
-        return json_response({"live": True})
+    @app.post("/v2/repository/index")
+    async def repository_index(request: Request) -> Response:
+        limit = settings.limits.max_request_bytes
+        body = await http_body.read_body(request.receive, dict(request.scope["headers"]), limit)
+        try:
+            asked = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f'the body must be empty or like {{"ready": true}}: {error}') from None
+        return json_response(await extensions.repository_index(service, asked.ready))
 
-    @app.get("/v2/health/ready")
-    async def server_ready() -> Response:
-        reason = await service.why_not_ready()
-        return json_response({"ready": False, "error": reason}, 503) if reason else json_response({"ready": True})
+    @app.get("/v2/models/stats")
+    @app.get("/v2/models/{model}/stats")
+    @app.get("/v2/models/{model}/versions/{version}/stats")
+    async def statistics(request: Request) -> Response:
+        model, version = (request.path_params.get(name, "") for name in ("model", "version"))
+        return json_response(await extensions.statistics(service, model, version))
+
+    @app.get("/v2/models/{model}/config")
+    @app.get("/v2/models/{model}/versions/{version}/config")
+    async def model_config(model: str, request: Request) -> Response:
+        return json_response(await extensions.model_config(service, model, request.path_params.get("version", "")))
 
     @app.get("/v2/models/{model}")
     @app.get("/v2/models/{model}/versions/{version}")

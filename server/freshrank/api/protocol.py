@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from freshrank import __version__
-from session_group.errors import InvalidRequestError
+from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, quote
 
-SERVER_METADATA: dict[str, Any] = {"name": "freshrank", "version": __version__, "extensions": ["binary_tensor_data"]}
+SERVER_METADATA: dict[str, Any] = {
+    "name": "freshrank",
+    "version": __version__,
+    "extensions": ["binary_tensor_data", "model_configuration", "statistics", "schedule_policy"],
+}
 
 _MAX_VERSION_DIGITS = 18
 _LENGTH = struct.Struct("<I")
@@ -53,6 +57,21 @@ def join_raw(layout: Layout, tensors: Sequence[bytes]) -> bytes:
             else:
                 check_size(entry, size, len(data))
     return b"".join(tensors)
+
+
+def check_string_lengths(layout: Layout, data: bytes, limit: int) -> None:
+    """The data is known to fit the layout."""
+    if len(data) <= limit or -1 not in layout.sizes:
+        return
+    end = 0
+    for entry, size in zip(layout.entries, layout.sizes, strict=True):
+        end += max(size, 0)
+        for _ in range(math.prod(entry.shape) if size < 0 else 0):
+            if (length := _LENGTH.unpack_from(data, end)[0]) > limit:
+                raise TooLargeError(
+                    f"input {quote(entry.name)} has a string of {length} bytes; --max-string-bytes is {limit}"
+                )
+            end += _LENGTH.size + length
 
 
 def check_size(entry: Entry, needed: int, given: int) -> None:

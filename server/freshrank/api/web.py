@@ -2,31 +2,52 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from freshrank.api.http_connection import HttpConnection
+from freshrank.api.options import KEEP_ALIVE_S, FrontEndSettings
 from session_group.errors import FreshrankError
 from session_group.tensors import quote
 
-# Longer than load balancers keep an idle connection, so that it is never we who close one under a request.
-KEEP_ALIVE_S = 620
-
-_STATUS = {"invalid": 400, "not_found": 404, "too_large": 413, "unavailable": 503}
+_STATUS = {
+    "invalid": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "too_large": 413,
+    "unavailable": 503,
+    "deadline": 504,
+}
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
+def error_status(error: FreshrankError) -> int:
+    return _STATUS.get(error.kind, 500)
+
+
+def error_text(error: FreshrankError) -> str:
+    return str(error).encode(errors="replace").decode()
+
+
 def error_response(error: FreshrankError) -> Response:
-    return json_response({"error": str(error).encode(errors="replace").decode()}, _STATUS.get(error.kind, 500))
+    status = error_status(error)
+    return json_response(
+        {"error": error_text(error)}, status, {"www-authenticate": "Bearer"} if status == 401 else None
+    )
 
 
 def new_app() -> FastAPI:
@@ -37,6 +58,10 @@ def new_app() -> FastAPI:
     async def refused(request: Request, error: FreshrankError) -> Response:
         return error_response(error)
 
+    @app.exception_handler(ClientDisconnect)
+    async def gone(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         text = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}"
@@ -46,8 +71,9 @@ def new_app() -> FastAPI:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, settings: FrontEndSettings) -> None:
         super().__init__(config)
+        self._limits, self._tls = settings.limits, settings.tls
         self.listening = asyncio.Event()
 
     @contextmanager
@@ -55,14 +81,30 @@ class _Server(uvicorn.Server):
         yield  # signals belong to the process's own lifecycle
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        connection = partial(HttpConnection, self._limits, config=self.config, server_state=self.server_state)
+        tls: dict[str, Any] = {}
         try:
-            await super().startup(sockets)
+            if self._tls is not None:
+                tls = {"ssl": self._tls.context(), "ssl_handshake_timeout": self._limits.transfer_timeout_s}
+            await super().startup([])
+            create_server = partial(asyncio.get_running_loop().create_server, backlog=self.config.backlog, **tls)
+            self.servers = [await create_server(connection, sock=listener) for listener in sockets or ()]
         finally:
             self.listening.set()
 
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # uvicorn ticks ten times a second
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, HttpConnection)
+                connection.check_time(now)
+        return await super().on_tick(counter)
+
 
 @asynccontextmanager
-async def serve_app(app: ASGIApp, listener: socket.socket, grace_s: int) -> AsyncIterator[None]:
+async def serve_app(
+    app: ASGIApp, listener: socket.socket, settings: FrontEndSettings, grace_s: int
+) -> AsyncIterator[None]:
     """Serves on entry. On exit it closes `listener` and gives requests in flight `grace_s` to finish."""
     config = uvicorn.Config(
         app,
@@ -77,7 +119,7 @@ async def serve_app(app: ASGIApp, listener: socket.socket, grace_s: int) -> Asyn
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=grace_s,
     )
-    server = _Server(config)
+    server = _Server(config, settings)
     config.load()
     running = asyncio.create_task(server.serve([listener]))
     await server.listening.wait()

@@ -11,7 +11,8 @@ import typer
 
 from freshrank.settings import ServerSettings
 
-_METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N"}
+_METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N", "connections": "N"}
+_METAVARS |= dict.fromkeys(("cert", "key", "ca"), "FILE")
 
 
 def serve(

@@ -12,7 +12,8 @@ import sys
 import msgspec
 import uvloop
 
-from freshrank.api.front_end import FrontEndSettings, serve_front_end
+from freshrank.api.front_end import serve_front_end
+from freshrank.api.options import FrontEndSettings
 from freshrank.interpreter import tune_for_serving
 from freshrank.logs import configure_logging
 from freshrank.service import frames
@@ -44,9 +45,9 @@ def main() -> None:
     # A service manager may signal every process at once. The processor says when to stop, after its drain delay.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    configure_logging()
     link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=FrontEndSettings)
+    configure_logging(settings.log_format, settings.log_level)
     try:
         uvloop.run(_serve(link, listener, settings))
     except FreshrankError as error:

@@ -11,7 +11,8 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from freshrank.api.front_end import GRACE_S, FrontEndSettings
+from freshrank.api.front_end import GRACE_S
+from freshrank.api.options import FrontEndSettings
 from freshrank.metrics import Metrics
 from freshrank.service import frames
 from freshrank.service.dispatcher import Dispatcher
@@ -61,10 +62,11 @@ class _Slot:
         responder = Responder(self._dispatcher)
         link = responder.link
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.closing(link):
+        with theirs, contextlib.closing(responder):
             await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
             process = self._spawn(theirs)
             theirs.close()
+            self._metrics.gateway_pids.add(process.pid)
             try:
                 await first_of(responder.listening, link.closed, self.stopping, timeout_s=START_TIMEOUT_S)
                 if responder.listening.is_set():
@@ -79,6 +81,7 @@ class _Slot:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(process.wait, _EXIT_TIMEOUT_S)
             finally:
+                self._metrics.gateway_pids.discard(process.pid)
                 process.kill()
                 status = process.wait()
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -6,13 +6,16 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 from freshrank.metrics import Metrics
 from freshrank.processor import Processor
-from freshrank.service.interface import Call
+from freshrank.service.interface import Call, ModelSummary
+from freshrank.service.ranking import ranked_output
+from freshrank.service.request_log import RequestLog
+from freshrank.service.timeline import Timeline
+from freshrank.service.version_wait import BehindError, VersionWait
 from freshrank.status import ModelMetadata
-from session_group.errors import FreshrankError
+from session_group.errors import FreshrankError, UnknownIdError
 from session_group.request import Request, Sink
 
 MAX_KNOWN_PEERS = 2**15
@@ -25,8 +28,11 @@ class Dispatcher:
 
     def __init__(self, processor: Processor, metrics: Metrics) -> None:
         self.draining = False
+        self.timeline = Timeline()
         self._processor = processor
         self._metrics = metrics
+        self._request_log = RequestLog()
+        self._version_wait = VersionWait(processor.newest_version, self._release)
         self._numbers = itertools.count()
         self._peers: dict[int, int] = {}
         self._older_peers: dict[int, int] = {}
@@ -36,14 +42,10 @@ class Dispatcher:
         loop = asyncio.get_running_loop()
 
         def finish(requests: list[Request]) -> None:
-            now, record = time.monotonic(), self._metrics.record
-            for request in requests:
-                call = request.context[0]
-                if request.error is None:
-                    record(call.model, now - call.received, request.queue_s, request.compute_s)
-                else:
-                    self.count_failure(call.model, request.error.kind)
-            deliver(requests)
+            try:
+                self._count(requests)
+            finally:
+                deliver(requests)
 
         def sink(requests: list[Request]) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for these
@@ -51,26 +53,81 @@ class Dispatcher:
 
         return sink
 
-    def submit(self, call: Call, sink: Sink, handle: Any) -> None:
-        """The request reaches `sink` exactly once, even if it is refused, with `(call, handle)` as its context."""
+    def submit(self, call: Call, sink: Sink, handle: object) -> Request | FreshrankError:
+        """A refusal, already counted, or a request that reaches `sink` once with `(call, handle)` as its context."""
         connection = self._peers.get(call.peer)
         if connection is None:
             connection = self._number(call.peer)
         request = Request(call.layout_key, call.data, sink, (call, handle), call.outputs, call.version, connection)
+        request.deadline, request.priority = call.deadline, call.priority
         try:
-            self._processor.submit(call.model, request)
+            if not (call.min_version and self._version_wait.holds(request)):
+                self._processor.submit(call.model, request)
         except Exception as error:
-            request.error = as_failure(error)
-            sink([request])
+            failure = as_failure(error, call.id)
+            self._count_failure(request, failure)
+            return failure
+        return request
 
-    def count_failure(self, model: str, kind: str) -> None:
-        self._metrics.record_failure(model, kind)
+    def count_refusal(self, model: str, kind: str, text: str, request_id: str) -> None:
+        """For a request that a front end refused by itself."""
+        cause = "overloaded" if kind == "unavailable" else kind
+        self._metrics.traffic(model).failed(kind, cause)
+        self._request_log.failed(model, request_id, cause, text)
+
+    def why_not_live(self) -> str | None:
+        return self._processor.why_not_live()
 
     def why_not_ready(self) -> str | None:
-        return "the server is shutting down" if self.draining else self._processor.why_not_ready()
+        if self.draining:
+            return "the server is shutting down"
+        return self._processor.why_not_ready() or self._processor.why_not_live()
 
     def metadata(self, model: str, version: int | None) -> ModelMetadata:
         return self._processor.metadata(model, version)
+
+    def summaries(self) -> list[ModelSummary]:
+        return [self._metrics.summary(status) for status in self._processor.status()]
+
+    def _release(self, request: Request) -> None:
+        call = request.context[0]
+        try:
+            self._processor.submit(call.model, request)
+        except Exception as error:
+            raise as_failure(error, call.id) from None
+
+    def _count(self, requests: list[Request]) -> None:
+        """The requests are from one batch, or were refused."""
+        now, live, benchmark = time.monotonic(), list[Request](), list[Request]()
+        for request in requests:
+            call = request.context[0]
+            if call.top is not None and request.error is None:
+                try:
+                    ranked_output(call.top, request.results)
+                except FreshrankError as error:
+                    request.error = error.with_traceback(None)
+            if request.error is None:
+                (benchmark if call.benchmark else live).append(request)
+            else:
+                self._count_failure(request, request.error)
+        for answered in filter(None, (live, benchmark)):
+            self._metrics.traffic(answered[0].context[0].model, answered is benchmark).answered(answered, now)
+            for recording in self.timeline.recordings:
+                recording.add(answered, now)
+            for request in answered if self._request_log.every_request else ():
+                self._request_log.answered(request.context[0], request, now)
+
+    def _count_failure(self, request: Request, error: FreshrankError) -> None:
+        call, cause = request.context[0], error.kind
+        if cause == "unavailable":
+            serving = self._processor.is_serving(call.model)
+            cause = "behind" if isinstance(error, BehindError) else "overloaded" if serving else "not_ready"
+        elif cause == "deadline" and request.abandoned:
+            cause = "abandoned"
+        elif isinstance(error, UnknownIdError):
+            cause = "unknown_id"
+        self._metrics.traffic(call.model, call.benchmark).failed(error.kind, cause)
+        self._request_log.failed(call.model, call.id, cause, error)
 
     def _number(self, peer: int) -> int:
         """Numbers connections in order of arrival. One that stays in use keeps its number as the table turns over."""
@@ -80,9 +137,9 @@ class Dispatcher:
         return self._peers.setdefault(peer, next(self._numbers) if number is None else number)
 
 
-def as_failure(error: Exception) -> FreshrankError:
+def as_failure(error: Exception, request_id: str = "") -> FreshrankError:
     """What the caller is told. An error that nobody meant to raise is logged, and its text stays in the log."""
     if isinstance(error, FreshrankError):
         return error.with_traceback(None)  # the frames hold the request's data
-    _log.error("a request failed unexpectedly", exc_info=error)
+    _log.error("a request failed unexpectedly", exc_info=error, extra={"fields": {"request_id": request_id}})
     return FreshrankError(f"internal error ({type(error).__name__}); the server's log has the details")

@@ -12,12 +12,21 @@ from typing import Any, TypeAlias, cast
 import msgspec
 from msgspec import Struct
 
-from freshrank.service.interface import Answer, Call
+from freshrank.service.interface import Answer, Call, ModelSummary
 from freshrank.status import ModelMetadata
-from session_group.errors import FreshrankError, InvalidRequestError, NotFoundError, TooLargeError, UnavailableError
+from session_group.errors import (
+    DeadlineError,
+    FreshrankError,
+    InvalidRequestError,
+    NotFoundError,
+    TooLargeError,
+    UnavailableError,
+)
 
 _LENGTH = struct.Struct("<Q")
-_ERRORS = {error.kind: error for error in (InvalidRequestError, NotFoundError, TooLargeError, UnavailableError)}
+_ERRORS = {
+    error.kind: error for error in (InvalidRequestError, NotFoundError, TooLargeError, UnavailableError, DeadlineError)
+}
 
 
 class Listening(Struct, array_like=True, tag=2):
@@ -31,6 +40,22 @@ class Stop(Struct, array_like=True, tag=3):
 class CountRefusal(Struct, array_like=True, tag=4):
     model: str
     kind: str
+    text: str = ""
+    request_id: str = ""
+    ticket: int = 0
+
+
+class Abandon(Struct, array_like=True, tag=9):
+    """Nobody waits for this call. It is answered all the same, so that the gateway forgets it."""
+
+    ticket: int
+
+
+class AskLive(Struct, array_like=True, tag=10):
+    ticket: int = 0
+
+
+class AskSummaries(Struct, array_like=True, tag=11):
     ticket: int = 0
 
 
@@ -46,7 +71,7 @@ class AskMetadata(Struct, array_like=True, tag=6):
 
 class Reply(Struct, array_like=True, tag=7):
     ticket: int
-    value: ModelMetadata | str | None
+    value: ModelMetadata | list[ModelSummary] | str | None
 
 
 class Failure(Struct, array_like=True, tag=8):
@@ -62,8 +87,8 @@ class Failure(Struct, array_like=True, tag=8):
         return _ERRORS.get(self.kind, FreshrankError)(self.text)
 
 
-Question: TypeAlias = CountRefusal | AskReady | AskMetadata
-FromGateway: TypeAlias = Call | Question | Listening
+Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskSummaries
+FromGateway: TypeAlias = Call | Abandon | Question | Listening
 FromProcessor: TypeAlias = Answer | Reply | Failure | Stop
 
 

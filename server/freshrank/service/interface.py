@@ -1,13 +1,17 @@
 """The one interface that the transports call."""
 
-from collections.abc import Awaitable
+import asyncio
+import math
 from typing import Protocol
 
 from msgspec import Struct
 
+from freshrank.service.ranking import TopK
 from freshrank.status import ModelMetadata
 from session_group.errors import FreshrankError
 from session_group.tensors import Tensor
+
+MAX_LOGGED_ID_CHARACTERS = 128
 
 
 class Call(Struct, array_like=True, tag=0, gc=False):
@@ -20,6 +24,12 @@ class Call(Struct, array_like=True, tag=0, gc=False):
     data: bytes
     peer: int  # any number that is equal for the calls of one client connection
     received: float  # by `time.monotonic`, which all processes of a machine share
+    id: str = ""  # for the log and the timeline
+    deadline: float = math.inf  # by the same clock
+    priority: int = 0
+    min_version: int = 0
+    benchmark: bool = False
+    top: TopK | None = None  # the service checks it against the answer, and the transport applies it
     ticket: int = 0  # the service's own, to match the answer
 
 
@@ -29,15 +39,36 @@ class Answer(Struct, array_like=True, tag=1, gc=False):
     results: list[Tensor]
 
 
+class ModelSummary(Struct, frozen=True):
+    """For the repository index and the statistics. Totals are over all versions."""
+
+    name: str
+    state: str
+    reason: str
+    versions: tuple[int, ...]
+    answered: int
+    failed: int
+    batches: int
+    stage_s: tuple[float, ...]  # total, queue and compute, summed over the answered requests
+    last_answer: float  # seconds since the Unix epoch, or 0
+
+
 class Service(Protocol):
     """Used from one event loop. A call that fails raises a `FreshrankError`."""
 
-    def infer(self, call: Call) -> Awaitable[Answer]:
-        """Runs a request, and counts it whatever its outcome."""
+    def infer(self, call: Call) -> asyncio.Future[Answer]:
+        """Runs a request, and counts it whatever its outcome. A refusal may be raised at once."""
 
-    async def count_refusal(self, model: str, error: FreshrankError) -> None:
+    def abandon(self, call: Call) -> None:
+        """Says that nobody waits for a call given to `infer`, so that it is not run if it has not begun."""
+
+    async def count_refusal(self, model: str, error: FreshrankError, request_id: str = "") -> None:
         """Counts a request that could not be made into a `Call`."""
+
+    async def why_not_live(self) -> str | None: ...
 
     async def why_not_ready(self) -> str | None: ...
 
     async def metadata(self, model: str, version: int | None) -> ModelMetadata: ...
+
+    async def summaries(self) -> list[ModelSummary]: ...

@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from freshrank.service import frames
-from freshrank.service.interface import Answer, Call
+from freshrank.service.interface import Answer, Call, ModelSummary
 from freshrank.status import ModelMetadata
 from session_group.errors import FreshrankError, UnavailableError
 
@@ -21,17 +21,26 @@ class RemoteService:
         self.link = frames.Link(frames.FromProcessor, self._receive)
         self.stop_asked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._tickets = itertools.count()
+        self._tickets = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 
     def infer(self, call: Call) -> asyncio.Future[Answer]:
         if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
-            return self._loop.create_task(self._shed(call.model))
+            return self._loop.create_task(self._shed(call))
         return self._ask(call)
 
-    async def count_refusal(self, model: str, error: FreshrankError) -> None:
+    def abandon(self, call: Call) -> None:
+        if call.ticket in self._waiting:
+            self.link.send(frames.Abandon(call.ticket))
+
+    async def count_refusal(self, model: str, error: FreshrankError, request_id: str = "") -> None:
         # Awaited, so that a caller who has seen the refusal also finds it in the metrics.
-        await self._ask(frames.CountRefusal(model, error.kind))
+        text = str(error).encode(errors="replace").decode()
+        await self._ask(frames.CountRefusal(model, error.kind, text, request_id))
+
+    async def why_not_live(self) -> str | None:
+        reason: str | None = await self._ask(frames.AskLive())
+        return reason
 
     async def why_not_ready(self) -> str | None:
         reason: str | None = await self._ask(frames.AskReady())
@@ -40,6 +49,10 @@ class RemoteService:
     async def metadata(self, model: str, version: int | None) -> ModelMetadata:
         metadata: ModelMetadata = await self._ask(frames.AskMetadata(model, version))
         return metadata
+
+    async def summaries(self) -> list[ModelSummary]:
+        summaries: list[ModelSummary] = await self._ask(frames.AskSummaries())
+        return summaries
 
     async def until_closed(self) -> None:
         """Returns when the processor is gone, having failed the calls that waited for it."""
@@ -54,9 +67,9 @@ class RemoteService:
         self.link.send(message)
         return future
 
-    async def _shed(self, model: str) -> Answer:
+    async def _shed(self, call: Call) -> Answer:
         error = UnavailableError(f"over {MAX_BACKLOG_BYTES} bytes of requests wait for the processor; try again")
-        await self.count_refusal(model, error)
+        await self.count_refusal(call.model, error, call.id)
         raise error
 
     def _receive(self, messages: list[frames.FromProcessor]) -> None:

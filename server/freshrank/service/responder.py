@@ -5,6 +5,7 @@ import asyncio
 from freshrank.service import frames
 from freshrank.service.dispatcher import Dispatcher, as_failure
 from freshrank.service.interface import Answer, Call
+from session_group.errors import FreshrankError
 from session_group.request import Request
 
 
@@ -14,31 +15,52 @@ class Responder:
         self.listening = asyncio.Event()
         self._dispatcher = dispatcher
         self._sink = dispatcher.sink(self._deliver)
+        self._running: dict[int, Request] = {}
+
+    def close(self) -> None:
+        """The gateway's callers went with it, so what they left waiting is not run."""
+        self.link.close()
+        for request in self._running.values():
+            request.abandoned = True
 
     def _receive(self, messages: list[frames.FromGateway]) -> None:
-        submit, sink = self._dispatcher.submit, self._sink
+        submit, sink, running = self._dispatcher.submit, self._sink, self._running
         for message in messages:
             if isinstance(message, Call):
-                submit(message, sink, message.ticket)
+                outcome = submit(message, sink, message.ticket)
+                if isinstance(outcome, FreshrankError):
+                    self.link.send(frames.Failure.of(message.ticket, outcome))
+                else:
+                    running[message.ticket] = outcome
+            elif isinstance(message, frames.Abandon):
+                if request := running.get(message.ticket):
+                    request.abandoned = True
             elif isinstance(message, frames.Listening):
                 self.listening.set()
             else:
                 self.link.send(self._reply(message))
 
     def _reply(self, question: frames.Question) -> frames.Reply | frames.Failure:
+        dispatcher, ticket = self._dispatcher, question.ticket
         try:
             match question:
+                case frames.AskLive():
+                    return frames.Reply(ticket, dispatcher.why_not_live())
                 case frames.AskReady():
-                    return frames.Reply(question.ticket, self._dispatcher.why_not_ready())
+                    return frames.Reply(ticket, dispatcher.why_not_ready())
                 case frames.AskMetadata():
-                    return frames.Reply(question.ticket, self._dispatcher.metadata(question.model, question.version))
+                    return frames.Reply(ticket, dispatcher.metadata(question.model, question.version))
+                case frames.AskSummaries():
+                    return frames.Reply(ticket, dispatcher.summaries())
                 case frames.CountRefusal():
-                    self._dispatcher.count_failure(question.model, question.kind)
-                    return frames.Reply(question.ticket, None)
+                    dispatcher.count_refusal(question.model, question.kind, question.text, question.request_id)
+                    return frames.Reply(ticket, None)
         except Exception as error:
-            return frames.Failure.of(question.ticket, as_failure(error))
+            return frames.Failure.of(ticket, as_failure(error))
 
     def _deliver(self, requests: list[Request]) -> None:
+        for request in requests:
+            del self._running[request.context[1]]
         self.link.send_now(
             [
                 Answer(request.context[1], request.version or 0, request.results)

@@ -1,0 +1,73 @@
+"""A request's own parameters, which mean the same on both transports. Unknown ones are ignored."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from freshrank.service.interface import Call
+from freshrank.service.ranking import TopK
+from session_group.errors import InvalidRequestError
+from session_group.tensors import quote
+
+# Callers repeat their parameters, so short ones are remembered by their bytes: apart from the layout, which a
+# timeout that differs from call to call must not push out.
+CACHED = 256
+MAX_CACHED_BYTES = 512
+_LARGEST = 2**63 - 1
+
+
+class Parameters(NamedTuple):
+    timeout_s: float = math.inf
+    priority: int = 0
+    min_version: int = 0
+    benchmark: bool = False
+    top: TopK | None = None
+    binary_output: bool = False  # HTTP only
+
+    def apply(self, call: Call) -> None:
+        call.deadline = min(call.deadline, call.received + self.timeout_s)
+        call.priority, call.min_version, call.benchmark = self.priority, self.min_version, self.benchmark
+        if call.version is not None and call.version < self.min_version:
+            raise InvalidRequestError(f"parameter min_version: {self.min_version} is above the version asked for")
+        if (top := self.top) is not None:
+            call.top = TopK(top.k, top.output, top.column, call.outputs)
+            call.outputs = call.top.outputs_to_run()
+
+
+def read_parameters(values: Mapping[str, Any]) -> Parameters:
+    k, column, output = _whole(values, "top_k", 1), _whole(values, "top_k_column", 0), values.get("top_k_output")
+    if not isinstance(output, str | None):
+        raise _wrong("top_k_output", output, "the name of an output")
+    if k is None and (output or column is not None):
+        raise InvalidRequestError(f"parameter top_k_{'output' if output else 'column'} needs the parameter top_k")
+    traffic = values.get("traffic")
+    if traffic is not None and (traffic := str(traffic).strip().lower()) not in ("benchmark", "live", ""):
+        raise _wrong("traffic", traffic, '"benchmark" or "live"')
+    binary = values.get("binary_data_output")
+    if binary is not None and (binary := str(binary).lower()) not in ("true", "false", "1", "0"):
+        raise _wrong("binary_data_output", binary, "true or false")
+    return Parameters(
+        (_whole(values, "timeout", 0) or math.inf) / 1e6,
+        _whole(values, "priority", 0) or 0,
+        _whole(values, "min_version", 0) or 0,
+        traffic == "benchmark",
+        None if k is None else TopK(k, output or None, column),
+        binary in ("true", "1"),
+    )
+
+
+def _whole(values: Mapping[str, Any], name: str, least: int) -> int | None:
+    """Tools that take parameters from a command line send numbers as text."""
+    value = number = values.get(name)
+    if value is None:
+        return None
+    digits = type(value) is str and len(value) <= 20 and value.strip().isdecimal()
+    if digits or (type(value) is float and value.is_integer()):
+        number = int(value)
+    if type(number) is not int or number < least:
+        raise _wrong(name, value, f"a whole number of {'microseconds, ' * (name == 'timeout')}at least {least}")
+    return min(number, _LARGEST)
+
+
+def _wrong(name: str, value: object, wanted: str) -> InvalidRequestError:
+    return InvalidRequestError(f"parameter {name}: {quote(str(value)[:40])} is not {wanted}")

@@ -1,0 +1,114 @@
+"""What one model's requests have done, as plain numbers: Prometheus's own objects take a lock for each observation."""
+
+import threading
+import time
+from bisect import bisect_left
+from typing import Any
+
+import numpy as np
+
+from session_group.request import Request
+from session_group.tensors import DTYPES
+
+OUTCOMES = ("ok", "invalid", "not_found", "too_large", "unauthenticated", "unavailable", "deadline", "internal")
+CAUSES = (
+    *("invalid", "unknown_id", "not_found", "too_large", "unauthenticated"),
+    *("overloaded", "not_ready", "behind", "deadline", "abandoned", "internal"),
+)
+STAGES = ("total", "queue", "compute")
+BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+BOUNDS_ROWS = tuple(2.0**power for power in range(15))
+# Fine between 0 and 1 for probabilities, and wide enough for logits and ratings.
+BOUNDS_SCORE = (-10.0, -3.0, -1.0, 0.0, 0.001, 0.01, 0.03, *(n / 10 for n in range(1, 10)), 0.99, 1.0, 3.0, 10.0)
+MAX_SCORED_OUTPUTS = 16
+
+_PENDING_BYTES = 2**15
+_SORTED_VALUES = 2**15
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+
+class Scores:
+    """One float output's values. A request only leaves its bytes here; they are counted many requests at a time."""
+
+    def __init__(self, datatype: str) -> None:
+        self.datatype = datatype
+        self.histogram = Histogram(BOUNDS_SCORE)
+        self.non_finite = 0
+        self.pending: list[bytes] = []
+        self.pending_bytes = 0
+        self._bounds = np.array(BOUNDS_SCORE, DTYPES[datatype])
+        self._lock = threading.Lock()
+
+    def count_pending(self) -> None:
+        """Any thread may call it, while the recording thread appends."""
+        with self._lock:
+            taken = self.pending[:]
+            del self.pending[: len(taken)]
+            self.pending_bytes = 0
+            values: Any = np.frombuffer(b"".join(taken), self._bounds.dtype)
+            if not (finite := np.isfinite(values)).all():
+                values = values[finite]
+                self.non_finite += len(finite) - len(values)
+            # A large output is sampled. The step is odd, so that it does not keep to one of two columns.
+            step = len(values) // _SORTED_VALUES | 1
+            sample = np.sort(values[::step])
+            ends = [*sample.searchsorted(self._bounds, "right").tolist(), len(sample)]
+            for bucket, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+                self.histogram.counts[bucket] += step * (end - start)
+            with np.errstate(all="ignore"):
+                self.histogram.sum += step * float(sample.sum(dtype=np.float64))
+
+
+class Traffic:
+    """One thread records; any thread may read."""
+
+    def __init__(self, scored: bool = True) -> None:
+        self.outcomes = dict.fromkeys(OUTCOMES, 0)
+        self.causes = dict.fromkeys(CAUSES, 0)
+        self.stages = tuple(Histogram(BOUNDS_S) for _ in STAGES)
+        self.batch_rows = Histogram(BOUNDS_ROWS)
+        self.scores: dict[str, Scores] = {}
+        self.last_answer = 0.0
+        self._scored = scored
+
+    def answered(self, batch: list[Request], now: float) -> None:
+        """The requests are from one batch, so what they have in common is counted once."""
+        (total, queue, compute), first, count = self.stages, batch[0], len(batch)
+        self.outcomes["ok"] += count
+        self.last_answer = time.time()
+        compute.counts[bisect_left(BOUNDS_S, first.compute_s)] += count
+        compute.sum += first.compute_s * count
+        self.batch_rows.counts[bisect_left(BOUNDS_ROWS, first.batch_rows)] += count
+        self.batch_rows.sum += first.batch_rows * count
+        for request in batch:
+            total_s = now - request.context[0].received
+            total.counts[bisect_left(BOUNDS_S, total_s)] += 1
+            total.sum += total_s
+            queue.counts[bisect_left(BOUNDS_S, request.queue_s)] += 1
+            queue.sum += request.queue_s
+            for name, datatype, _, data in request.results if self._scored else ():
+                if datatype[0] != "F":
+                    continue
+                scores = self.scores.get(name)
+                if (scores is None or scores.datatype != datatype) and not (scores := self._watch(name, datatype)):
+                    continue
+                scores.pending.append(data)
+                scores.pending_bytes += len(data) + 8  # so that empty outputs add up too
+                if scores.pending_bytes > _PENDING_BYTES:
+                    scores.count_pending()
+
+    def failed(self, kind: str, cause: str) -> None:
+        self.outcomes[kind if kind in OUTCOMES else "internal"] += 1
+        self.causes[cause if cause in CAUSES else "internal"] += 1
+
+    def _watch(self, name: str, datatype: str) -> Scores | None:
+        if name not in self.scores and len(self.scores) >= MAX_SCORED_OUTPUTS:
+            return None
+        self.scores = self.scores | {name: Scores(datatype)}  # replaced whole, since a scrape may be reading it
+        return self.scores[name]
