@@ -6,6 +6,7 @@ import pytest
 
 from freshrank import workloads
 from freshrank.loadgen.accuracy import auc, difference, log_loss
+from freshrank.loadgen.audits import speed_up
 from freshrank.loadgen.generate import Recipe, draw_ids, generate
 from freshrank.loadgen.ledger import Ledger, Rules
 from freshrank.loadgen.live import Histogram, Meter
@@ -47,7 +48,7 @@ def test_the_search_closes_on_the_peak_from_a_poor_estimate(estimate, peak):
         assert peak / (PRECISION if peak > estimate / 50 else 1.5) <= best_rate(trials) <= peak
 
 
-def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_was_saturated(tmp_path):
+def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_fell_behind(tmp_path):
     names = ["mean", "max", *(f"{percent}.00_percentile" for percent in (50, 90, 95, 99))]
     log = {f"result_{name}_latency_ns": 50e6 for name in names}
 
@@ -58,6 +59,7 @@ def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_was_satur
     assert not limited(slow_trips=300, busy=0.3)
     assert limited(slow_trips=0, busy=0.3)
     assert limited(slow_trips=300, busy=0.98)
+    assert limited(slow_trips=300, slow_starts=200, busy=0.3)
 
 
 def test_live_percentiles_are_within_half_a_percent():
@@ -72,6 +74,14 @@ def test_the_running_average_starts_again_and_failures_are_not_throughput():
     current, average = meter.add(Tick(2, np.full(300, 0.1), 100))
     assert (current.qps, average.qps) == (200, 150)
     assert meter.add(Tick(3, np.full(10, 0.002), 100))[1].mean_ms == 2
+
+
+@pytest.mark.parametrize(("factor", "over"), [(1, False), (1.08, False), (1.4, True)])
+def test_a_speed_up_counts_only_when_it_is_over_the_limit_beyond_chance(factor, over):
+    new = np.arange(1024) % 2 == 0
+    for seed in range(20):
+        seconds = np.random.default_rng(seed).lognormal(-6, 0.6, 1024) / np.where(new, 1, factor)
+        assert speed_up(new, seconds)[1] == over
 
 
 def test_scores():

@@ -13,12 +13,23 @@ from freshrank.loadgen.scenarios import Runner
 from freshrank.loadgen.spec import Protocol, Scenario
 from freshrank.loadgen.verdict import failures
 from session_group.errors import SettingsError
+from session_group.tensors import Array
 
 MAX_SPEED_UP = 1.1
 LEAST_SAMPLES = 40
 _SAMPLES_PER_PASS = 512
 _LOADED_WINDOW = 8
 _DEVIATIONS = 3  # how far beyond chance a speed-up must be
+
+
+def speed_up(new: Array, seconds: Array) -> tuple[float, bool]:
+    """How much faster the repeated request is, and whether a rank test puts that over the limit beyond chance.
+
+    Medians alone will not do: on a busy machine they move by more than the limit.
+    """
+    deviation = math.sqrt((len(new) + 1) / (12 * new.sum() * (~new).sum()))
+    slower = auc(new, np.where(new, seconds, seconds * MAX_SPEED_UP)) or 0
+    return float(np.median(seconds[new]) / np.median(seconds[~new])), (slower - 0.5) / deviation > _DEVIATIONS
 
 
 class Auditor:
@@ -48,11 +59,8 @@ class Auditor:
         found = []
         for tally in (self._alone, self._loaded):
             new = np.array([index != self._repeated for index, _, _ in tally.kept])
-            times = np.array([seconds for _, seconds, _ in tally.kept])
-            deviation = math.sqrt((len(new) + 1) / (12 * new.sum() * (~new).sum()))
-            sure = ((auc(new, times) or 0) - 0.5) / deviation > _DEVIATIONS
-            found.append((float(np.median(times[new]) / np.median(times[~new])), sure))
-        passed = not any(sure and speed_up > MAX_SPEED_UP for speed_up, sure in found)
+            found.append(speed_up(new, np.array([seconds for _, seconds, _ in tally.kept])))
+        passed = not any(over for _, over in found)
         detail = (
             f"a repeated request is answered {found[0][0]:.2f} times as fast as a new one alone, and "
             f"{found[1][0]:.2f} times under load; beyond chance, the limit is {MAX_SPEED_UP}"

@@ -17,6 +17,7 @@ _KEPT_BYTES = 2**30
 _KEPT_UNDER_LOAD = 4096
 _KEPT_VERSIONS = 10**6
 _SILENT_TIMEOUTS = 3
+_USUAL_LAG_S = 0.002  # more processes would not bring a sender under this
 _tickets = count()  # LoadGen reuses its own ids, and an answer may outlive its run
 
 
@@ -65,7 +66,8 @@ class Ledger:
     def finish(self, answers: Sequence[Answer]) -> None:
         now, tally, ended, refill = self._clock(), self.tally, [], False
         with self._lock:
-            for ticket, error, round_trip_s, version, reply in answers:
+            for ticket, error, round_trip_s, version, reply, lag_s in answers:
+                tally.slow_starts += lag_s > max(self._rules.bound_s, _USUAL_LAG_S)
                 if (flight := self._flying.pop(ticket, None)) is None:
                     continue
                 query, index, sent = flight

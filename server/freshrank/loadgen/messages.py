@@ -61,6 +61,7 @@ class Tally:
     elapsed_s: float = 0  # until the last answer
     round_trip_s: float = 0  # summed over the answers
     slow_trips: int = 0  # answers that the server and the network alone made late
+    slow_starts: int = 0  # requests that the generator alone made late
     answers: dict[int, int] = field(default_factory=dict)  # by payload
     kept: list[tuple[int, float, bytes]] = field(default_factory=list)  # payload, round trip and reply
     versions: dict[str, float] = field(default_factory=dict)  # when each first answered, on the monotonic clock

@@ -32,6 +32,7 @@ class Answer(NamedTuple):
     round_trip_s: float = 0
     version: str = ""
     reply: bytes = b""
+    lag_s: float = 0  # how long the sender's loop took to notice the request
 
 
 Order: TypeAlias = tuple[int, int]  # a ticket, and the index of a payload
@@ -53,7 +54,7 @@ class _FailureError(Exception):
 class WireSender:
     def __init__(self, route: Route, payloads: Payloads, done: Done) -> None:
         self._payloads, self._done, self._timeout_s = payloads, done, route.timeout_s
-        self._waiting: deque[tuple[int, int, float]] = deque()  # bounded by the driver, and by the timeout
+        self._waiting: deque[tuple[int, int, float, float]] = deque()  # bounded by the driver
         self._callers: set[asyncio.Task[None]] = set()
         self._active = 0
         self._wire = _Grpc(route) if route.protocol == "grpc" else _Http(route)
@@ -67,8 +68,9 @@ class WireSender:
         return [time.process_time()]
 
     def _take(self, orders: Sequence[Order], deadline: float) -> None:
+        lag_s = time.monotonic() - (deadline - self._timeout_s)
         for ticket, index in orders:
-            self._waiting.append((ticket, index, deadline))
+            self._waiting.append((ticket, index, deadline, lag_s))
             if self._active < self._wire.limit:
                 self._active += 1
                 task = self._loop.create_task(self._call_waiting())
@@ -78,15 +80,15 @@ class WireSender:
     async def _call_waiting(self) -> None:
         try:
             while self._waiting:
-                ticket, index, deadline = self._waiting.popleft()
+                ticket, index, deadline, lag_s = self._waiting.popleft()
                 started = time.monotonic()
                 try:
                     if started >= deadline:
                         raise _FailureError(LOST)
                     version, reply = await self._wire.call(self._payloads[index], deadline - started)
-                    answer = Answer(ticket, None, time.monotonic() - started, version, reply)
+                    answer = Answer(ticket, None, time.monotonic() - started, version, reply, lag_s)
                 except _FailureError as failure:
-                    answer = Answer(ticket, str(failure)[:_SHOWN_CHARACTERS])
+                    answer = Answer(ticket, str(failure)[:_SHOWN_CHARACTERS], lag_s=lag_s)
                 self._done((answer,))
         finally:
             self._active -= 1

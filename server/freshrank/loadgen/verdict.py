@@ -63,7 +63,8 @@ def judge(run: Run, tally: Tally, log: dict[str, Any], own: Latency, bound_ms: f
     if log.get("result_validity") != "VALID" and not reasons:
         reasons.append(_why_invalid(run, tally, log, too_short))
     prompt = late and run.scenario == "server" and tally.slow_trips < 0.005 * tally.answered
-    limited = (prompt and not failures(tally)) or (busy and (bool(reasons) or run.scenario == "offline"))
+    behind = late and (tally.slow_starts > 0.01 * tally.issued or (prompt and not failures(tally)))
+    limited = behind or (busy and (bool(reasons) or run.scenario == "offline"))
     return Outcome(tally, latency, qps, tuple(reasons), too_short, limited, version)
 
 
