@@ -1,0 +1,15 @@
+package freshrank.client;
+
+import java.util.List;
+import java.util.Map;
+
+/**
+ * The best candidates, best first. Row i of each output belongs to the candidate at {@code positions.get(i)}, counted
+ * from 0 among those that were sent.
+ */
+public record Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs) {
+  /** Throws {@link java.util.NoSuchElementException} if the reply has no such output. */
+  public Tensor output(String name) {
+    return new Prediction(version, outputs).output(name);
+  }
+}

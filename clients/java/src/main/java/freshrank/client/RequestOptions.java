@@ -1,0 +1,76 @@
+package freshrank.client;
+
+import freshrank.client.wire.Inference.InferParameter;
+import freshrank.client.wire.Inference.ModelInferRequest;
+import java.time.Duration;
+import java.util.Objects;
+import java.util.function.UnaryOperator;
+
+/** Choices for one call. It is immutable: begin with {@link #DEFAULT}, and each method returns a changed copy. */
+public final class RequestOptions {
+  public static final RequestOptions DEFAULT = new RequestOptions(ModelInferRequest.getDefaultInstance(), null);
+
+  final ModelInferRequest template;
+  final Duration timeout; // null for the client's
+
+  private RequestOptions(ModelInferRequest template, Duration timeout) {
+    this.template = template;
+    this.timeout = timeout;
+  }
+
+  /** Bounds the call with its retries. */
+  public RequestOptions withTimeout(Duration timeout) {
+    return new RequestOptions(template, Objects.requireNonNull(timeout, "timeout"));
+  }
+
+  /** Chooses the outputs to return. The default is all. */
+  public RequestOptions withOutputs(String... names) {
+    return changed(request -> {
+      request.clearOutputs();
+      for (String name : names) {
+        request.addOutputsBuilder().setName(name);
+      }
+      return request;
+    });
+  }
+
+  /** Asks for exactly this version, even if a monotonic client has seen a later one. The default is the newest. */
+  public RequestOptions withVersion(long version) {
+    return changed(request -> request.setModelVersion(Long.toString(version)));
+  }
+
+  /** Asks for this version or a later one. A replica that is behind refuses, and another is tried. */
+  public RequestOptions withMinVersion(long version) {
+    return withInteger("min_version", version);
+  }
+
+  /** Orders the request among those that wait; 1 is the highest. */
+  public RequestOptions withPriority(int priority) {
+    return withInteger("priority", priority);
+  }
+
+  /** Names the output whose values order the candidates in a ranking. The default is the first. */
+  public RequestOptions withRankBy(String output) {
+    InferParameter parameter = InferParameter.newBuilder().setStringParam(output).build();
+    return changed(request -> request.putParameters("top_k_output", parameter));
+  }
+
+  /** Chooses the column, counted from 0, where that output has several for each candidate. */
+  public RequestOptions withRankByColumn(int column) {
+    return withInteger("top_k_column", column);
+  }
+
+  /** Raises the oldest acceptable version to floor, unless an exact version is asked for. */
+  RequestOptions withFloor(long floor) {
+    long asked = template.getParametersOrDefault("min_version", InferParameter.getDefaultInstance()).getInt64Param();
+    return floor > Math.max(asked, 0) && template.getModelVersion().isEmpty() ? withMinVersion(floor) : this;
+  }
+
+  RequestOptions withInteger(String name, long value) {
+    return changed(request -> request.putParameters(name, InferParameter.newBuilder().setInt64Param(value).build()));
+  }
+
+  private RequestOptions changed(UnaryOperator<ModelInferRequest.Builder> change) {
+    return new RequestOptions(change.apply(template.toBuilder()).build(), timeout);
+  }
+}
