@@ -23,14 +23,32 @@ class ServerSettings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where models run, unless they say otherwise.")
     drain_delay_s: float = Field(1, ge=0, le=3600, description="How long to keep accepting requests after SIGTERM.")
     max_request_bytes: int = Field(64 * 2**20, ge=1024, le=2**30, description="The largest request body.")
+    max_string_bytes: int = Field(2**20, ge=1, le=2**30, description="The longest string in a tensor.")
+    max_json_depth: int = Field(64, ge=5, le=512, description="How deeply a request's JSON may be nested.")
+    max_connections: int = Field(4096, ge=1, le=2**20, description="Open connections, on each port of each front end.")
+    transfer_timeout_s: float = Field(
+        60, ge=0.1, le=3600, description="How long a caller may take to send a request, or to read an HTTP reply."
+    )
+    tls_cert: Path | None = Field(None, description="A PEM certificate chain, which turns TLS on for all three ports.")
+    tls_key: Path | None = Field(None, description="Its PEM private key.")
+    tls_client_ca: Path | None = Field(None, description="PEM authorities, one of which must have signed each caller.")
+    token_file: Path | None = Field(None, description="Holds the token for predicting; or set FRESHRANK_TOKEN.")
+    admin_token_file: Path | None = Field(
+        None, description="Holds the token for admin actions; or set FRESHRANK_ADMIN_TOKEN."
+    )
+    grpc_compression: Literal["none", "gzip", "deflate"] = Field("none", description="How gRPC replies are compressed.")
+    log_format: Literal["text", "json"] = Field("text", description="text, or json for one object a line.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug, info, warning or error. At debug every request has a line."
+    )
     poll_interval_s: float = Field(1, gt=0, le=3600, description="How often the repository is listed for changes.")
     unload_after_s: float = Field(
         30, ge=0, le=1e9, description="How long a model's folder must be gone before the model is unloaded."
     )
-    state_dir: Path | None = Field(None, description="A folder on local disk for tables that do not fit in memory.")
     cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
+    state_dir: Path | None = Field(None, description="A folder on local disk for tables that do not fit in memory.")
 
-    @field_validator("device", mode="before")
+    @field_validator("device", "grpc_compression", "log_format", "log_level", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
