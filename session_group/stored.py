@@ -42,9 +42,9 @@ class Stored:
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {self.path}: {error}") from error
 
-    def read(self) -> Array:
-        """A copy. The GIL is released while it is read."""
-        array = np.empty(self.shape, self.dtype)
+    def read(self, into: Array | None = None) -> Array:
+        """A copy, in `into` if given. The GIL is released while it is read."""
+        array = np.empty(self.shape, self.dtype) if into is None else into
         rest = array.reshape(-1).view(np.uint8).data
         try:
             with self.path.open("rb", buffering=0) as file:
