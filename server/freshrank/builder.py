@@ -14,6 +14,7 @@ from freshrank.loader import Loader
 from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
 from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
 from freshrank.settings import ServerSettings
+from freshrank.triton_config import TRITON_CONFIG, read_triton_config
 from session_group.backends.choice import require_gpu, why_cpu_only, why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
@@ -47,7 +48,7 @@ class Builder:
     def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
         """Changes when a file that `read_setup` reads does."""
         named = setup.settings.warmup_file if setup and "warmup_file" not in self._overrides else None
-        return tuple(map(listing.file_stamp, (*CONFIG_NAMES, *([named] if named else _WARMUP_NAMES))))
+        return tuple(map(listing.file_stamp, (*CONFIG_NAMES, TRITON_CONFIG, *([named] if named else _WARMUP_NAMES))))
 
     def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
         """A lone export has no folder, and so only the flags."""
@@ -55,6 +56,12 @@ class Builder:
         present = [name for name in (*CONFIG_NAMES, *_WARMUP_NAMES) if listing and listing.file_stamp(name)]
         if store and (config := next((name for name in present if name in CONFIG_NAMES), None)):
             values = parse_config(store.read(config, MAX_CONFIG_BYTES + 1), f"{store}/{config}")
+        if store and listing and listing.file_stamp(TRITON_CONFIG):
+            data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
+            gpu_usable = self._server.device != "cpu" and not why_no_gpu()
+            triton = read_triton_config(data, where, {*values, *self._overrides}, gpu_usable)
+            _log.log(logging.WARNING if triton.ignored else logging.INFO, "%s: %s", quote(where), triton.describe())
+            values |= triton.values
         settings = ModelSettings.of(values | dict(self._overrides))
         check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
 

@@ -12,7 +12,7 @@ from session_group.tensors import quote
 class _Text(logging.Formatter):
     """`extra={"fields": {...}}` adds named values to a line."""
 
-    converter = staticmethod(time.gmtime)  # type: ignore[assignment]
+    converter = staticmethod(time.gmtime)
     default_time_format, default_msec_format = "%Y-%m-%dT%H:%M:%S", "%s.%03dZ"
 
     def formatMessage(self, record: logging.LogRecord) -> str:

@@ -6,6 +6,7 @@ from onnx import TensorProto
 from freshrank.launch import launch
 from freshrank_client import Client
 from tests.wire import models
+from tests.wire.calls import TRANSPORTS
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +31,8 @@ def repository(tmp_path_factory):
         typed=models.every_type("FP16"),
         divide=models.divide(),
         ranker=models.ranker(),
+        picky=models.picky(),
+        history=models.with_history(),
     )
 
 
@@ -51,3 +54,8 @@ def server(request, start, repository, request_limit):
 def client(server):
     with Client(server.grpc) as connected:
         yield connected
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param

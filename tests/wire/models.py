@@ -69,6 +69,49 @@ def ranker():
     )
 
 
+def picky():
+    """Fails inside the graph, where no check can foresee it, for a `position` outside its own row of `x`."""
+    return _model(
+        [helper.make_node("GatherElements", ["x", "position"], ["picked"], axis=1)],
+        [_value("x", TensorProto.FLOAT, 4), _value("position", TensorProto.INT64, 1)],
+        [_value("picked", TensorProto.FLOAT, 1)],
+    )
+
+
+def with_history():
+    """`seen` is the sum of the history's rows of `TABLE`, and `score` adds the item's."""
+    return _model(
+        [
+            helper.make_node("Gather", ["items", "history"], ["history_rows"]),
+            helper.make_node("ReduceSum", ["history_rows", "one"], ["pooled"], keepdims=0),
+            helper.make_node("MatMul", ["pooled", "weights"], ["seen"]),
+            helper.make_node("Gather", ["items", "item_id"], ["item_rows"]),
+            helper.make_node("MatMul", ["item_rows", "weights"], ["own"]),
+            helper.make_node("Add", ["seen", "own"], ["score"]),
+        ],
+        [_value("history", TensorProto.INT64, "length"), _value("item_id", TensorProto.INT64)],
+        [_value("score", TensorProto.FLOAT, 1), _value("seen", TensorProto.FLOAT, 1)],
+        [
+            numpy_helper.from_array(TABLE, "items"),
+            numpy_helper.from_array(np.ones((4, 1), np.float32), "weights"),
+            numpy_helper.from_array(np.array([1]), "one"),
+        ],
+    )
+
+
+def slow(layers=64, width=256):
+    """Returns `x`, at a cost of eight million operations a row."""
+    names = ["spread", *["mix"] * layers, "gather"]
+    values = ["x", *(f"h{layer}" for layer in range(layers + 1)), "y"]
+    weights = {"spread": np.eye(1, width), "mix": np.eye(width), "gather": np.eye(width, 1)}
+    return _model(
+        [helper.make_node("MatMul", [values[n], name], [values[n + 1]]) for n, name in enumerate(names)],
+        [_value("x", TensorProto.FLOAT, 1)],
+        [_value("y", TensorProto.FLOAT, 1)],
+        [numpy_helper.from_array(array.astype(np.float32), name) for name, array in weights.items()],
+    )
+
+
 def scores(ids):
     return TABLE[ids].sum(axis=1, keepdims=True)
 

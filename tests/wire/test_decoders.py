@@ -4,6 +4,7 @@ import contextlib
 import json
 import zlib
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,6 +20,7 @@ from freshrank_client import _codec as client_codec
 from freshrank_client import _messages as messages
 from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.tensors import DTYPES, Layout, Tensor, datatype_of, encode, pack, unpack
+from tests.wire.calls import infer_message
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -156,6 +158,47 @@ def test_decompression_is_exact_and_bounded(plain, kind, data):
             http_body.decompress(body, encoding, len(plain) - 1)
     with contextlib.suppress(InvalidRequestError, TooLargeError):
         assert len(http_body.decompress(damage(data, body), encoding, 100)) <= 100
+
+
+@seeded
+@given(
+    st.dictionaries(
+        st.sampled_from(["timeout", "priority", "top_k", "top_k_output", "top_k_column", "min_version", "traffic"]),
+        st.integers(0, 3) | st.integers(2**62, 2**65) | st.sampled_from(["1", "²", "٣", "benchmark"]) | anything,
+        max_size=3,
+    )
+)
+def test_any_parameters_are_refused_or_make_a_call_that_can_cross_a_link(values):
+    with contextlib.suppress(InvalidRequestError):
+        given = http_decoder.decode(json.dumps({"inputs": [], "parameters": values}).encode(), None)[3]
+        given.apply(call := Call("m", None, (), b"", b"", 0, 5.0))
+        assert call.deadline > 5
+        assert msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=Call) == call
+
+
+@seeded
+@given(st.data())
+def test_damaged_grpc_parameters_are_sound_or_refused(data):
+    message = infer_message("m", {"x": [1]}, "id", timeout=5, top_k=2.0, top_k_output="y", traffic="benchmark")
+    assert_sound_or_refused(over_grpc, damage(data, message))
+
+
+@seeded
+@given(
+    st.recursive(
+        st.text('[]{}"\\x', max_size=4),
+        lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text('[}"\\', max_size=2), inner, max_size=2),
+    )
+)
+def test_depth_is_measured_exactly_whatever_strings_hold(value):
+    def depth(value):
+        inner = list(value.values()) if isinstance(value, dict) else value
+        return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
+
+    document = {"inputs": [], "extra": [value]}
+    HttpDecoder(Limits(max_json_depth=depth(document))).decode(json.dumps(document).encode(), None)
+    with pytest.raises(InvalidRequestError, match="max-json-depth"):
+        HttpDecoder(Limits(max_json_depth=depth(document) - 1)).decode(json.dumps(document).encode(), None)
 
 
 def test_a_repeated_layout_is_parsed_once_whatever_its_id_and_data(monkeypatch):

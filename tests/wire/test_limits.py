@@ -14,7 +14,7 @@ from freshrank_client import _messages as messages
 from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, encode_request
 from tests.wire import models
-from tests.wire.calls import connect, gateways_of, grpc_refusal, post, rank_body, read_reply, tensor
+from tests.wire.calls import channel, connect, gateways_of, grpc_refusal, post, rank_body, read_reply, tensor
 
 FIVE_MIB = np.random.default_rng(0).random((1280, models.WIDTH), np.float32)
 SENDERS = {
@@ -88,6 +88,9 @@ def test_small_requests_that_describe_huge_ones_are_refused_with_flat_memory(ser
     inflating = b"".join(stream.compress(bytes(2**20)) for _ in range(400)) + stream.flush()
     before = peak_memory(server)
     assert post(server, "ranker", inflating, {"Content-Encoding": "gzip"}).status == 413
+    with channel(server) as opened, pytest.raises(grpc.RpcError) as refused:
+        opened.unary_unary(INFER_METHOD)(bytes(200 * 2**20), timeout=60, compression=grpc.Compression.Gzip)
+    assert refused.value.code().name == "RESOURCE_EXHAUSTED"
     for datatype in ("INT64", "BYTES"):
         reply = post(server, "ranker", {"inputs": [tensor("item_id", datatype, [10**12], [])]})
         assert (reply.status, "item_id" in reply.json()["error"]) == (400, True)

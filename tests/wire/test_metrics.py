@@ -5,7 +5,7 @@ import freshrank
 from freshrank_client import Client, InvalidRequestError, NotFoundError
 from freshrank_client import _messages as messages
 from tests.wire import models
-from tests.wire.calls import Scrape, gateways_of, get, grpc_refusal, post, rank_body, wait_until
+from tests.wire.calls import Scrape, gateways_of, get, grpc_refusal, infer, post, rank_body, wait_until
 
 REQUESTS = "freshrank_requests_total"
 
@@ -35,6 +35,28 @@ def test_each_request_is_counted_once_wherever_it_ends(server, client, request_l
         assert rise("freshrank_request_duration_seconds_count", model="ranker", stage=stage) == 10
         seconds[stage] = rise("freshrank_request_duration_seconds_sum", model="ranker", stage=stage)
     assert 0 < seconds["compute"] <= seconds["queue"] + seconds["compute"] <= seconds["total"]
+
+
+def test_errors_batches_and_scores_are_counted(server):
+    def divide(a, b):
+        return infer(server, "grpc", "divide", {"a": np.array(a, np.float32), "b": np.array(b, np.float32)})
+
+    def rise(name, **labels):
+        return after.total(f"freshrank_{name}", **labels) - before.total(f"freshrank_{name}", **labels)
+
+    divide([1], [1])
+    before = Scrape(server)
+    divide([1, 1, 3, 0, 1, -1], [4, 2, 4, 0, 0, 0])
+    infer(server, "http", "ranker", {"item_id": [5000]})
+    infer(server, "stream", "ranker", {"other": [1]})
+    after = Scrape(server)
+    assert [rise("request_errors_total", cause=cause) for cause in ("unknown_id", "invalid", "internal")] == [1, 1, 0]
+    assert [rise("request_batch_rows_bucket", model="divide", le=bound) for bound in ("4.0", "8.0")] == [0, 1]
+    assert rise("non_finite_scores_total", model="divide", output="quotient") == 3
+    assert [rise("scores_bucket", model="divide", le=bound) for bound in ("0.2", "0.5", "+Inf")] == [0, 2, 3]
+    assert (rise("scores_count", model="divide"), rise("scores_sum", model="divide")) == (3, pytest.approx(1.5))
+    assert rise("model_version_age_seconds", model="divide") > 0
+    assert (after.total("freshrank_resident_memory_bytes", process="gateways") > 0) == bool(gateways_of(server))
 
 
 def test_unknown_model_names_add_no_series(server, client):

@@ -96,3 +96,34 @@ def test_a_refusal_names_the_input(triton):
     with pytest.raises(InferenceServerException, match="item_id") as caught:
         connected.infer("ranker", inputs_for(module, {"item_id": np.array([5000])}))
     assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+
+
+def test_configuration_statistics_and_the_index(triton):
+    module, connected = triton
+    options = {"as_json": True} if module is tritonclient.grpc else {}
+    config = connected.get_model_config("types", **options)
+    config = config.get("config", config)
+    ports = {port["name"]: (port["data_type"], list(map(int, port["dims"]))) for port in config["input"]}
+    assert (ports["BYTES"], ports["FP16"]) == (("TYPE_STRING", [-1, 2]), ("TYPE_FP16", [-1, 2]))
+    assert (config["name"], config.get("max_batch_size", 0), len(config["output"])) == ("types", 0, len(ports))
+
+    def totals():
+        (model,) = connected.get_inference_statistics("ranker", "1", **options)["model_stats"]
+        stages = model["inference_stats"]
+        counts = [model.get("inference_count"), model.get("execution_count"), stages["fail"].get("count")]
+        return np.array([int(count or 0) for count in (*counts, stages["compute_infer"].get("ns"))])
+
+    before = totals()
+    connected.infer("ranker", inputs_for(module, {"item_id": np.array([1, 2])}))
+    with pytest.raises(InferenceServerException):
+        connected.infer("ranker", inputs_for(module, {"other": np.array([1])}))
+    *counts, compute_ns = totals() - before
+    assert (counts, compute_ns > 0) == ([1, 1, 1], True)
+
+    index = connected.get_model_repository_index(**options)
+    index = index["models"] if options else index
+    assert ("ranker", "1", "READY") in [(model["name"], model["version"], model["state"]) for model in index]
+    assert len(connected.get_inference_statistics(**options)["model_stats"]) == len(index)
+    for ask in (connected.get_model_config, connected.get_inference_statistics):
+        with pytest.raises(InferenceServerException, match="no model"):
+            ask("absent")

@@ -6,8 +6,9 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from freshrank.api import extensions, http_body, protocol
+from freshrank.api import deeprec, extensions, http_body, protocol
 from freshrank.api.http_infer import InferRoute
+from freshrank.api.openapi_pages import openapi_routes
 from freshrank.api.options import FrontEndSettings
 from freshrank.api.probes import probe_routes
 from freshrank.api.web import error_response, json_response, new_app
@@ -26,11 +27,14 @@ class HttpApp:
     def __init__(self, service: Service, settings: FrontEndSettings) -> None:
         self._token = settings.token
         self._infer = InferRoute(service, settings)
+        self._deeprec = deeprec.DeepRecApp(service, settings)
         self._other_routes = _other_routes(service, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = _INFER.fullmatch(scope["path"])
-        if route is None:
+        if route is None and scope["path"].startswith(deeprec.PREFIX):
+            await self._deeprec(scope, receive, send)
+        elif route is None:
             try:
                 if self._token is not None and not _NO_BEARER.fullmatch(scope["path"]):
                     self._token.check(dict(scope["headers"]).get(b"authorization"))
@@ -52,6 +56,7 @@ class _IndexRequest(msgspec.Struct):
 def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
     app = new_app()
     app.include_router(probe_routes(service))
+    app.include_router(openapi_routes(service, settings.token))
 
     async def metadata_for(request: Request) -> ModelMetadata:
         version = protocol.parse_version(request.path_params.get("version", ""))

@@ -58,7 +58,10 @@ class Listing:
         names = _exports(self.view.names(self.dropped[version]))
         if MODEL not in names and len(names) != 1:
             raise CheckpointError(f"version {version} holds {len(names)} .onnx files; name the one to serve {MODEL}")
-        return MODEL if MODEL in names else names[0]
+        name = MODEL if MODEL in names else names[0]
+        # Triton keeps an export that has external data in a folder of that name.
+        inner = f"{name}/{MODEL}"
+        return inner if self.view.stat(f"{self.dropped[version]}/{inner}") else name
 
     def folder_stamp(self, folder: str) -> Hashable:
         return tuple(sorted(self.view.files(folder).items()))
