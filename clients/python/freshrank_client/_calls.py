@@ -12,6 +12,7 @@ import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
+import grpc
 import numpy.typing as npt
 
 from freshrank_client import _messages as messages
@@ -28,7 +29,7 @@ from freshrank_client._ranking import ranking_inputs, read_ranking
 from freshrank_client._results import ModelMetadata, Prediction, Ranking
 from freshrank_client._targets import Tls, channel_options, parse_targets, read_credentials, token_metadata
 
-MAX_CONNECTIONS, MAX_RETRIES = 64, 100
+MAX_CONNECTIONS, MAX_RETRIES, MAX_STREAMS = 64, 100, 256
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.025, 1.0
 # gRPC takes a deadline far enough away for one that has passed.
 MAX_TIMEOUT_S = 10**7
@@ -49,6 +50,7 @@ class Pause(NamedTuple):
 
 class Close(NamedTuple):
     connections: list[Connection]
+    last: bool = False  # the client is closing, and its event loop may be about to
 
 
 T = TypeVar("T")
@@ -72,6 +74,7 @@ class Calls:
         timeout_s: float = 30,
         retries: int = 5,
         connections: int = 2,
+        streams: int = 0,
         monotonic: bool = False,
         token: str | None = None,
         tls: Tls | bool = False,
@@ -79,6 +82,7 @@ class Calls:
         """`target` is a gRPC address such as `"localhost:8001"`, a list of replicas, or a name that has several.
 
         `timeout_s` bounds each call that gives none, retries included. `connections` is the number to each address.
+        `streams` is how many streams carry each connection's predictions, for `AsyncClient` only; 0 makes plain calls.
         With `monotonic`, no answer comes from an older version than one that this client has already seen.
         """
         addresses, secure = parse_targets(target)
@@ -87,15 +91,18 @@ class Calls:
         for name, value, low, high in (
             ("retries", retries, 0, MAX_RETRIES),
             ("connections", connections, 1, MAX_CONNECTIONS),
+            ("streams", streams, 0, MAX_STREAMS),
         ):
             if not (isinstance(value, int) and low <= value <= high):
                 raise ConfigurationError(f"{name} is {value!r}; it must be a whole number from {low} to {high}")
+        if streams and self._grpc is grpc:
+            raise ConfigurationError("streams are for AsyncClient; a blocking read cannot keep each call's deadline")
         if not isinstance(tls, Tls | bool):
             raise ConfigurationError("tls must be True, False or a Tls, such as Tls(ca='ca.pem')")
         self._tls = tls if isinstance(tls, Tls) else Tls() if tls or secure else None
         self._credentials = read_credentials(self._tls) if self._tls else None
         self._token = token_metadata(token)
-        self._timeout_s, self._retries, self._monotonic = timeout_s, retries, monotonic
+        self._timeout_s, self._retries, self._streams, self._monotonic = timeout_s, retries, streams, monotonic
         self._seen: dict[str, int] = {}  # by model, and only those that have answered
         self._seen_lock = threading.Lock()
         self._pool = Pool(addresses, connections, self._open_channel)
@@ -131,7 +138,7 @@ class Calls:
     ) -> Steps[Ranking]:
         """The best `top_k` of one user's candidates, best first; by default all of them.
 
-        They are ordered by the output named `by`, else the first, and by that `column` if it has several.
+        They are ordered by the output named `by`, else the first of floats, and by its `column`, else its last.
         """
         inputs, count = ranking_inputs(user, candidates)
         parameters: list[tuple[str, int | str]] = [
@@ -193,7 +200,7 @@ class Calls:
 
     def _close(self) -> Steps[None]:
         """Closes the connections, which ends any call in flight with an error."""
-        yield Close(self._pool.take_all())
+        yield Close(self._pool.take_all(), last=True)
 
     def _infer(
         self,

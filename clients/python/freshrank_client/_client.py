@@ -1,14 +1,17 @@
 """The blocking client and the asyncio one. Each only carries out the steps of `Calls`."""
 
 import asyncio
+import contextlib
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from freshrank_client._calls import Calls, Pause, Send, Steps
+from freshrank_client import _stream
+from freshrank_client._calls import Calls, Close, Pause, Send, Steps
 from freshrank_client._errors import ClientError, from_rpc_error
 from freshrank_client._targets import channel_options
 
@@ -67,10 +70,13 @@ def _awaiting(
                     elif isinstance(step, Pause):
                         await asyncio.sleep(step.seconds)
                     else:
-                        for connection in step.connections:
-                            await connection.channel.close()
+                        await _close(step)
                 except grpc.RpcError as error:
                     failure = from_rpc_error(error)
+                except ClientError as error:
+                    failure = error
+                except grpc.aio.UsageError as error:  # the channel has been closed
+                    failure = ClientError(str(error))
                 except asyncio.CancelledError:
                     # gRPC reports a closed channel this way too, to a task that nobody has cancelled.
                     if (task := asyncio.current_task()) is None or task.cancelling():
@@ -87,6 +93,15 @@ def _awaiting(
             steps.close()
 
     return run
+
+
+async def _close(step: Close) -> None:
+    try:
+        if step.last:
+            await asyncio.gather(*(stream.finish() for one in step.connections for stream in one.streams or ()))
+    finally:
+        for connection in step.connections:
+            await connection.channel.close()
 
 
 class Client(Calls):
@@ -119,6 +134,27 @@ class AsyncClient(Calls):
     is_ready = _awaiting(Calls._is_ready)
     wait_for_version = _awaiting(Calls._wait_for_version)
     close = _awaiting(Calls._close)
+
+    def _start(self, step: Send) -> Any:
+        if self._streams and step.method == "ModelInfer" and len(step.request) <= _stream.MAX_REQUEST_BYTES:
+            return self._on_a_stream(step)
+        return super()._start(step)
+
+    async def _on_a_stream(self, step: Send) -> Any:
+        connection, deadline = step.connection, time.monotonic() + step.timeout_s
+        if (streams := connection.streams) is None:
+            # Streams opened while a name's addresses are still connecting would all go to the first that did.
+            reply = await super()._start(step)
+            connection.streams = connection.streams or deque()
+            return reply
+        stream = streams.popleft() if len(streams) >= self._streams else None
+        if stream is None or stream.ended:
+            stream = _stream.Stream(connection.channel.stream_stream(_stream.METHOD)(metadata=self._token))
+        streams.append(stream)
+        if not stream.full:
+            with contextlib.suppress(_stream.BrokenStreamError):
+                return await stream.infer(step.request, step.timeout_s)
+        return await super()._start(step._replace(timeout_s=deadline - time.monotonic()))
 
     async def __aenter__(self) -> Self:
         return self

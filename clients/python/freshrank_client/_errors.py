@@ -51,7 +51,8 @@ _BY_STATUS: dict[str, type[ClientError]] = {
 
 
 def from_rpc_error(error: Any) -> ClientError:
-    status = error.code().name
-    if status in _BY_STATUS:
-        return _BY_STATUS[status](error.details())
-    return ServerError(f"{status}: {error.details()}")
+    return from_status(error.code().name, error.details())
+
+
+def from_status(status: str, text: str) -> ClientError:
+    return _BY_STATUS[status](text) if status in _BY_STATUS else ServerError(f"{status}: {text}")

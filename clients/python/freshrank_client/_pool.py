@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ RENEW_AFTER_S = 60.0
 class Connection:
     """One channel. For a name with several addresses it holds a socket to each, and takes them in turn."""
 
-    __slots__ = ("address", "busy", "channel", "methods", "renew_at")
+    __slots__ = ("address", "busy", "channel", "methods", "renew_at", "streams")
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -25,6 +26,7 @@ class Connection:
         self.channel: Any = None
         self.methods: dict[str, Any] = {}
         self.renew_at = 0.0
+        self.streams: deque[Any] | None = None  # None until a prediction has shown that the channel works
 
 
 class Pool:

@@ -34,8 +34,9 @@ def ranking_inputs(
 def read_ranking(reply: Prediction, by: str | None, column: int | None) -> Ranking:
     outputs = dict(reply)
     positions = outputs.pop(POSITIONS, None)
-    scores = outputs.get(next(iter(outputs), "") if by is None else by)
+    floats = (array for array in outputs.values() if array.dtype.kind == "f")
+    scores = next(floats, None) if by is None else outputs.get(by)
     if positions is None or scores is None:
         raise ServerError(f"the reply holds {list(reply)}, not scores and {POSITIONS!r}: this server does not rank")
-    scores = scores.reshape(len(scores), -1)[:, column or 0] if scores.size else scores.reshape(0)
+    scores = scores.reshape(len(scores), -1)[:, -1 if column is None else column] if scores.size else scores.reshape(0)
     return Ranking(outputs, reply.version, positions.reshape(-1), scores)
