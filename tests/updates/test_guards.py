@@ -235,3 +235,16 @@ def test_a_folder_with_a_commits_number_is_a_conflict_until_it_goes(serve, folde
     shutil.rmtree(folder / "2")
     cold.reach(2)
     assert cold.values(0) == [2]
+
+
+def test_publishing_a_good_export_recovers_from_a_refusal_live_and_at_a_start(serve, folder, publisher, tmp_path):
+    live = serve(folder, "max_score_drift=5")
+    publisher.publish(save(with_weights(echo(), gain=np.full(4, 1000, np.float32)), tmp_path / "wild.onnx"))
+    assert live.refusal(2).cause == "guard"
+    publisher.update(rows={"table": ([0], [[1] * 4])})
+    assert live.refusal(3).cause == "parent"
+    publisher.publish(save(with_weights(echo(), gain=np.full(4, 2, np.float32)), tmp_path / "good.onnx"))
+    publisher.update(rows={"table": ([1], [[5] * 4])})
+    for server in (live, serve(folder, "max_score_drift=5")):
+        until(lambda server=server: server.status().version == 5)
+        assert server.status().retained == (4, 5)

@@ -28,6 +28,7 @@ class Header(msgspec.Struct, frozen=True):
     time: Time
     row_count: _Count = 0
     sizes: dict[str, _Count] = {}  # of each table that has rows here, afterwards
+    exported: bool = False  # the result is a whole export that was published, whatever the parent held
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def commit_name(version: int) -> str:
     return f"{version}.safetensors"
 
 
-def encode_delta(version: int, parent: int, parent_id: str, time: float, delta: Delta) -> tuple[Header, list[Bytes]]:
+def encode_delta(
+    version: int, parent: int, parent_id: str, time: float, delta: Delta, exported: bool = False
+) -> tuple[Header, list[Bytes]]:
     """An empty delta has its parent's content, and so its content id."""
     tensors: dict[str, Array] = {f"weights/{name}": values for name, values in delta.weights.items()}
     for name, rows in delta.rows.items():
@@ -61,7 +64,7 @@ def encode_delta(version: int, parent: int, parent_id: str, time: float, delta: 
     identity = b"".join([parent_id.encode(), msgspec.json.encode(sizes), payload.entries, payload.checksum.encode()])
     content_id = xxhash.xxh3_128_hexdigest(identity) if tensors else parent_id
     row_count = sum(rows.ids.size for rows in delta.rows.values())
-    header = Header(version, "delta", parent, parent_id, content_id, time, row_count, sizes)
+    header = Header(version, "delta", parent, parent_id, content_id, time, row_count, sizes, exported)
     return header, container.seal(header, payload)
 
 

@@ -5,13 +5,14 @@ import logging
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from freshrank.builder import Builder, Setup
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.refusals import Fault, Refusals, is_outage
-from freshrank.checkpoints.repository import Listing, ModelFolder
+from freshrank.checkpoints.repository import Base, Listing, ModelFolder
 from freshrank.checkpoints.route import DeadEnd, Route, find_route
 from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.model import Model
@@ -111,7 +112,7 @@ class Lineage:
                 if self._stop.is_set():
                     raise UnavailableError("the model is being unloaded")
                 self._refusals.stamp(number)
-                tip = self._apply(listing, tip, number) if tip else self._load(listing, number, stepwise)
+                tip = self._apply(listing, tip, number) if tip else self._load(listing, route, stepwise)
                 self._accept(tip)
         except (UnavailableError, _DoubtfulStartError):
             raise
@@ -121,16 +122,18 @@ class Lineage:
             if not isinstance(error, FreshrankError):
                 _log.exception("model %s: version %d failed unexpectedly", self._name, number)
             fault = Fault.of(number, error)
-            if tip is None and fault.cause in ("checkpoint", "store") and self._is_delta(listing, number):
+            passable = tip is None and not route.rebuilt and fault.cause in ("checkpoint", "store")
+            if passable and self._is_delta(listing, number):
                 _log.warning("model %s: a snapshot is passed over: %s", self._name, fault.reason)
                 self._refusals.add_snapshot(number, fault.reason)
             else:
                 self._refuse(listing, [number], fault)
 
-    def _load(self, listing: Listing, number: int, stepwise: bool) -> _Held:
+    def _load(self, listing: Listing, route: Route, stepwise: bool) -> _Held:
+        number = route.start
         self.loads += 1
         self._refusals.stamp(None)
-        with self._folder.open_base(listing, number) as base:
+        with self._rebuilt(listing, number) if route.rebuilt else self._folder.open_base(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
         last = self._held.get(self.newest)
         if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
@@ -160,11 +163,15 @@ class Lineage:
         except ReplanError as reason:
             _log.info("model %s version %d is loaded whole, since %s", self._name, number, str(reason))
             self.loads += 1
-            with scratch_folder() as scratch:
-                base = self._folder.materialise(listing, number, scratch)
+            with self._rebuilt(listing, number) as base:
                 group = self._builder.build(self._model.name, number, base, self.setup)
             group.check_as_successor(parent.group, parent.number)
         return _Held(number, commit.content_id, commit.time, group)
+
+    @contextmanager
+    def _rebuilt(self, listing: Listing, number: int) -> Iterator[Base]:
+        with scratch_folder() as scratch:
+            yield self._folder.materialise(listing, number, scratch)
 
     def _accept(self, tip: _Held) -> None:
         if tip.number <= self.newest:  # only on the way to a rollback's target, in a group of its own

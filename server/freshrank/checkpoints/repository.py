@@ -13,6 +13,7 @@ from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreErr
 from freshrank.checkpoints.listing import Listing, Nothing
 from freshrank.checkpoints.local import file_errors
 from freshrank.checkpoints.replay import Replay
+from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.checkpoints.snapshot import SNAPSHOTS, Base, export_id, read_manifest, verified_base, write_model
 from freshrank.checkpoints.store import Stat, Store, require_space
 from session_group.errors import DeltaError, ModelError
@@ -239,8 +240,7 @@ def _on_disk(source: Store, files: Mapping[str, Stat]) -> Iterator[Path]:
     if source.local_path:
         yield source.local_path
         return
-    with tempfile.TemporaryDirectory(prefix="freshrank-") as temporary:
-        folder = Path(temporary)
+    with scratch_folder() as folder:
         require_space(folder, sum(file.size for file in files.values()), f"downloading {source}")
         for name in files:
             if not (path := folder / name).resolve().is_relative_to(folder.resolve()):

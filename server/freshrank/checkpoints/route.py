@@ -12,6 +12,7 @@ class Route(NamedTuple):
     start: int
     held: bool  # `start` is in memory; otherwise it is loaded whole
     deltas: list[int]  # oldest first
+    rebuilt: bool = False  # `start` has no snapshot, and is put together from its history
 
 
 class DeadEnd(NamedTuple):
@@ -25,10 +26,12 @@ def find_route(
     """Goes back by parents to a held version if it can, and otherwise to the nearest whole model.
 
     `held` gives content ids by version. A snapshot leads round missing or damaged files, but never round a guard.
+    Only a published export does that, since it vouches for every value that it keeps from a refused version.
     """
     newest = max(held, default=-1)
     deltas: list[int] = []  # newest first
     nearest: Route | None = None
+    exported: Route | None = None
     wanted_id: str | None = None
     damage = ""  # of a snapshot that would have done
     try:
@@ -48,6 +51,8 @@ def find_route(
             if own and not nearest and header.content_id in listing.snapshots:
                 damage = refusals.snapshot_damage(version)
                 nearest = None if damage else Route(version, False, deltas[::-1])
+            if header.exported and not exported:
+                exported = Route(version, False, deltas[::-1], rebuilt=True)
             deltas.append(version)
             version, wanted_id = header.parent, header.parent_id
     except (CheckpointError, StoreError) as error:
@@ -57,6 +62,8 @@ def find_route(
         fault = fault._replace(reason=f"{fault.reason}, and {damage}") if damage else fault
     if nearest and fault.cause in ("checkpoint", "store"):
         return nearest
+    if exported and fault.cause == "guard":
+        return exported
     return DeadEnd(deltas[::-1] or [version], fault)
 
 

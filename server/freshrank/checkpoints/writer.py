@@ -122,7 +122,7 @@ class Writer:
             self._refuse_repository()
         found = None if full or parent is None else self._difference(listing, parent, export, ledgers, same_names)
         if found and parent is not None:
-            header = self._write_delta(listing, parent, *found)
+            header = self._write_delta(listing, parent, *found, exported=True)
         else:
             header = self._write_full(listing, export, ledgers)
         self._compact_if_due(schema)
@@ -197,8 +197,10 @@ class Writer:
         old.schema.check(delta)
         return old.content_id, delta
 
-    def _write_delta(self, listing: Listing, parent: int, parent_id: str, delta: Delta) -> Header:
-        header, parts = encode_delta(listing.highest + 1, parent, parent_id, time.time(), delta)
+    def _write_delta(
+        self, listing: Listing, parent: int, parent_id: str, delta: Delta, exported: bool = False
+    ) -> Header:
+        header, parts = encode_delta(listing.highest + 1, parent, parent_id, time.time(), delta, exported)
         if (size := sum(map(len, parts))) > MAX_DELTA_BYTES:
             raise DeltaError(f"the delta has {size} bytes; the limit is {MAX_DELTA_BYTES}: publish a whole export")
         self._create(header, parts)
