@@ -1,0 +1,43 @@
+# Every target does its own set-up, in .venv and .tools. PYTHON chooses the interpreter (3.11 or later).
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test test-full lint tools docs
+
+demo: .venv/.demo
+	$(BIN)/freshrank demo $(ARGS)
+
+test: .venv/.test
+	$(PYTEST) $(ARGS)
+
+# Adds the cluster, browser, PyTorch, large and wall-clock scenarios. It downloads several GB the first time.
+test-full: .venv/.full tools .tools/deploy
+	$(PYTEST) -m "full or not full" $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The S3 server that the tests use. Without it, those tests skip.
+tools: .tools/bin/weed
+
+.tools/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs
+	mkdir -p .tools/bin && ln -sf ../s3/bin/weed $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Freshrank needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[demo]' && touch $@
+
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[test,lint]' && touch $@
+
+.venv/.full: .venv/.test
+	$(INSTALL) --editable '.[demo,test-full]' && touch $@
