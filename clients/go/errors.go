@@ -50,6 +50,9 @@ func fromStatus(ctx context.Context, address string, err error) error {
 		return failure(kind, "%s: %s", address, reason.Message())
 	case reason.Code() == codes.Canceled && ctx.Err() != nil:
 		return failure(ctx.Err(), "%s had not answered", address)
+	case reason.Code() == codes.Canceled:
+		// A gRPC server that is stopping cancels the calls that have arrived but not yet reached a handler.
+		return failure(ErrUnavailable, "%s dropped the call: %s", address, reason.Message())
 	default:
 		return failure(ErrServer, "%s: %s: %s", address, reason.Code(), reason.Message())
 	}

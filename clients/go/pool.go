@@ -2,6 +2,7 @@ package freshrank
 
 import (
 	"context"
+	"math"
 	"math/rand/v2"
 	"net"
 	"net/netip"
@@ -17,6 +18,8 @@ const (
 	lookupAtMost  = time.Second // however often calls fail
 	lookupTimeout = 10 * time.Second
 	openingPoll   = 2 * time.Millisecond
+	// A replica that is behind holds each call for a while before it refuses, so the next calls go elsewhere.
+	avoidFor = 500 * time.Millisecond
 )
 
 // pool follows the targets' addresses and chooses a connection for each attempt.
@@ -56,7 +59,7 @@ func newPool(config Config) (*pool, error) {
 	return p, nil
 }
 
-// borrow chooses an open connection, on a replica that is not in tried if there is one.
+// borrow chooses an open connection, by preference on a replica that has failed neither this call nor a recent one.
 // The caller ends the loan with calls.Done on the replica.
 func (p *pool) borrow(ctx context.Context, tried []*replica) (*replica, *grpc.ClientConn, error) {
 	for {
@@ -78,14 +81,18 @@ func (p *pool) choose(tried []*replica) (*replica, *grpc.ClientConn, error) {
 	}
 	var best *replica
 	var bestConnection *grpc.ClientConn
-	bestTried, waiting, turn := len(tried), p.unresolved > 0, p.turn
-	for step := 1; step <= len(p.replicas) && bestTried >= 0; step++ {
+	bestCost, waiting, turn, now := math.MaxInt, p.unresolved > 0, p.turn, time.Now()
+	for step := 1; step <= len(p.replicas) && bestCost > 0; step++ {
 		r := p.replicas[(p.turn+step)%len(p.replicas)]
-		if lastTried := lastIndex(tried, r); lastTried < bestTried {
+		cost := 2 * (lastIndex(tried, r) + 1)
+		if now.Before(r.avoidUntil) {
+			cost++
+		}
+		if cost < bestCost {
 			connection, opening := r.nextReady()
 			waiting = waiting || opening
 			if connection != nil {
-				best, bestConnection, bestTried, turn = r, connection, lastTried, p.turn+step
+				best, bestConnection, bestCost, turn = r, connection, cost, p.turn+step
 			}
 		}
 	}
@@ -104,6 +111,12 @@ func (p *pool) choose(tried []*replica) (*replica, *grpc.ClientConn, error) {
 	p.turn = turn % len(p.replicas)
 	best.calls.Add(1)
 	return best, bestConnection, nil
+}
+
+func (p *pool) avoid(r *replica) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	r.avoidUntil = time.Now().Add(avoidFor)
 }
 
 // doubt asks for every name to be looked up again soon.

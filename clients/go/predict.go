@@ -27,7 +27,9 @@ type Ranking struct {
 }
 
 // Predict scores one request. An input with one row beside longer ones stands for every row.
-func (c *Client) Predict(ctx context.Context, model string, inputs Tensors, options ...CallOption) (*Prediction, error) {
+func (c *Client) Predict(
+	ctx context.Context, model string, inputs Tensors, options ...CallOption,
+) (*Prediction, error) {
 	request, err := encodeRequest(model, inputs, options)
 	if err != nil {
 		return nil, err

@@ -19,11 +19,12 @@ var reconnection = grpc.ConnectParams{
 	MinConnectTimeout: 10 * time.Second,
 }
 
-// replica is one address of a target. The pool's lock guards turn.
+// replica is one address of a target. The pool's lock guards turn and avoidUntil.
 type replica struct {
 	target, address string
 	connections     []*grpc.ClientConn
 	turn            int
+	avoidUntil      time.Time
 	calls           sync.WaitGroup
 }
 

@@ -32,6 +32,9 @@ func (c *Client) call(ctx context.Context, method string, request, reply proto.M
 			if err = connection.Invoke(ctx, service+method, request, reply); err != nil {
 				err = fromStatus(ctx, r.address, err)
 			}
+			if errors.Is(err, ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) {
+				c.pool.avoid(r)
+			}
 			r.calls.Done()
 		}
 		if !errors.Is(err, ErrUnavailable) {

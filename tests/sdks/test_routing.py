@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.calls import until
 pytestmark = pytest.mark.timeout(900)  # a first build downloads its libraries
 
 PREDICT = {"op": "predict", "model": "m", "inputs": {"id": np.array([1])}}
+PASSED_OVER_S = 0.5
 
 
 @pytest.fixture
@@ -84,11 +86,13 @@ def test_the_server_is_told_the_deadline_and_the_priority(driver, stand_in):
     assert default.left_s < 31 < given.left_s < 510
 
 
-def test_a_silent_server_costs_only_the_timeout(driver, stand_in):
+def test_a_call_that_a_stopping_server_drops_is_sent_again(driver, stand_in, request):
+    if driver.sdk in ("python", "asyncio"):
+        request.applymarker(pytest.mark.xfail(reason="the Python client reports a server's CANCELLED as ServerError"))
     server = stand_in()
-    server.silent = True
+    server.failures = ["CANCELLED"]
     driver.connect(server.address)
-    assert driver.call(**PREDICT, timeout_s=0.2)["error"] == "deadline"
+    assert (driver.call(**PREDICT).get("version"), len(server.calls)) == (1, 2)
 
 
 def test_a_large_reply_arrives(driver, stand_in):
@@ -134,6 +138,17 @@ def test_a_retry_goes_to_a_replica_that_has_not_refused(driver, stand_in):
     assert [answer.get("version") for answer in driver.together(30, **PREDICT, min_version=5)] == [5] * 30
 
 
+def test_later_calls_pass_over_a_replica_that_has_refused(driver, stand_in):
+    behind, ahead = stand_in(), stand_in()
+    ahead.version = 5
+    driver.connect(behind.address, ahead.address, connections=1)
+    reach(driver, behind, ahead)
+    behind.calls.clear()
+    began = time.monotonic()
+    assert [driver.call(**PREDICT, min_version=5).get("version") for _ in range(30)] == [5] * 30
+    assert len(behind.calls) <= 1 + (time.monotonic() - began) / PASSED_OVER_S
+
+
 def test_a_monotonic_client_carries_each_models_highest_version(driver, stand_in):
     server = stand_in()
     server.version = 5
@@ -145,8 +160,13 @@ def test_a_monotonic_client_carries_each_models_highest_version(driver, stand_in
     assert driver.call(**PREDICT)["error"] == "unavailable"
 
 
-def test_a_name_is_looked_up(driver, stand_in):
-    driver.connect(stand_in("localhost:0").address)
+@pytest.mark.parametrize("host", ["localhost", "[::1]"])
+def test_a_target_may_be_a_name_or_an_ipv6_address(driver, stand_in, host):
+    try:
+        server = stand_in(f"{host}:0")
+    except RuntimeError:
+        pytest.skip(f"this machine cannot listen on {host}")
+    driver.connect(server.address)
     assert driver.call(**PREDICT)["version"] == 1
 
 

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.timeout(900)  # a first build downloads its libraries
 @pytest.mark.parametrize("case", VECTORS["cases"], ids=lambda case: case["name"])
 def test_vector(driver, vector_server, stand_in, case):
     target = vector_server.grpc
-    if case.get("server") == "faulty":
+    if "server" in case:
         faulty = stand_in()
+        faulty.silent = case["server"] == "silent"
         faulty.score, target = bytes(3), faulty.address
     driver.connect(target, **{"token": VECTORS["server"]["token"], **case.get("client", {})})
 
@@ -21,7 +22,7 @@ def test_vector(driver, vector_server, stand_in, case):
 
     assert answer.get("error") == wanted.get("error"), answer
     assert wanted.pop("mentions", "") in answer.get("text", "")
-    if "positions" in wanted or case["call"]["op"] == "predict":
+    if case["call"]["op"] in ("predict", "rank"):
         outputs = wanted.pop("outputs", {})
         assert answer.get("outputs", {}).keys() == outputs.keys()
         for name, values in outputs.items():

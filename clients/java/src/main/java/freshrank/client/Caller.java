@@ -120,10 +120,14 @@ final class Caller {
 
     private void finish(Replica replica, Status status, A reply) {
       try {
-        if (status.getCode() == Status.Code.CANCELLED && context.isCancelled()) {
+        if (status.getCode() == Status.Code.CANCELLED && (context.isCancelled() || result.isCancelled())) {
           result.cancel(false);
         } else if (!status.isOk()) {
-          fail(FreshrankException.from(status, replica.toString()));
+          FreshrankException failure = FreshrankException.from(status, replica.toString());
+          if (failure instanceof Unavailable || failure instanceof DeadlineExceeded) {
+            replica.avoid();
+          }
+          fail(failure);
         } else if (reply == null) {
           fail(new FreshrankException.ServerFailure(replica + " sent no reply"));
         } else {

@@ -80,8 +80,8 @@ final class Codec {
 
   static ModelMetadata metadata(ModelMetadataResponse reply) {
     List<Long> versions = reply.getVersionsList().stream().map(Codec::version).toList();
-    return new ModelMetadata(
-        reply.getName(), versions, reply.getPlatform(), tensors(reply.getInputsList()), tensors(reply.getOutputsList()));
+    List<TensorMetadata> inputs = tensors(reply.getInputsList());
+    return new ModelMetadata(reply.getName(), versions, reply.getPlatform(), inputs, tensors(reply.getOutputsList()));
   }
 
   private static List<TensorMetadata> tensors(List<ModelMetadataResponse.TensorMetadata> tensors) {

@@ -70,6 +70,10 @@ public abstract sealed class FreshrankException extends RuntimeException {
       case UNAUTHENTICATED, PERMISSION_DENIED -> new Unauthenticated(text);
       case UNAVAILABLE -> new Unavailable(text);
       case DEADLINE_EXCEEDED -> new DeadlineExceeded(text);
+      // A gRPC server that is stopping cancels the calls that have arrived but not yet reached a handler.
+      // A cancellation with a cause is gRPC's own, for a reply that it could not parse.
+      case CANCELLED ->
+          status.getCause() == null ? new Unavailable(address + " dropped the call") : new ServerFailure(text);
       default -> new ServerFailure(status.getCode() + ": " + text);
     };
     failure.initCause(status.getCause());

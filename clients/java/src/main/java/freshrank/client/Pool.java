@@ -49,24 +49,24 @@ final class Pool {
   }
 
   /**
-   * An open connection, on the replica that was tried longest ago or not at all. It is null while it is worth waiting
-   * for a lookup or a connection.
+   * An open connection, by preference on a replica that has failed neither this call nor a recent one. It is null
+   * while it is worth waiting for a lookup or a connection.
    */
   synchronized Choice choose(List<Replica> tried) {
     if (closed) {
       throw new IllegalStateException("the client is closed");
     }
     Choice best = null;
-    int bestTried = tried.size();
+    int bestCost = Integer.MAX_VALUE;
     int start = turn;
-    for (int step = 1; step <= replicas.size() && bestTried >= 0; step++) {
+    for (int step = 1; step <= replicas.size() && bestCost > 0; step++) {
       int place = (start + step) % replicas.size();
       Replica replica = replicas.get(place);
-      int lastTried = tried.lastIndexOf(replica);
-      ManagedChannel channel = lastTried < bestTried ? replica.nextReady() : null;
+      int cost = 2 * (tried.lastIndexOf(replica) + 1) + (replica.isAvoided() ? 1 : 0);
+      ManagedChannel channel = cost < bestCost ? replica.nextReady() : null;
       if (channel != null) {
         best = new Choice(replica, channel);
-        bestTried = lastTried;
+        bestCost = cost;
         turn = place;
       }
     }

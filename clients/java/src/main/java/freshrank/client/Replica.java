@@ -13,11 +13,14 @@ import java.util.stream.Stream;
 final class Replica {
   // After a failure gRPC's back-off grows to two minutes, which is too long to go without a restarted replica.
   private static final long RECONNECT_EVERY_NANOS = 1_000_000_000;
+  // A replica that is behind holds each call for a while before it refuses, so the next calls go elsewhere.
+  private static final long AVOID_FOR_NANOS = 500_000_000;
 
   final Target target;
   final InetAddress address;
   final List<ManagedChannel> channels;
   private int turn;
+  private volatile long avoidUntil = System.nanoTime();
   private long reconnectedAt = System.nanoTime();
 
   /** How to open connections. The server name is null where it is the target's host. */
@@ -51,6 +54,15 @@ final class Replica {
       }
     }
     return null;
+  }
+
+  /** Any thread may call it. */
+  void avoid() {
+    avoidUntil = System.nanoTime() + AVOID_FOR_NANOS;
+  }
+
+  boolean isAvoided() {
+    return System.nanoTime() - avoidUntil < 0;
   }
 
   boolean isBroken() {
