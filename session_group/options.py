@@ -10,7 +10,7 @@ from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote
 
-BackendName: TypeAlias = Literal["cpu", "cuda"]
+BackendName: TypeAlias = Literal["cpu", "cuda", "tensorrt"]
 UnknownIds: TypeAlias = Literal["error", "zeros", "default"]
 Selection: TypeAlias = Literal["least_busy", "round_robin", "by_connection"]
 Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk"]
@@ -39,6 +39,10 @@ class GroupOptions:
     gpu_memory_budget_bytes: int | None = None
     table_tiers: Mapping[str, Tier] = field(default_factory=dict)  # by pattern of table names
     state_dir: Path | None = None
+    cache_dir: Path | None = None
+    tensorrt_min_nodes: int = 3
+    tensorrt_excluded_ops: tuple[str, ...] = ()
+    tensorrt_workspace_bytes: int = 2**30
 
 
 def check_patterns(setting: str, patterns: Iterable[str], noun: str, names: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ A batch goes: inputs, then pooled lookups, the index graph (id arithmetic), the 
 """
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -102,11 +102,32 @@ class Brief(Struct, frozen=True, kw_only=True):
     table_precision: TablePrecision = "fp32"
     max_score_error: float = 0.01
     min_auc_share: float = 0.999
+    tensorrt_rows: int | None = None  # to plan for TensorRT, the most rows in a batch
 
 
 class DenseGraph(Struct, frozen=True):
     model: bytes  # with its weights as inputs
     weights: tuple[str, ...]
+
+
+class Span(NamedTuple):
+    least: Shape
+    usual: Shape
+    most: Shape
+
+
+class Engine(Struct, frozen=True):
+    """The dense graph as TensorRT gets it, with `engine_name` applied to its names."""
+
+    model: bytes
+    inputs: dict[str, Span]  # by their names in the dense graph; weights are not among them
+    inner: dict[str, Span]  # the other values that would need a profile as a partition's input
+    excluded: dict[str, str]  # why an operator type must stay out
+
+
+def engine_name(name: str) -> str:
+    """The provider splits its profile options at colons and commas."""
+    return name.replace("%", "%25").replace(":", "%3A").replace(",", "%2C")
 
 
 class Case(Struct, frozen=True):
@@ -177,6 +198,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     dense_inputs: tuple[str, ...]  # besides the blocks' views and the weights
     weights: dict[str, Derived]  # of every dense graph here
     lowering: Lowering | None
+    engine: Engine | None = None
 
     baked: frozenset[str]  # initializers whose values are part of the graphs above
     fixed_sizes: dict[str, str]  # why an initializer cannot gain rows

@@ -12,6 +12,7 @@ from freshrank.checkpoints.repository import Base, Listing
 from freshrank.checkpoints.store import Store
 from freshrank.loader import Loader
 from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
+from freshrank.plan_cache import default_cache_dir
 from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
 from freshrank.settings import ServerSettings
 from freshrank.triton_config import TRITON_CONFIG, read_triton_config
@@ -95,6 +96,9 @@ class Builder:
             table_precision=settings.table_precision,
             max_score_error=settings.max_score_error,
             min_auc_share=settings.min_auc_share,
+            tensorrt_rows=self.group_options(settings, "tensorrt").max_batch_rows
+            if settings.backend == "tensorrt"
+            else None,
         )
         return self._loader.plan(base.path, base.content_id, brief)
 
@@ -109,15 +113,19 @@ class Builder:
         if wanted == "cpu":
             return self.group_options(settings, "cpu"), ""
         if wanted != "auto":
-            require_gpu()
+            require_gpu(wanted)
         reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
+        if reason and wanted == "tensorrt":
+            raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
         if reason and half:
             raise SettingsError(f"setting precision: {settings.precision} needs a GPU, but {reason}")
         return self.group_options(settings, "cpu" if reason else settings.gpu_backend), reason or ""
 
     def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
         cores = max(1, usable_cores() - self._server.gateway_count)
-        return settings.group_options(backend, cores, self._server.state_dir)
+        return settings.group_options(
+            backend, cores, self._server.state_dir, self._server.cache_dir or default_cache_dir()
+        )
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
         """The group has its own copy of everything, and is not yet started."""

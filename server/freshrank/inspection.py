@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from freshrank.builder import Builder
 from freshrank.loadgen.original import Original
-from session_group.backends.choice import free_gpu_bytes
+from session_group.backends.choice import free_gpu_bytes, why_no_gpu
+from session_group.backends.partitions import Parser, Partitions, find_partitions
+from session_group.backends.tensorrt import excluded_operators
 from session_group.errors import DeviceError
 from session_group.gate import describe
 from session_group.machine import allowed_cpus
@@ -71,6 +73,7 @@ class Report(Struct):
     fused: dict[str, int]
     precision: PrecisionReport | None
     placement: PlacementReport
+    tensorrt: Partitions | None
     notes: list[str]
 
 
@@ -101,7 +104,14 @@ def inspect_model(original: Original, builder: Builder) -> Report:
         precision = PrecisionReport(lowering.layers, *counts, lowering.verdict, f"it {describe(lowering.verdict)}")
     seats = place_sessions(options, allowed_cpus())
     sessions = [SessionReport("cpu" if s.gpu is None else f"cuda:{s.gpu}", s.threads, s.cpus) for s in seats]
-    shared = plan.shared_inputs()
+    shared, notes, partitions = plan.shared_inputs(), list(plan.notes), None
+    if plan.engine:
+        excluded = excluded_operators(plan.engine, options)
+        try:
+            parser = Parser(gpu=not why_no_gpu())
+            partitions = find_partitions(parser, plan.engine.model, excluded, options.tensorrt_min_nodes)
+        except DeviceError as error:
+            notes.append(f"its partitions cannot be shown: {error}")
     return Report(
         model=original.name,
         inputs=[
@@ -118,5 +128,6 @@ def inspect_model(original: Original, builder: Builder) -> Report:
         fused=plan.fused,
         precision=precision,
         placement=PlacementReport(options.backend, note, options.selection, options.max_batch_rows, sessions),
-        notes=list(plan.notes),
+        tensorrt=partitions,
+        notes=notes,
     )

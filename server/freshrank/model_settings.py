@@ -41,8 +41,15 @@ class ModelSettings(BaseModel):
     warmup_file: str | None = Field(
         None, description="Sample requests, in the model's folder. By default `warmup.npz`, `.json` or `.jsonl`."
     )
-    backend: Annotated[Literal["auto", "cpu", "cuda"], _Word] = Field(
-        "auto", description="`cpu` or `cuda`; `auto` follows the server's `--device`."
+    backend: Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], _Word] = Field(
+        "auto", description="`cpu`, `cuda` or `tensorrt`; `auto` follows the server's `--device`."
+    )
+    tensorrt_min_nodes: int = Field(3, ge=1, le=2**20, description="The fewest nodes in a TensorRT partition.")
+    tensorrt_excluded_ops: Annotated[tuple[str, ...], BeforeValidator(notation.names)] = Field(
+        (), description="ONNX operator types to keep out of TensorRT, such as `Softmax`."
+    )
+    tensorrt_workspace_bytes: Annotated[int, BeforeValidator(notation.byte_count)] = Field(
+        2**30, gt=0, le=2**40, description="The most scratch memory for a TensorRT engine, such as `2GiB`."
     )
     sessions: int | None = Field(
         None, ge=1, le=1024, description="By default one for each cpuset, else for each GPU, else for each free core."
@@ -127,12 +134,15 @@ class ModelSettings(BaseModel):
     def gpu_backend(self) -> BackendName:
         return "cuda" if self.backend in ("auto", "cpu") else self.backend
 
-    def group_options(self, backend: BackendName, cores: int, state_dir: Path | None) -> GroupOptions:
+    def group_options(
+        self, backend: BackendName, cores: int, state_dir: Path | None, cache_dir: Path | None = None
+    ) -> GroupOptions:
         same = GroupOptions.__dataclass_fields__.keys() & type(self).model_fields.keys()
         values: dict[str, Any] = {name: getattr(self, name) for name in same} | {
             "backend": backend,
             "cores": cores,
             "state_dir": state_dir,
+            "cache_dir": cache_dir,
         }
         values["max_batch_rows"] = self.max_batch_rows or (1024 if backend == "cpu" else 4096)
         return GroupOptions(**values)

@@ -31,8 +31,9 @@ _STOP_TIMEOUT_S = 5
 
 def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[str]) -> Builder:
     values = parse_overrides(overrides)
-    if settings.device == "cuda" or str(values.get("backend", "auto")).strip().lower() not in ("auto", "cpu"):
-        require_gpu()
+    backend = str(values.get("backend", "auto")).strip().lower()
+    if settings.device == "cuda" or backend not in ("auto", "cpu"):
+        require_gpu(backend)
     return Builder(loader, values, settings)
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from session_group.backends.cpu import CpuBackend
 from session_group.backends.cuda import CudaBackend
 from session_group.backends.interface import Backend
+from session_group.backends.tensorrt_libraries import load_tensorrt
 from session_group.errors import DeviceError
 from session_group.options import GroupOptions
 from session_group.placement import Seat
@@ -30,7 +31,19 @@ def why_no_gpu() -> str | None:
     return None
 
 
-def require_gpu() -> None:
+def why_no_tensorrt() -> str | None:
+    """Gives every cause, so that all can be mended at once."""
+    reasons = [why_no_gpu()]
+    try:
+        load_tensorrt()
+    except DeviceError as error:
+        reasons.append(str(error))
+    return "; also, ".join(filter(None, reasons)) or None
+
+
+def require_gpu(backend: str = "cuda") -> None:
+    if backend == "tensorrt" and (reason := why_no_tensorrt()):
+        raise DeviceError(f"TensorRT was asked for, and cannot be used: {reason}")
     if reason := why_no_gpu():
         raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
 
@@ -49,7 +62,7 @@ def why_cpu_only(plan: Plan) -> str | None:
 def open_backend(plan: Plan, options: GroupOptions, seats: Sequence[Seat]) -> Backend:
     if options.backend == "cpu":
         return CpuBackend(plan, seats)
-    require_gpu()
+    require_gpu(options.backend)
     from session_group.backends.cupy_device import CupyDevice
 
-    return CudaBackend(plan, seats, options.max_batch_rows, CupyDevice)
+    return CudaBackend(plan, options, seats, CupyDevice)

@@ -6,6 +6,8 @@ import numpy as np
 
 from session_group.backends.cuda_executor import CudaExecutor, DeviceWeights, lay_out
 from session_group.backends.device import Device, Memory
+from session_group.backends.tensorrt import Engines
+from session_group.options import GroupOptions
 from session_group.placement import Seat
 from session_group.plan import Plan
 from session_group.tables.store import Table
@@ -18,9 +20,10 @@ class CudaBackend:
     tolerance = 1e-3  # matrix products use TF32
 
     def __init__(
-        self, plan: Plan, seats: Sequence[Seat], max_batch_rows: int, open_device: Callable[[int], Device]
+        self, plan: Plan, options: GroupOptions, seats: Sequence[Seat], open_device: Callable[[int], Device]
     ) -> None:
-        self._plan, self._max_batch_rows = plan, max_batch_rows
+        self._plan, self._max_batch_rows = plan, options.max_batch_rows
+        self._engines = Engines(plan, options) if options.backend == "tensorrt" else None
         self._seat_gpus = [seat.gpu or 0 for seat in seats]
         self._gpus = list(dict.fromkeys(self._seat_gpus))
         self.mirrors = [_Card(open_device(gpu)) for gpu in self._gpus]
@@ -41,7 +44,8 @@ class CudaBackend:
 
     def open(self, session: int, tables: Mapping[str, Table]) -> CudaExecutor:
         card = self._gpus.index(gpu := self._seat_gpus[session])
-        return CudaExecutor(self._plan, tables, self.mirrors[card].device, gpu, 1 + card, self._max_batch_rows)
+        device = self.mirrors[card].device
+        return CudaExecutor(self._plan, tables, device, gpu, 1 + card, self._max_batch_rows, self._engines)
 
 
 class _Card:

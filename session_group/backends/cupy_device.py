@@ -1,9 +1,11 @@
 """The device layer on a real GPU, through CuPy and ONNX Runtime's CUDA provider."""
 
-import tempfile
+import os
+import sys
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -12,58 +14,35 @@ import onnx
 import onnxruntime
 from cupy.cuda import runtime as cuda
 
-from session_group.backends.device import DeviceTensor, Gather, Memory
-from session_group.backends.runtime import CPU, as_tensors, explain, open_session, session_options
-from session_group.errors import CapacityError, DeviceError, FreshrankError, InvalidRequestError
+from session_group.backends import kernels
+from session_group.backends.device import CUDA, Gather, Memory
+from session_group.backends.gpu_session import GpuSession
+from session_group.backends.runtime import CPU, VERSION, explain, open_session, session_options
+from session_group.backends.tensorrt_libraries import load_tensorrt
+from session_group.errors import CapacityError, DeviceError, FreshrankError
 from session_group.tensors import Array
 
-_PROVIDER = "CUDAExecutionProvider"
 _THREADS = 256
-_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
-# These copy to or from the host, or steer by values, in the middle of a run.
-_NOT_CAPTURABLE = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan", "NonZero", "Compress", "Unique"}
-_SOURCE = """
-typedef unsigned long long Address;
+_CUDA_ERRORS = (cuda.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+# Opening a session waits for the whole device, which is an error while any stream is being captured.
+_OPENING_OR_CAPTURING = threading.Lock()
 
-extern "C" __global__ void gather(Word* target, const int* columns, long long count, long long width,
-                                  const Address* addresses, long long pieces,
-                                  const Word* given, long long given_width) {
-    long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-    if (i >= count) return;
-    const int* column = columns + 3 * (i % width);
-    int piece = column[0], place = column[1], format = column[2];
-    const Word* row = piece < 0 ? given + i / width * given_width : (const Word*)addresses[i / width * pieces + piece];
-    if (!row) {
-        target[i] = 0;
-    } else if (format == 0) {
-        target[i] = row[place];
-    } else if (format == 1) {
-        float value;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const unsigned short*)row)[place]));
-        target[i] = (Word)__float_as_uint(value);
-    } else {
-        target[i] = (Word)__float_as_uint(((const signed char*)row)[4 + place] * *(const float*)row);
-    }
-}
-
-extern "C" __global__ void scatter(const Address* addresses, const Word* source, long long count, long long width) {
-    long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < count) ((Word*)addresses[i / width])[i % width] = source[i];
-}
-"""
+os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")  # it would write under the home folder, which may be read-only
 
 
 def check_usable() -> None:
-    """Runs a trivial graph, since a provider that is listed may still lack its libraries."""
-    if _PROVIDER not in onnxruntime.get_available_providers():
+    """Compiles the kernels and runs a trivial graph, since a provider that is listed may still lack its libraries."""
+    if CUDA not in onnxruntime.get_available_providers():
         raise DeviceError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of onnxruntime")
     try:
         cuda.getDeviceCount()
-        onnxruntime.preload_dlls()
+        with redirect_stdout(sys.stderr):
+            onnxruntime.preload_dlls()
+        _kernels(cuda.getDevice())
         value = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
         graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "check", value[:1], value[1:])
         model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
-        session = open_session(model.SerializeToString(), session_options(), [(_PROVIDER, {}), CPU])
+        session = open_session(model.SerializeToString(), session_options(), [(CUDA, {}), CPU])
         session.run(None, {"x": np.ones(1, np.float32)})
     except Exception as error:
         raise DeviceError(f"{explain(error)}; it needs an NVIDIA driver for CUDA 13 and the `gpu` extra") from None
@@ -74,6 +53,8 @@ class CupyDevice:
         if gpu >= (count := cuda.getDeviceCount()):
             raise DeviceError(f"setting gpus: there is no GPU {gpu}; this machine has {count}")
         self._gpu = gpu
+        with _DeviceErrors():
+            _kernels(gpu)
 
     def allocate(self, size: int) -> Memory:
         cuda.setDevice(self._gpu)
@@ -89,9 +70,18 @@ class CupyDevice:
         cuda.setDevice(self._gpu)
         return int(cuda.memGetInfo()[0])
 
+    def identity(self) -> str:
+        card = cuda.getDeviceProperties(self._gpu)
+        versions = cuda.driverGetVersion(), cuda.runtimeGetVersion(), load_tensorrt(), VERSION
+        return repr((card["name"], card["major"], card["minor"], card["totalGlobalMem"], *versions))
+
     def pinned(self, size: int) -> Array:
         cuda.setDevice(self._gpu)
-        return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
+        try:  # not from CuPy's pool, which never gives memory back
+            memory = cupy.cuda.PinnedMemory(max(size, 1), cuda.hostAllocPortable)
+        except cuda.CUDARuntimeError as error:
+            raise CapacityError(f"{size} bytes of pinned memory are needed: {error}") from None
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
     def stream(self) -> "_Stream":
         return _Stream(self._gpu)
@@ -102,13 +92,19 @@ class _DeviceErrors:  # a class, since a generator would add a microsecond to ev
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, cuda.CUDARuntimeError):
+        if isinstance(error, _CUDA_ERRORS):
             raise DeviceError(str(error)) from None
 
 
 @cache
-def _kernel(name: str, word_bytes: int) -> Any:
-    return cupy.RawKernel(f"typedef {_WORDS[word_bytes]} Word;\n{_SOURCE}", name)
+def _kernels(gpu: int) -> dict[str, Any]:
+    """All are compiled and loaded at once, so that neither a request nor a delta waits for one."""
+    cuda.setDevice(gpu)
+    module = cupy.RawModule(code=kernels.SOURCE)
+    loaded = {name: module.get_function(name) for name in kernels.NAMES}
+    for kernel in loaded.values():
+        kernel.compile()
+    return loaded
 
 
 class _Stream:
@@ -143,14 +139,16 @@ class _Stream:
             self._stream.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        # Thread-local, so that other sessions and the updater may allocate meanwhile.
-        self._stream.begin_capture(cuda.streamCaptureModeThreadLocal)
         try:
-            try:
-                work()
-            finally:
-                graph = self._stream.end_capture()
-        except (cuda.CUDARuntimeError, FreshrankError) as error:
+            with _OPENING_OR_CAPTURING:
+                cuda.setDevice(self._gpu)
+                # Thread-local, so that other sessions and the updater may allocate meanwhile.
+                self._stream.begin_capture(cuda.streamCaptureModeThreadLocal)
+                try:
+                    work()
+                finally:
+                    graph = self._stream.end_capture()
+        except (*_CUDA_ERRORS, FreshrankError) as error:
             raise DeviceError(explain(error)) from None
 
         def launch() -> None:
@@ -159,8 +157,10 @@ class _Stream:
 
         return launch
 
-    def open_session(self, model: bytes) -> "_DenseSession":
-        return _DenseSession(model, self._gpu, self._stream.ptr)
+    def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None) -> GpuSession:
+        with _OPENING_OR_CAPTURING:
+            cuda.setDevice(self._gpu)
+            return GpuSession(model, self._gpu, self._stream, tensorrt)
 
     def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
         if size:
@@ -171,44 +171,6 @@ class _Stream:
     def _launch(self, name: str, word_bytes: int, count: int, arguments: tuple[int, ...]) -> None:
         if count:
             cuda.setDevice(self._gpu)
-            with self._stream:
-                _kernel(name, word_bytes)((-(-count // _THREADS),), (_THREADS,), tuple(map(np.int64, arguments)))
-
-
-class _DenseSession:
-    def __init__(self, model: bytes, gpu: int, stream: int) -> None:
-        self._gpu = gpu
-        provider = (_PROVIDER, {"device_id": str(gpu), "user_compute_stream": str(stream)})
-        with tempfile.TemporaryDirectory(prefix="freshrank-") as folder:
-            options = session_options()
-            options.optimized_model_filepath = str(placed := Path(folder) / "placed.onnx")
-            self._session = open_session(model, options, [provider, CPU])
-            found = sorted(_NOT_CAPTURABLE & {node.op_type for node in onnx.load(placed).graph.node})
-        self.why_not_capturable = f"it has a {found[0]} node" if found else None
-        self._queue_only = onnxruntime.RunOptions()
-        self._queue_only.add_run_config_entry("disable_synchronize_execution_providers", "1")
-
-    def run(self, inputs: Mapping[str, DeviceTensor]) -> list[Array]:
-        binding = self._binding(inputs)
-        for output in self._session.get_outputs():
-            binding.bind_output(output.name, "cpu")
-        self._run(binding, None)
-        return as_tensors(binding.copy_outputs_to_cpu())
-
-    def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
-        binding = self._binding(inputs)
-        for name, (address, dtype, shape) in outputs.items():
-            binding.bind_output(name, "cuda", self._gpu, dtype.type, list(shape), address)
-        return lambda: self._run(binding, self._queue_only)
-
-    def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
-        binding = self._session.io_binding()
-        for name, (address, dtype, shape) in inputs.items():
-            binding.bind_input(name, "cuda", self._gpu, dtype.type, list(shape), address)
-        return binding
-
-    def _run(self, binding: Any, options: Any) -> None:
-        try:
-            self._session.run_with_iobinding(binding, options)
-        except Exception as error:
-            raise InvalidRequestError(f"the model cannot run this request: {explain(error)}") from None
+            with _DeviceErrors(), self._stream:
+                kernel = _kernels(self._gpu)[f"{name}{word_bytes}"]
+                kernel((-(-count // _THREADS),), (_THREADS,), tuple(map(np.int64, arguments)))

@@ -7,6 +7,8 @@ import numpy as np
 
 from session_group.tensors import Array, Shape
 
+CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+
 
 class Memory(Protocol):
     """Device memory, which is freed with this object."""
@@ -40,7 +42,15 @@ class Gather(NamedTuple):
 
 
 class DenseSession(Protocol):
-    """A dense graph that runs on one stream."""
+    """A dense graph that runs on one stream.
+
+    Once a bound run has been captured, `run` must never be called: ONNX Runtime's kernels stage their arguments in
+    pinned buffers, which the capture goes on reading and which the next run that waits would free.
+    """
+
+    @property
+    def nodes(self) -> Mapping[str, int]:
+        """How many each provider took."""
 
     @property
     def why_not_capturable(self) -> str | None: ...
@@ -70,7 +80,8 @@ class Stream(Protocol):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records what `work` queues, and returns a function that queues all of it again."""
 
-    def open_session(self, model: bytes) -> DenseSession: ...
+    def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None) -> DenseSession:
+        """Given that provider's options, TensorRT comes first, and `model` is an engine's."""
 
 
 class Device(Protocol):
@@ -78,6 +89,9 @@ class Device(Protocol):
         """Raises `CapacityError`, with the needed and the free bytes, if it does not fit."""
 
     def free_bytes(self) -> int: ...
+
+    def identity(self) -> str:
+        """The GPU's model and the libraries' versions, on which a TensorRT engine depends."""
 
     def pinned(self, size: int) -> Array: ...
 

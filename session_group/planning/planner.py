@@ -15,11 +15,13 @@ from session_group.graph.attention import split_attention
 from session_group.graph.dice import fuse_dice
 from session_group.graph.facts import Facts, group_concats
 from session_group.graph.graph import Graph
+from session_group.graph.ids_outside import move_ids_outside
 from session_group.graph.lift import Lifted, group_lookups, lift
 from session_group.graph.split import split_products
-from session_group.plan import USER_PREFIX, Block, Brief, Lowering, Plan, Port, Sharing
+from session_group.plan import USER_PREFIX, Block, Brief, Engine, Lowering, Plan, Port, Sharing
 from session_group.planning.cases import make_cases
 from session_group.planning.lowering import Lowerer
+from session_group.planning.profiles import plan_engine
 from session_group.planning.subject import Subject
 from session_group.planning.trial import LiftedTrial, observe
 
@@ -61,12 +63,15 @@ class _Planner:
                 ("sharing with split products", partial(self._share, split=True)),
                 ("sharing", partial(self._share, split=False)),
             )
+        whole = draft.pieces.dense
         if self._subject.lookups.tables or form.rectangular_bags:
             draft = self._best(
                 draft,
                 ("lifting with fused lookups", partial(self._lift, fuse=not unbatched)),
                 ("lifting", partial(self._lift, fuse=False)),
             )
+        if self._brief.tensorrt_rows and not unbatched:
+            draft = self._best(draft, ("moving ids out of the dense graph", partial(self._move_ids, whole)))
         return self._finish(draft)
 
     def _best(self, draft: _Draft, *rewrites: tuple[str, Callable[[_Draft], _Draft]]) -> _Draft:
@@ -134,6 +139,18 @@ class _Planner:
             graph = group_lookups(graph, self._observe(graph, draft.shared))
         return replace(draft, pieces=lift(graph, self._observe(graph, draft.shared), fuse=fuse))
 
+    def _move_ids(self, whole: Graph, draft: _Draft) -> _Draft:
+        return replace(draft, pieces=move_ids_outside(draft.pieces, self._observe(whole, draft.shared)))
+
+    def _engine(self, draft: _Draft, served: Graph) -> Engine | None:
+        if not (self._brief.tensorrt_rows and self._study.checks):
+            return None
+        try:
+            return plan_engine(self._subject, draft.pieces, served, draft.shared, self._brief.tensorrt_rows)
+        except Exception as error:  # the backend reports it, and `inspect` still works
+            self._notes.append(f"its shapes for TensorRT could not be found: {error}")
+            return None
+
     def _lower(self, draft: _Draft) -> tuple[Graph, Lowering | None]:
         if self._brief.precision == self._brief.table_precision == "fp32":
             return draft.pieces.dense, None
@@ -183,6 +200,7 @@ class _Planner:
             dense_inputs=tuple(name for name in dense.inputs if name not in views),
             weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights},
             lowering=lowering,
+            engine=self._engine(draft, dense),
             baked=frozenset(baked),
             fixed_sizes=subject.fixed_sizes,
             keyed_tables=subject.keyed_tables,

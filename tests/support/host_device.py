@@ -1,18 +1,24 @@
 """The device layer in host memory, so that all of the CUDA backend above it runs without a GPU.
 
 Like a real stream it only queues work, and like a real capture it replays fixed addresses, so a missing wait or a
-stale buffer gives wrong answers here too.
+stale buffer gives wrong answers here too. Sessions are the real ones, with the CPU provider in place of CUDA's.
 """
 
 import ctypes
 import math
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from session_group.backends.cuda import CudaBackend
-from session_group.errors import CapacityError, DeviceError, InvalidRequestError
+from session_group.backends.device import CUDA, TENSORRT
+from session_group.backends.gpu_session import GpuSession
+from session_group.backends.runtime import CPU
+from session_group.errors import CapacityError, DeviceError, ModelError
+from session_group.plan import engine_name
 
 
 def _at(address, dtype, shape):
@@ -32,10 +38,11 @@ class Machine:
     def __init__(self, free_bytes=2**32, capture="works"):
         self.free_bytes, self.capture, self.lost = free_bytes, capture, False
         self.captures = self.replays = self.uncaptured_runs = self.sessions = 0
-        self.streams = []
+        self.streams, self.identity = [], "a card"
+        self.engine_builds = self.tensorrt_runs = 0
 
     def backend(self, plan, options, seats):
-        return CudaBackend(plan, seats, options.max_batch_rows, lambda gpu: _Device(self, gpu))
+        return CudaBackend(plan, options, seats, lambda gpu: _Device(self, gpu))
 
 
 class _Device:
@@ -49,6 +56,9 @@ class _Device:
 
     def free_bytes(self):
         return self._machine.free_bytes
+
+    def identity(self):
+        return self._machine.identity
 
     def pinned(self, size):
         return np.zeros(size, np.uint8)
@@ -89,6 +99,9 @@ class _Stream:
             work()
 
     def capture(self, work):
+        if self.machine.capture == "fails once":
+            self.machine.capture = "works"
+            raise DeviceError("another thread waited for the device")
         if self.machine.capture == "fails":
             raise DeviceError("an operation is not permitted while capturing")
         work()
@@ -103,9 +116,9 @@ class _Stream:
 
         return replay
 
-    def open_session(self, model):
+    def open_session(self, model, tensorrt=None):
         self.machine.sessions += 1
-        return _Session(self, model)
+        return _Session(self, model) if tensorrt is None else _TensorRtSession(self, model, tensorrt)
 
 
 def _gather(job):
@@ -129,29 +142,69 @@ def _gather(job):
                 target[row, own] = values.view(dtype)
 
 
-class _Session:
+class _Session(GpuSession):
+    provider, device = CPU[0], "cpu"
+
     def __init__(self, stream, model):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self._stream = stream
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        loops = [node for node in onnx.ModelProto.FromString(model).graph.node if node.op_type in ("Loop", "If")]
-        self.why_not_capturable = f"it has a {loops[0].op_type} node" if loops else None
+        super().__init__(model, 0, SimpleNamespace(ptr=0), None)
+        self._queue, self._bound = stream, False
 
     def run(self, inputs):
-        self._stream.wait()
-        self._stream.machine.uncaptured_runs += 1
-        return self._compute(inputs)
+        assert not self._bound, "this run would free pinned buffers that a captured graph reads"
+        self._queue.wait()
+        self._queue.machine.uncaptured_runs += 1
+        self._count(inputs)
+        return super().run(inputs)
 
     def bind(self, inputs, outputs):
-        def work():
-            for target, value in zip(outputs.values(), self._compute(inputs), strict=True):
-                _at(*target)[...] = value
+        self._bound, run = True, super().bind(inputs, outputs)
+        return lambda: self._queue.queued.append(lambda: (self._count(inputs), run()))
 
-        return lambda: self._stream.queued.append(work)
+    def _count(self, inputs):
+        pass
 
-    def _compute(self, inputs):
+
+class _TensorRtSession(_Session):
+    """Has the provider's habits that matter: its cache goes by names alone, and it wants complete profiles."""
+
+    def __init__(self, stream, model, options):
+        graph = onnx.ModelProto.FromString(model).graph
+        excluded = options.get("trt_op_types_to_exclude", "").split(",")
+        nodes = Counter(CUDA if node.op_type in excluded else TENSORRT for node in graph.node)
+        if nodes[TENSORRT] < int(options["trt_min_subgraph_size"]):
+            nodes = Counter({CUDA: len(graph.node)})
+        self._least, self._most = (profile(options, bound) for bound in ("min", "max"))
+        made_outside = {name for node in graph.node if node.op_type in excluded for name in node.output}
+        taken = {name for node in graph.node if node.op_type not in excluded for name in node.input}
+        for value in graph.value_info:
+            free = any(axis.dim_param for axis in value.type.tensor_type.shape.dim)
+            if free and value.name in made_outside & taken and value.name not in self._least:
+                raise ModelError(f"Following input(s) has no associated shape profiles provided: {value.name}")
+
+        engine = Path(options["trt_engine_cache_path"]) / f"{graph.name}.engine"
+        if not engine.exists():
+            stream.machine.engine_builds += 1
+            engine.write_bytes(model)
         try:
-            return self._session.run(None, {name: _at(*tensor) for name, tensor in inputs.items()})
-        except Exception as error:
-            raise InvalidRequestError(str(error)) from None
+            super().__init__(stream, engine.read_bytes())
+        except ModelError:
+            raise ModelError(f"TensorRT EP could not deserialize engine from cache: {engine}") from None
+        self.nodes, self._name = nodes, engine_name
+        self.why_not_capturable = "it is not one TensorRT engine" if nodes[CUDA] else None
+
+    def bind(self, inputs, outputs):
+        assert not self._bound, "a captured graph needs an execution context of its own"
+        return super().bind(inputs, outputs)
+
+    def _count(self, inputs):
+        self._queue.machine.tensorrt_runs += 1
+        for name, tensor in inputs.items():
+            least, most = (bounds.get(engine_name(name), tensor.shape) for bounds in (self._least, self._most))
+            if np.less(tensor.shape, least).any() or np.greater(tensor.shape, most).any():
+                self._queue.machine.engine_builds += 1
+
+
+def profile(options, bound):
+    """Reads a profile option by the provider's rules."""
+    entries = (entry.split(":") for entry in options.get(f"trt_profile_{bound}_shapes", "").split(",") if entry)
+    return {name: tuple(map(int, sizes.split("x"))) for name, sizes in entries}

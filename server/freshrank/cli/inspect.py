@@ -89,6 +89,13 @@ def _lines(report: "Report") -> Iterable[str]:
         for (device, threads, cpus), count in seats.items()
     ]
     yield from _section(title, rows_of_seats)
+    if split := report.tensorrt:
+        counts_of = [Counter(node.operator for node in nodes) for nodes in split.partitions]
+        rows_of_parts = [(f"{c.total()} nodes", ", ".join(f"{n} {op}" for op, n in c.items())) for c in counts_of]
+        title = f"TensorRT partitions: {len(counts_of) or 'none, so it would not load'}, according to {split.parser}"
+        yield from _section(title, rows_of_parts)
+        if split.left_out:
+            yield from _section("Left on CUDA", [(node.name, node.operator, node.reason) for node in split.left_out])
     if notes := [note for note in (placement.note, *report.notes) if note]:
         yield from _section("Notes", [(note,) for note in notes])
 

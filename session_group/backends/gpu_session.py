@@ -1,0 +1,81 @@
+"""A dense graph in ONNX Runtime, on a GPU stream that is ours."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from session_group.backends.device import CUDA, TENSORRT, DeviceTensor
+from session_group.backends.runtime import CPU, as_tensors, explain, open_session, session_options
+from session_group.errors import CapacityError, InvalidRequestError
+from session_group.plan import engine_name
+from session_group.tensors import Array
+
+# These copy to or from the host, or steer by values, in the middle of a run.
+_NOT_CAPTURABLE = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan", "NonZero", "Compress", "Unique"}
+
+
+class GpuSession:
+    provider, device = CUDA, "cuda"
+
+    def __init__(self, model: bytes, gpu: int, stream: Any, tensorrt: Mapping[str, str] | None) -> None:
+        """`stream` has the address of a CUDA stream as its `ptr`."""
+        self._gpu, self._name = gpu, str if tensorrt is None else engine_name
+        options = session_options()
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        common = {"device_id": str(gpu), "user_compute_stream": str(stream.ptr)}
+        providers = list(dict([(self.provider, common), CPU]).items())
+        if tensorrt is None:
+            with tempfile.TemporaryDirectory(prefix="freshrank-") as folder:
+                # The copies between host and device are added after the assignment, so only this file shows them.
+                options.optimized_model_filepath = str(placed := Path(folder) / "placed.onnx")
+                self._session = open_session(model, options, providers)
+                found = sorted(_NOT_CAPTURABLE & {node.op_type for node in onnx.load(placed).graph.node})
+        else:
+            # An optimiser would make values that the profiles do not name.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            self._session, found = open_session(model, options, [(TENSORRT, {**tensorrt, **common}), *providers]), []
+        self._stream = stream  # set after the session, so that it is released after it
+        parts = self._session.get_provider_graph_assignment_info()
+        self.nodes = Counter(part.ep_name for part in parts for _ in part.get_nodes())
+        ends = (*self._session.get_input_memory_infos(), *self._session.get_output_memory_infos())
+        self.why_not_capturable: str | None = None
+        if found:
+            self.why_not_capturable = f"it has a {found[0]} node"
+        elif tensorrt is not None and len(parts) > 1:
+            self.why_not_capturable = "it is not one TensorRT engine"
+        elif any(end.name.lower() != self.device for end in ends):  # such an input is copied once, when it is bound
+            self.why_not_capturable = "it takes or gives a value on the host"
+        self._queue_only = onnxruntime.RunOptions()
+        self._queue_only.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> list[Array]:
+        binding = self._binding(inputs)
+        for output in self._session.get_outputs():
+            binding.bind_output(output.name, "cpu")
+        self._run(binding, None)
+        return as_tensors(binding.copy_outputs_to_cpu())
+
+    def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
+        binding = self._binding(inputs)
+        for name, (address, dtype, shape) in outputs.items():
+            binding.bind_output(self._name(name), self.device, self._gpu, dtype.type, list(shape), address)
+        return lambda: self._run(binding, self._queue_only)
+
+    def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
+        binding = self._session.io_binding()
+        for name, (address, dtype, shape) in inputs.items():
+            binding.bind_input(self._name(name), self.device, self._gpu, dtype.type, list(shape), address)
+        return binding
+
+    def _run(self, binding: Any, options: Any) -> None:
+        try:
+            self._session.run_with_iobinding(binding, options)
+        except Exception as error:
+            if "Failed to allocate memory" in str(error):
+                raise CapacityError(f"GPU {self._gpu} is full: {explain(error)}; lower max_batch_rows") from None
+            raise InvalidRequestError(f"the model cannot run this request: {explain(error)}") from None
