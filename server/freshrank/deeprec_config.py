@@ -40,7 +40,7 @@ _REASONS = {
         "feature_store_type redis_url redis_password read_thread_num update_thread_num lock_timeout"
     ),
     "tables are not sharded": "shard_embedding embedding_names shard_instance_count id_type",
-    "table storage is set in config.yaml": "ev_storage_type ev_storage_path ev_storage_size",
+    "tables go on disk by table_tiers and --state-dir": "ev_storage_type ev_storage_path ev_storage_size",
     "TensorFlow timelines are not written; the admin port has the timings": (
         "timeline_start_step timeline_interval_step timeline_trace_count timeline_path"
     ),

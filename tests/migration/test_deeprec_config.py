@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from freshrank import deeprec_config
+from freshrank.model_settings import ModelSettings, parse_overrides
+from freshrank.settings import ServerSettings
+from session_group.errors import SettingsError
+from tests.wire import models
+
+CONFIG = {
+    "session_num": 2,
+    "select_session_policy": "MOD",
+    "gpu_ids_list": "0,2",
+    "intra_op_parallelism_threads": 6,
+    "checkpoint_dir": "oss://bucket/a#b",
+    "oss_access_key": "a-secret",
+    "warmup_file_name": "warm_up.bin",
+    "sesion_num": 3,
+}
+TEXT = json.dumps(CONFIG, indent=1)
+
+
+@pytest.fixture
+def translate(tmp_path, monkeypatch):
+    def run(content):
+        content = json.dumps(content) if isinstance(content, dict) else content
+        (tmp_path / "config.json").write_bytes(content.encode() if isinstance(content, str) else content)
+        overrides, notes = deeprec_config.translate(tmp_path / "config.json", ServerSettings(gateways=0))
+        return ModelSettings.of(parse_overrides(overrides)), notes
+
+    monkeypatch.setattr(deeprec_config, "usable_cores", lambda: 16)
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", ' # the "old" value, }\n').replace("{", "{ /* a\nb */ // c\n"),
+        TEXT.replace("\n}", ",\n}"),
+        {key.upper(): str(value) for key, value in CONFIG.items()},
+        {"name": "service", "model_config": CONFIG},
+        {"model_config": TEXT},
+    ],
+    ids=["plain", "windows", "utf-16", "comments", "last-comma", "all-text", "service", "service-text"],
+)
+def test_every_key_is_mapped_or_named_and_no_secret_is_shown(translate, content):
+    settings, notes = translate(content)
+    assert settings == ModelSettings(sessions=2, selection="by_connection", gpus=(0, 2), threads=3)
+    assert sorted(note.split()[0].strip('"') for note in notes) == sorted(CONFIG)
+    assert sum("does not apply" in note for note in notes) == 4
+    assert "session_num" in next(note for note in notes if "sesion_num" in note)
+    assert "a-secret" not in str(notes)
+
+
+@pytest.mark.parametrize(
+    ("more", "threads"),
+    [
+        ({}, 1),
+        ({"use_per_session_threads": True}, 3),
+        ({"use_per_session_threads": True, "intra_op_parallelism_threads": 64}, 4),
+        ({"intra_op_parallelism_threads": 0}, None),
+        ({"cpusets": "0-3;4,5"}, None),
+    ],
+)
+def test_threads_are_shared_out_and_fit_the_machine(translate, more, threads):
+    settings, _ = translate({"session_num": 4, "intra_op_parallelism_threads": 3} | more)
+    assert settings.threads == threads
+    assert settings.cpusets == (((0, 1, 2, 3), (4, 5)) if "cpusets" in more else ())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"session_num": -1}, "session_num"),
+        ({"select_session_policy": "FAST"}, "select_session_policy"),
+        ({"cpusets": "4-2"}, "cpusets"),
+        ({"port": 1}, "none of DeepRec's"),
+        ('{"session_num": 1, "session_num": 2}', "twice"),
+        ('# one\n{"session_num": }', "line 2"),
+        ("[]", "one JSON object"),
+        pytest.param("[" * 100_000, "not JSON", id="deep"),
+        pytest.param(" " * 2**21, "limit", id="large"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(translate, content, cause):
+    with pytest.raises(SettingsError, match=f"config.json.*{cause}"):
+        translate(content)
+
+
+def test_serve_takes_the_file_under_its_own_set_flags(start, tmp_path):
+    repository = models.write_repository(tmp_path / "models", ranker=models.ranker())
+    config = {"session_num": 3, "use_per_session_threads": True, "intra_op_parallelism_threads": 1, "redis_url": "x"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with start(repository, f"--deeprec-config={tmp_path / 'config.json'}", overrides=["threads=2"]) as server:
+        assert [session.threads for session in server.status()[0].sessions] == [2, 2, 2]
+        assert "redis_url does not apply" in server.log()
+
+
+def test_the_manual_names_every_mapped_key():
+    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    assert [key for key in deeprec_config.MAPPED if f"`{key}`" not in manual] == []
