@@ -1,0 +1,33 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t freshrank:0.1.0 .
+#   docker build -f deploy/Dockerfile -t freshrank:0.1.0-gpu --build-arg VARIANT=gpu .
+ARG BASE=python:3.11-slim-bookworm
+ARG VARIANT=cpu
+
+FROM ${BASE} AS build
+ARG VARIANT
+WORKDIR /src
+COPY LICENSE README.md constraints.txt pyproject.toml ./
+COPY clients/python/freshrank_client clients/python/freshrank_client
+COPY deploy/image deploy/image
+COPY server server
+COPY session_group session_group
+RUN PIP_NO_CACHE_DIR=1 sh deploy/image/install.sh /opt/freshrank ${VARIANT}
+
+FROM ${BASE} AS cpu
+
+# The CUDA libraries are Python packages. The driver comes from the host, which some clusters mount at this path.
+FROM ${BASE} AS gpu
+ENV FRESHRANK_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM ${VARIANT}
+LABEL org.opencontainers.image.title=Freshrank org.opencontainers.image.licenses=Apache-2.0
+# Numba finds a cached kernel by the path of its source, so the folder must keep its name.
+COPY --from=build /opt/freshrank /opt/freshrank
+# Everything that is written goes under /tmp, caches included, so the root can be read-only.
+ENV PATH=/opt/freshrank/bin:$PATH HOME=/tmp FRESHRANK_HOST=0.0.0.0
+USER 10001:10001
+EXPOSE 8000 8001 8002
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["freshrank-probe", "ready"]
+ENTRYPOINT ["freshrank-entrypoint"]
+CMD ["serve", "/models"]

@@ -1,0 +1,51 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.image import copied_sources, instructions
+from tests.deploy.tools import DEPLOY, ROOT, attempt, run, tool
+
+MODERN = "flags\t\t: fpu sse2 fma movbe xsave avx f16c abm bmi1 avx2 bmi2\n"
+
+
+def test_the_build_context_is_what_the_dockerfile_copies():
+    patterns = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    assert patterns[0] == "*"
+    assert {line[1:] for line in patterns if line.startswith("!")} == set(copied_sources())
+
+
+def test_the_image_has_a_numeric_user_that_is_not_root():
+    assert int(dict(instructions(""))["USER"].partition(":")[0]) > 0
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "given", "target"),
+    [
+        (MODERN, {}, "x86-64-v3"),
+        (MODERN.replace(" avx2", ""), {}, "unset"),
+        ("Features\t: fp asimd\n", {}, "unset"),
+        (MODERN, {"NUMBA_CPU_NAME": "znver4"}, "znver4"),
+    ],
+    ids=["modern", "old", "arm", "chosen"],
+)
+def test_the_shared_kernel_target_is_used_only_where_it_can_run(tmp_path, cpuinfo, given, target):
+    (tmp_path / "cpuinfo").write_text(cpuinfo)
+    script = '. "$1"; choose_kernel_target cpuinfo; printenv NUMBA_CPU_NAME || echo unset'
+    command = ["sh", "-euc", script, "sh", DEPLOY / "image/kernel-target.sh"]
+    assert run(*command, cwd=tmp_path, env={"PATH": os.defpath, **given}).strip() == target
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]], ids=["cpu", "gpu"])
+def test_compose_mounts_files_that_exist_and_publishes_only_on_loopback(tmp_path, files):
+    command = [tool("docker-compose"), *(f"--file={DEPLOY / 'compose' / name}" for name in files), "config"]
+    assert "set MODELS" in attempt(*command, env={"HOME": str(tmp_path)}).stderr
+    config = run(*command, "--format=json", env={"HOME": str(tmp_path), "MODELS": str(tmp_path)})
+    services = json.loads(config)["services"]
+    assert {port["host_ip"] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
+    mounts = [volume for service in services.values() for volume in service["volumes"] if volume["type"] == "bind"]
+    assert mounts
+    assert all(Path(mount["source"]).exists() and mount["read_only"] for mount in mounts)
+    build = services["freshrank"]["build"]
+    assert Path(build["context"], build["dockerfile"]) == DEPLOY / "Dockerfile"
