@@ -9,16 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from session_group.agreement import disagreement
 from session_group.backends.choice import open_backend
 from session_group.backends.interface import Backend
 from session_group.batcher import Batcher
 from session_group.delta import Delta, TensorType, Vocabulary, nearest
-from session_group.errors import DeltaError, InvalidRequestError, ModelError
+from session_group.errors import DeltaError, InvalidRequestError
 from session_group.guards import Guards, all_finite, compare
 from session_group.history import History
 from session_group.ids import IdRules
-from session_group.lane import work_of
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.placement import Seat, place_sessions
@@ -27,6 +25,7 @@ from session_group.program import Program
 from session_group.request import Request
 from session_group.runner import Runner
 from session_group.session import Session, Shelf
+from session_group.shortcut import Shortcut, largest_tiny_request
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
 from session_group.tables.disk import Disk
@@ -34,6 +33,7 @@ from session_group.tables.layout import lay_out_tables
 from session_group.tables.store import Memory
 from session_group.tensors import Array, quote
 from session_group.version import Version
+from session_group.warmup import Warmup
 
 _GUARD_EXAMPLES = 8
 _GRACE_S = 5
@@ -85,6 +85,8 @@ class SessionGroup:
         self._shelf = Shelf()
         self._batcher = Batcher(len(seats), self._program.max_batch_rows, options)
         self.sessions = tuple(Session(n, seat, plan, self._batcher, self._shelf) for n, seat in enumerate(seats))
+        self._readers = self.sessions
+        self._shortcut: Shortcut | None = None
         self._started = False
         self._shelve([first])
 
@@ -94,7 +96,8 @@ class SessionGroup:
         for name in request.outputs:
             if name not in self._output_names:
                 raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
-        self._batcher.put(request)
+        if not (self._shortcut and self._shortcut.takes(request)):
+            self._batcher.put(request)
 
     def start(self) -> None:
         """Returns once every session is warm and has given the right answers."""
@@ -104,11 +107,13 @@ class SessionGroup:
         try:
             for version in self._history.held:
                 self._prepare(version)
-            warm = partial(self._warmed_runner, self._expected_answers())
-            warming = [session.start(warm) for session in self.sessions]
+            newest = self._shelf.versions[None]
+            warmup = Warmup(self._program, self._warmup, newest, self._guards, newest.number == self._first_number)
+            warming = [session.start(partial(self._warmed_runner, warmup)) for session in self.sessions]
             wait(warming)
             for future in warming:
                 future.result()
+            self._open_shortcut(warmup)
         except BaseException:
             self.close()
             raise
@@ -129,7 +134,7 @@ class SessionGroup:
         kept = [v for key, v in self._shelf.versions.items() if key is not None and (key in numbers or v is newest)]
         if len(kept) + 1 < len(self._shelf.versions):
             self._shelve(kept)
-        self._history.drop_all_but([*kept, *filter(None, (session.reading for session in self.sessions))])
+        self._history.drop_all_but([*kept, *filter(None, (session.reading for session in self._readers))])
 
     def check_as_successor(self, parent: "SessionGroup", number: int) -> None:
         """The guards for a whole new export, against a version of the group that it follows."""
@@ -158,12 +163,17 @@ class SessionGroup:
 
     def device_bytes(self, session: int) -> int | None:
         """What the tables take on a session's GPU."""
-        gpu = self.sessions[session].seat.gpu
+        gpu = self._readers[session].seat.gpu
         return (
             None
             if gpu is None
             else sum(size for name, (_, size) in self.table_sizes().items() if self.tables[name].home.on_gpu)
         )
+
+    @property
+    def working_sessions(self) -> list[Session]:
+        """`sessions`, and the event loop once it has run a request."""
+        return [session for session in self._readers if session.requests or session in self.sessions]
 
     @property
     def looks_sound(self) -> bool:
@@ -174,6 +184,10 @@ class SessionGroup:
     def inputs(self) -> tuple[Port, ...]:
         """As callers send them: a keyed input has the type of its keys."""
         return self._program.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self.plan.outputs
 
     @property
     def versions(self) -> list[int]:
@@ -192,7 +206,7 @@ class SessionGroup:
         return self._history.store.sizes(self._shelf.versions[None].view)
 
     def unknown_ids(self) -> Counter[str]:
-        return sum((session.unknown_ids for session in self.sessions), Counter())
+        return sum((session.unknown_ids for session in self._readers), Counter())
 
     def _shelve(self, versions: Sequence[Version]) -> None:
         self._shelf.versions = {**{version.number: version for version in versions}, None: versions[-1]}
@@ -206,7 +220,7 @@ class SessionGroup:
 
     def _await_batches(self) -> bool:
         """Whether every batch that is running now has finished within the grace period."""
-        running = [(session, session.batches) for session in self.sessions if session.reading]
+        running = [(session, session.batches) for session in self._readers if session.reading]
         deadline = time.monotonic() + _GRACE_S
         while any(session.reading and session.batches == batches for session, batches in running):
             if time.monotonic() > deadline:
@@ -214,30 +228,24 @@ class SessionGroup:
             time.sleep(0.001)
         return True
 
-    def _expected_answers(self) -> list[tuple[Request, Mapping[str, Array]]]:
-        """The original graph's answers to the samples or, after deltas or in low precision, the CPU's."""
-        version, answers = self._shelf.versions[None], list[tuple[Request, Mapping[str, Array]]]()
-        for sample in self.plan.samples:
-            request, wanted = self._program.request(sample.inputs.arrays(), "rows"), sample.outputs.arrays()
-            # A model that answers at random has none.
-            changed = wanted and (version.number != self._first_number or self.plan.lowering)
-            answers.append((request, self._guards.answer(request, version) if changed else wanted))
-        return answers
-
-    def _warmed_runner(self, answers: Sequence[tuple[Request, Mapping[str, Array]]], session: int) -> Runner:
-        runner, version = Runner(self._program, self._backend.open(session, self.tables)), self._shelf.versions[None]
-        examples = [request for request in map(self._program.request, self._warmup) if request.binding.rows]
-        feeds = [runner.feeds(request, version, "lenient") for request in examples]
-        runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in answers])
-        for request, wanted in sorted(answers, key=lambda pair: pair[0].binding.rows):
-            started = time.monotonic()
-            got = runner.answer(request, version, "rows")
-            self._batcher.pace.guess(work_of(request), time.monotonic() - started)
-            if reason := disagreement(
-                got, wanted, self.plan.lowering.tolerance if self.plan.lowering else 2 * self._backend.tolerance
-            ):
-                raise ModelError(f"on {runner.executor.describe()} it disagrees with ONNX Runtime: {reason}")
+    def _warmed_runner(self, warmup: Warmup, session: int) -> Runner:
+        runner = Runner(self._program, self._backend.open(session, self.tables))
+        warmup.run(runner, 2 * self._backend.tolerance, self._batcher.pace)
         return runner
+
+    def _open_shortcut(self, warmup: Warmup) -> None:
+        """Only where nobody has said where requests must run, and nothing can make one wait for a disk."""
+        options = self._options
+        placed = options.sessions or options.threads or options.cpusets or options.selection != "least_busy"
+        on_disk = any(table.home.on_disk for table in self.tables.values())
+        if placed or on_disk or options.backend != "cpu" or self.plan.unbatched or not warmup.samples:
+            return
+        runner = Runner(self._program, self._backend.open(0, self.tables))
+        if max_bytes := largest_tiny_request(runner, self._shelf.versions[None], warmup.samples):
+            session = Session(len(self.sessions), Seat(1, (), None), self.plan, self._batcher, self._shelf)
+            session.device = "cpu, on the event loop"
+            self._shortcut = Shortcut(session, runner, max_bytes, self._program.max_batch_rows)
+            self._readers = (*self.sessions, session)
 
 
 def _guard_samples(source: Source) -> list[Mapping[str, Array]]:

@@ -27,6 +27,7 @@ class Request:
         "context",
         "data",
         "deadline",
+        "defer",
         "error",
         "layout_key",
         "outputs",
@@ -61,6 +62,8 @@ class Request:
         self.deadline = math.inf  # by `time.monotonic`
         self.priority = 0  # 1 is the highest, and 0 means the usual one
         self.abandoned = False  # any thread may set it, once nobody waits for the answer
+        # A caller on an event loop may give its `call_soon`. A tiny request then runs, and is answered, on that loop.
+        self.defer: Callable[[Callable[[], None]], object] | None = None
         self.results: list[Tensor] = []
         self.error: FreshrankError | None = None
         self.batch_rows = 0  # of the batch that it ran in

@@ -65,13 +65,13 @@ class Session:
         self.device = runner.executor.describe()
         warm.set_result(None)
         try:
-            while self._serve(runner, self._batcher.take(self.number)):
+            while self.serve(runner, self._batcher.take(self.number)):
                 pass
         except BaseException as error:
             self.failure = f"its thread has ended: {error!r}"
             raise
 
-    def _serve(self, runner: Runner, batch: Batch | None) -> bool:
+    def serve(self, runner: Runner, batch: Batch | None) -> bool:
         if batch is None:
             return False
         started = monotonic()

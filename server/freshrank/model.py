@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping
 
-from freshrank.status import ModelMetadata, ModelStatus, Refusal, SessionStatus, TableStatus, TensorMetadata
+from freshrank.status import ModelMetadata, ModelStatus, Refusal, Served, SessionStatus, TableStatus, TensorMetadata
 from session_group.batcher import ClosedError
 from session_group.errors import NotFoundError, UnavailableError
 from session_group.group import SessionGroup
@@ -15,6 +15,7 @@ from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)
 _KEPT_REFUSALS = 16
+_KEPT_HISTORY = 32
 
 
 class Model:
@@ -28,6 +29,7 @@ class Model:
         self._served_at: float | None = None
         self._update_lag_s: float | None = None
         self._updates = 0
+        self._history: tuple[Served, ...] = ()
         self._refusals: tuple[Refusal, ...] = ()
         self._refusal_counts: Counter[str] = Counter()
         self._earlier_unknown_ids: Counter[str] = Counter()
@@ -53,9 +55,7 @@ class Model:
     def metadata(self, version: int | None) -> ModelMetadata:
         group = self._group(version)
         versions = tuple(str(number) for number in self._groups if number is not None)
-        return ModelMetadata(
-            self.name, versions, "onnxruntime_onnx", _tensors(group.inputs), _tensors(group.plan.outputs)
-        )
+        return ModelMetadata(self.name, versions, "onnxruntime_onnx", _tensors(group.inputs), _tensors(group.outputs))
 
     def why_not_serving(self) -> str:
         if not self.settled:
@@ -82,6 +82,7 @@ class Model:
             served_at=self._served_at,
             update_lag_s=self._update_lag_s,
             updates=self._updates,
+            history=self._history,
             refusals=refusals,
             refusal_counts=counts,
             unknown_ids=dict(sum((group.unknown_ids() for group in distinct), self._earlier_unknown_ids)),
@@ -99,7 +100,7 @@ class Model:
                     groups[None].device_bytes(s.number),
                     s.exact_rows,
                 )
-                for s in groups[None].sessions
+                for s in groups[None].working_sessions
             ),
             tables=tuple(
                 TableStatus(name, *size, groups[None].tables[name].home.tier)
@@ -114,6 +115,8 @@ class Model:
         if groups:
             self._served_at, self._updates = time.time(), self._updates + 1
             self._update_lag_s = max(0.0, self._served_at - written) if before else None
+            served = Served(max(groups), self._served_at, self._update_lag_s)
+            self._history = (*self._history, served)[-_KEPT_HISTORY:]
         self.settled = True
         for group in set(before.values()) - set(groups.values()):
             group.close()

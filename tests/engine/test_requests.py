@@ -142,3 +142,28 @@ def test_sessions_and_their_pools_are_pinned_to_their_cpusets(serve):
 
 def _threads():
     return {int(path.name) for path in Path("/proc/self/task").iterdir()}
+
+
+def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_session(serve, monkeypatch):
+    monkeypatch.setattr("session_group.group.largest_tiny_request", lambda *_: 80)
+    group, deferred, answered = serve(echo()), [], []
+
+    def sink(batch):
+        answered.append((threading.get_ident(), batch))
+
+    def submit(ids):
+        layout, data = pack({"id": np.array(ids)})
+        request = Request(layout.key, data, sink)
+        request.defer = deferred.append
+        group.submit(request)
+        return request
+
+    tiny, bad, abandoned = submit([1, 2]), submit([99]), submit([3])
+    abandoned.abandoned = True
+    assert (len(deferred), answered) == (1, [])
+    deferred.pop()()
+    assert answered == [(threading.get_ident(), [abandoned]), (threading.get_ident(), [tiny, bad])]
+    assert (tiny.results[0].array()[:, 0].tolist(), type(bad.error)) == ([4, 8], UnknownIdError)
+    submit(range(11))
+    assert until(lambda: answered[2:])[0][0] != threading.get_ident()
+    assert [session.requests for session in group.working_sessions] == [1, 2]

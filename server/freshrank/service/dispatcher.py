@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable
 
@@ -33,13 +34,15 @@ class Dispatcher:
         self._metrics = metrics
         self._request_log = RequestLog()
         self._version_wait = VersionWait(processor.newest_version, self._release)
+        self._defer: Callable[[Callable[[], None]], object] | None = None
         self._numbers = itertools.count()
         self._peers: dict[int, int] = {}
         self._older_peers: dict[int, int] = {}
 
     def sink(self, deliver: Callable[[list[Request]], None]) -> Sink:
         """A sink that wakes the loop once a batch, counts the requests there and passes them to `deliver`."""
-        loop = asyncio.get_running_loop()
+        loop, own_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._defer = loop.call_soon
 
         def finish(requests: list[Request]) -> None:
             try:
@@ -48,6 +51,9 @@ class Dispatcher:
                 deliver(requests)
 
         def sink(requests: list[Request]) -> None:
+            if threading.get_ident() == own_thread and requests[0].batch_rows:
+                finish(requests)
+                return
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for these
                 loop.call_soon_threadsafe(finish, requests)
 
@@ -59,7 +65,7 @@ class Dispatcher:
         if connection is None:
             connection = self._number(call.peer)
         request = Request(call.layout_key, call.data, sink, (call, handle), call.outputs, call.version, connection)
-        request.deadline, request.priority = call.deadline, call.priority
+        request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
         try:
             if not (call.min_version and self._version_wait.holds(request)):
                 self._processor.submit(call.model, request)

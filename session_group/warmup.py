@@ -1,0 +1,47 @@
+"""Warms a session's runner and checks its answers, before the session takes a request."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from session_group.agreement import disagreement
+from session_group.errors import ModelError
+from session_group.guards import Guards
+from session_group.lane import work_of
+from session_group.pace import Pace
+from session_group.program import Program
+from session_group.runner import Runner
+from session_group.tensors import Array
+from session_group.version import Version
+
+
+class Warmup:
+    def __init__(
+        self,
+        program: Program,
+        examples: Sequence[Mapping[str, Array]],
+        version: Version,
+        guards: Guards,
+        as_planned: bool,
+    ) -> None:
+        """Samples must get the original graph's answers or, after deltas or in low precision, the CPU's."""
+        self._plan, self._version = program.plan, version
+        self._examples = [request for request in map(program.request, examples) if request.binding.rows]
+        self._checks = []
+        for sample in program.plan.samples:
+            request, wanted = program.request(sample.inputs.arrays(), "rows"), sample.outputs.arrays()
+            if wanted and (program.plan.lowering or not as_planned):  # a model that answers at random has none
+                wanted = guards.answer(request, version)
+            self._checks.append((request, wanted))
+        self.samples = sorted((request for request, _ in self._checks), key=work_of)
+
+    def run(self, runner: Runner, tolerance: float, pace: Pace) -> None:
+        version = self._version
+        feeds = [runner.feeds(request, version, "lenient") for request in self._examples]
+        runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in self._checks])
+        for request, wanted in self._checks:
+            started = time.monotonic()
+            got = runner.answer(request, version, "rows")
+            if request is self.samples[-1]:
+                pace.guess(work_of(request), time.monotonic() - started)
+            if reason := disagreement(got, wanted, self._plan.lowering.tolerance if self._plan.lowering else tolerance):
+                raise ModelError(f"on {runner.executor.describe()} it disagrees with ONNX Runtime: {reason}")
