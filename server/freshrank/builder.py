@@ -14,6 +14,7 @@ from freshrank.loader import Loader
 from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
 from freshrank.plan_cache import default_cache_dir
 from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
+from freshrank.reshapes import Reshapes, ReshapingGroup
 from freshrank.settings import ServerSettings
 from freshrank.triton_config import TRITON_CONFIG, read_triton_config
 from session_group.backends.choice import require_gpu, why_cpu_only, why_no_gpu
@@ -40,6 +41,7 @@ class Setup:
     settings: ModelSettings
     warmup: Sequence[Arrays] = ()
     labels: Sequence[Array] = ()  # for each warm-up request, or for none
+    reshapes: Reshapes | None = None
 
 
 class Builder:
@@ -54,6 +56,7 @@ class Builder:
     def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
         """A lone export has no folder, and so only the flags."""
         values: dict[str, Any] = {}
+        reshapes = None
         present = [name for name in (*CONFIG_NAMES, *_WARMUP_NAMES) if listing and listing.file_stamp(name)]
         if store and (config := next((name for name in present if name in CONFIG_NAMES), None)):
             values = parse_config(store.read(config, MAX_CONFIG_BYTES + 1), f"{store}/{config}")
@@ -63,12 +66,13 @@ class Builder:
             triton = read_triton_config(data, where, {*values, *self._overrides}, gpu_usable)
             _log.log(logging.WARNING if triton.ignored else logging.INFO, "%s: %s", quote(where), triton.describe())
             values |= triton.values
+            reshapes = triton.reshapes if triton.reshapes != Reshapes() else None
         settings = ModelSettings.of(values | dict(self._overrides))
         check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
 
         name = settings.warmup_file or next((name for name in present if name in _WARMUP_NAMES), None)
         if name is None:
-            return Setup(settings)
+            return Setup(settings, reshapes=reshapes)
         outside = PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
         if store and listing and not outside and listing.file_stamp(name):
             data, where = store.read(name, MAX_FILE_BYTES + 1), f"{store}/{name}"
@@ -81,7 +85,7 @@ class Builder:
         labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
-        return Setup(settings, requests, labels if lowered else ())
+        return Setup(settings, requests, labels if lowered else (), reshapes)
 
     def plan(self, base: Base, setup: Setup) -> Plan:
         settings = setup.settings
@@ -134,7 +138,7 @@ class Builder:
         source = Source(
             number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS]
         )
-        group = SessionGroup(source, options)
+        group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
         summary = [
             f"{len(group.sessions)} sessions on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
             f"{len(plan.tables)} tables lifted",

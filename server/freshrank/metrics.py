@@ -47,6 +47,10 @@ class Metrics(Collector):
         name = model if model in counts or self._models.has_model(model) else _UNKNOWN_MODEL
         return counts.get(name) or counts.setdefault(name, Traffic(scored=not benchmark and name != _UNKNOWN_MODEL))
 
+    def recorded(self, model: str, benchmark: bool) -> Traffic:
+        """For readers: unlike `traffic`, it starts no series."""
+        return (self._benchmark if benchmark else self._live).get(model) or Traffic()
+
     def summary(self, model: ModelStatus) -> ModelSummary:
         both = list(filter(None, (self._live.get(model.name), self._benchmark.get(model.name))))
         return ModelSummary(
@@ -148,7 +152,7 @@ def _session_families(models: list[ModelStatus]) -> Iterator[Metric]:
         yield _counter(name, text, labels, [(key, getattr(session, field)) for key, session in sessions])
     yield _gauge("session_threads", "Threads of the session.", labels, [(key, one.threads) for key, one in sessions])
     device = [(key, session.device_bytes) for key, session in sessions]
-    yield _gauge("session_device_bytes", "GPU memory, as the session's backend reports it.", labels, device)
+    yield _gauge("session_device_bytes", "Bytes of tables on the session's GPU.", labels, device)
     pinned = [(key, len(session.cpuset)) for key, session in sessions]
     yield _gauge("session_pinned_cpus", "CPUs in the session's cpuset; 0 if it is not pinned.", labels, pinned)
 

@@ -12,8 +12,10 @@ import uvloop
 from freshrank.access import Token, read_tls, read_token
 from freshrank.api.admin import admin_app
 from freshrank.api.admin_guard import AdminGuard
+from freshrank.api.benchmarks import benchmark_routes
 from freshrank.api.front_end import serve_front_end
 from freshrank.api.options import FrontEndSettings, Limits
+from freshrank.api.page import page_routes
 from freshrank.api.probes import probe_routes
 from freshrank.api.timeline_route import timeline_route
 from freshrank.api.web import serve_app
@@ -24,6 +26,7 @@ from freshrank.logs import configure_logging
 from freshrank.metrics import Metrics
 from freshrank.ports import Ports, claim_ports
 from freshrank.processor import Processor
+from freshrank.self_benchmark import SelfBenchmarks
 from freshrank.service.dispatcher import Dispatcher
 from freshrank.service.local import LocalService
 from freshrank.settings import ServerSettings
@@ -107,9 +110,12 @@ async def _run(
     admin = admin_app(processor, metrics)
     admin.include_router(probe_routes(LocalService(dispatcher)))
     admin.include_router(timeline_route(dispatcher.timeline))
+    benchmarks = SelfBenchmarks(processor, dispatcher, metrics, settings, front, ports)
+    admin.include_router(benchmark_routes(benchmarks))
+    admin.include_router(page_routes(processor, metrics, needs_token=admin_token is not None))
     guarded = AdminGuard(admin, admin_token, ports.admin.getsockname()[0], settings.max_request_bytes)
     with processor:
-        async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends:
+        async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
             if launcher is not None:
                 talk = asyncio.create_task(
@@ -119,3 +125,4 @@ async def _run(
             await shutdown.asked.wait()
             _log.info("shutting down: no longer ready, finishing requests")
             await first_of(shutdown.urgent, timeout_s=settings.drain_delay_s)
+            dispatcher.timeline.cut_short()

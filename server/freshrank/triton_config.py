@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from freshrank.model_settings import MAX_CONFIG_BYTES
 from freshrank.pbtxt import Message, parse_pbtxt
+from freshrank.reshapes import Reshape, Reshapes
 from freshrank.text import decode_text
 from session_group.errors import SettingsError
-from session_group.tensors import quote
+from session_group.tensors import MAX_RANK, Shape, quote
 
 TRITON_CONFIG = "config.pbtxt"
 
@@ -15,15 +16,22 @@ _MOST = {"max_batch_rows": 2**20, "max_queued_requests": 2**20, "retained_versio
 # Settings that describe one placement together: if the user gives any of them, none is taken from Triton's.
 _PLACEMENT = {"backend", "gpus", "cpusets"}
 _AS_WE_SERVE = {"platform": "onnxruntime_onnx", "backend": "onnxruntime", "default_model_filename": "model.onnx"}
+# Sections that we read from. Any other is named even when empty, since `sequence_batching {}` says something.
+_READ = {"input", "output", "reshape", "instance_group", "version_policy", "latest", "parameters"}
+_READ |= {"dynamic_batching", "default_queue_policy"}
 _MAX_NAMED = 64
 
 
 class TritonConfig(NamedTuple):
     values: dict[str, Any]
     ignored: list[str]
+    reshapes: Reshapes
 
     def describe(self) -> str:
-        taken = ", ".join(f"{name}={value}" for name, value in self.values.items()) or "nothing"
+        settings = [f"{name}={value}" for name, value in self.values.items()]
+        if count := len(self.reshapes.inputs) + len(self.reshapes.outputs):
+            settings.append(f"reshape for {count} of the tensors")
+        taken = ", ".join(settings) or "nothing"
         more = f" and {len(self.ignored) - _MAX_NAMED} more" * (len(self.ignored) > _MAX_NAMED)
         return f"took {taken}; ignored {', '.join(self.ignored[:_MAX_NAMED]) or 'nothing'}{more}"
 
@@ -35,8 +43,9 @@ def read_triton_config(data: bytes, where: str, given: Collection[str], gpu_usab
     try:
         config = parse_pbtxt(decode_text(data))
         # Each step removes the fields that it uses, so what is left at the end was ignored.
-        notes = [*_ports(config, "input"), *_ports(config, "output")]
-        values = _limits(config)
+        values, notes = _limits(config), list[str]()
+        batch_axis = (-1,) if values["max_batch_rows"] else ()
+        reshapes = Reshapes(_reshapes(config, "input", batch_axis), _reshapes(config, "output", batch_axis))
         if not _PLACEMENT & set(given):
             values |= _placement(config, gpu_usable, notes)
     except ValueError as error:
@@ -46,7 +55,9 @@ def read_triton_config(data: bytes, where: str, given: Collection[str], gpu_usab
         if config.get(field) == [usual]:
             del config[field]
     ignored = [*dict.fromkeys([*notes, *_fields(config)])]
-    return TritonConfig({name: value for name, value in values.items() if value and name not in given}, ignored)
+    return TritonConfig(
+        {name: value for name, value in values.items() if value and name not in given}, ignored, reshapes
+    )
 
 
 def _limits(config: Message) -> dict[str, Any]:
@@ -95,19 +106,23 @@ def _placement(config: Message, gpu_usable: bool, notes: list[str]) -> dict[str,
     return {"gpus": sorted(gpus), "sessions": sessions}
 
 
-def _ports(config: Message, role: str) -> Iterator[str]:
-    """Names, types and shapes come from the export. Inputs may have extra axes of one at their end in any case."""
+def _reshapes(config: Message, role: str, batch_axis: Shape) -> dict[str, Reshape]:
+    """Otherwise names, types and shapes come from the export."""
+    found = {}
     for port in _messages(config, role):
-        name, dims = quote(str(port.pop("name", [""])[0])), port.pop("dims", [])
+        name, dims = str(port.pop("name", [""])[0]), port.pop("dims", [])
         port.pop("data_type", None)
-        for reshape in _messages(port, "reshape"):
-            shape = reshape.pop("shape", [])
-            if shape != dims and (role == "output" or _trimmed(shape) != _trimmed(dims)):
-                yield f"reshape of {role} {name} (it has the export's own shape)"
+        for inner in _messages(port, "reshape"):
+            found[name] = Reshape(batch_axis + _shape(dims), batch_axis + _shape(inner.pop("shape", [])))
+            if not found[name].keeps_size:
+                raise ValueError(f"{role} {quote(name)}: its dims and its reshape differ in size")
+    return {name: reshape for name, reshape in found.items() if reshape.wire != reshape.export}
 
 
-def _trimmed(dims: list[str | Message]) -> list[str | Message]:
-    return dims[: max((axis + 1 for axis, size in enumerate(dims) if size != "1"), default=0)]
+def _shape(sizes: list[str | Message]) -> Shape:
+    if len(sizes) >= MAX_RANK:
+        raise ValueError(f"a shape has {len(sizes)} axes; the limit is {MAX_RANK - 1}")
+    return tuple(-1 if size == "-1" else _number({"dims": [size]}, "dims") for size in sizes)
 
 
 def _messages(message: Message, field: str) -> list[Message]:
@@ -120,7 +135,7 @@ def _messages(message: Message, field: str) -> list[Message]:
 def _number(message: Message, field: str) -> int:
     """Removes the field. As in Triton, 0 stands for one that is not set."""
     value = (message.pop(field, None) or ["0"])[-1]
-    if not (isinstance(value, str) and value.isdecimal() and len(value) <= 20):
+    if not (isinstance(value, str) and value.isdecimal() and len(value) <= 18):
         raise ValueError(f"{field} must be a whole number, not {quote(str(value))}")
     return int(value)
 
@@ -129,7 +144,7 @@ def _fields(message: Message, path: str = "") -> Iterator[str]:
     """The fields that are left, two levels deep."""
     for name, values in message.items():
         for value in values:
-            if isinstance(value, dict) and not path:
+            if isinstance(value, dict) and value and not path:
                 yield from _fields(value, f"{name}.")
-            elif isinstance(value, str) or any(_fields(value, path)):
+            elif isinstance(value, str) or name not in _READ or any(_fields(value, path)):
                 yield path + name

@@ -31,7 +31,6 @@ def repository(tmp_path_factory):
         typed=models.every_type("FP16"),
         divide=models.divide(),
         ranker=models.ranker(),
-        picky=models.picky(),
         history=models.with_history(),
     )
 

@@ -69,15 +69,6 @@ def ranker():
     )
 
 
-def picky():
-    """Fails inside the graph, where no check can foresee it, for a `position` outside its own row of `x`."""
-    return _model(
-        [helper.make_node("GatherElements", ["x", "position"], ["picked"], axis=1)],
-        [_value("x", TensorProto.FLOAT, 4), _value("position", TensorProto.INT64, 1)],
-        [_value("picked", TensorProto.FLOAT, 1)],
-    )
-
-
 def with_history():
     """`seen` is the sum of the history's rows of `TABLE`, and `score` adds the item's."""
     return _model(
@@ -100,12 +91,16 @@ def with_history():
 
 
 def slow(layers=64, width=256):
-    """Returns `x`, at a cost of eight million operations a row."""
-    names = ["spread", *["mix"] * layers, "gather"]
-    values = ["x", *(f"h{layer}" for layer in range(layers + 1)), "y"]
-    weights = {"spread": np.eye(1, width), "mix": np.eye(width), "gather": np.eye(width, 1)}
+    """Returns `x`, at a cost of eight million operations a row. An `x` of a million fails inside the graph."""
+    weights = {"spread": np.eye(1, width), "mix": np.eye(width), "thousand": np.array(1000)}
     return _model(
-        [helper.make_node("MatMul", [values[n], name], [values[n + 1]]) for n, name in enumerate(names)],
+        [
+            helper.make_node("MatMul", ["x", "spread"], ["h0"]),
+            *(helper.make_node("MatMul", [f"h{layer}", "mix"], [f"h{layer + 1}"]) for layer in range(layers)),
+            helper.make_node("Div", ["x", "thousand"], ["thousands"]),
+            helper.make_node("Cast", ["thousands"], ["column"], to=TensorProto.INT64),
+            helper.make_node("GatherElements", [f"h{layers}", "column"], ["y"], axis=1),
+        ],
         [_value("x", TensorProto.FLOAT, 1)],
         [_value("y", TensorProto.FLOAT, 1)],
         [numpy_helper.from_array(array.astype(np.float32), name) for name, array in weights.items()],

@@ -4,8 +4,9 @@ import asyncio
 import codecs
 import http.client
 import json
+import socket
 import ssl
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 import httpx
@@ -74,10 +75,12 @@ def guarded(request, start, one_model, tls, tmp_path_factory):
     file = tmp_path_factory.mktemp("secrets") / "admin"
     file.write_bytes(f"{ADMIN_TOKEN}\r\n".encode("utf-16"))
     flags = [f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", f"--tls-client-ca={tls.ca}", "--log-level=DEBUG"]
+    flags.append("--log-format=json")
     env = start.keywords["env"] | {"FRESHRANK_TOKEN": TOKEN}
     with start(one_model, f"--gateways={request.param}", f"--admin-token-file={file}", *flags, env=env) as server:
         assert server.status()[0].state == "ready"
         yield server
+        assert [line for line in server.log().splitlines() if not line.startswith("{")] == []
         processes = [psutil.Process(server.pid), *gateways_of(server)]
         visible = server.log() + " ".join(word for process in processes for word in process.cmdline())
         assert [text for text in (TOKEN, ADMIN_TOKEN, "PRIVATE KEY", "Traceback") if text in visible] == []
@@ -128,7 +131,9 @@ def test_every_port_refuses_plain_text_and_callers_without_a_trusted_certificate
 
 def test_tls_alone_asks_for_no_certificate_and_launch_leaves_out_our_own_tokens(start, one_model, tls, monkeypatch):
     monkeypatch.setenv("FRESHRANK_TOKEN", TOKEN)
-    with start(one_model, f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", "--gateways=0") as server:
+    with start(one_model, f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", "--transfer-timeout-s=2") as server:
+        with socket.create_connection(tuple(server.http.split(":")), 30) as silent, suppress(ConnectionResetError):
+            assert silent.recv(1) == b""  # a handshake that never begins is cut off
         assert tls.http(server.http, "GET", "/v2/models/ranker", caller=None).status == 200
         assert tls.http(server.admin, "POST", TIMELINE, caller=None).status == 200
         assert tls.grpc(server.grpc, "ModelInfer", caller=None) == "OK"

@@ -8,6 +8,7 @@ import threading
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto
 
@@ -95,6 +96,19 @@ def test_slow_senders_are_cut_off_on_every_port_but_idle_connections_are_kept(st
                 pass
         idle.sendall(probe)
         assert reply_on(idle)[0] == 200
+
+
+def test_a_caller_that_never_reads_its_reply_is_cut_off(strict):
+    def held():
+        process = (calls.gateways_of(strict) or [psutil.Process(strict.pid)])[0]
+        return opened.getsockname() in [connection.raddr for connection in process.net_connections()]
+
+    inputs = [tensor("id", "INT64", [16_000], [0] * 16_000), tensor("word", "BYTES", [1], ["x" * 1000])]
+    body = json.dumps({"inputs": inputs}).encode()
+    with open_socket(strict.http, HEAD + b"Content-Length: %d\r\n\r\n" % len(body) + body) as opened:
+        assert opened.recv(12) == b"HTTP/1.1 200"
+        assert held()
+        wait_until(lambda: not held())
 
 
 @pytest.mark.parametrize("port", ["http", "admin"])

@@ -1,4 +1,4 @@
-"""Deadlines, priorities, callers who leave, and a session that hangs."""
+"""What happens behind a busy session: batches, deadlines, priorities, callers who leave, and a hang."""
 
 import asyncio
 import collections
@@ -6,6 +6,7 @@ import contextlib
 import json
 import queue
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -74,6 +75,19 @@ def test_a_hung_session_shows_in_every_probe_and_work_that_nobody_waits_for_is_n
     wait_until(lambda: abandoned() == left + 3)
     assert session(slow).requests == run + 1
     assert get(slow.http, "/v2/health/live").status == 200
+
+
+def test_a_request_that_fails_inside_the_graph_harms_no_others_of_its_batch(slow):
+    def ask(number):
+        x = np.full((1, 1), 10**6 if number == 3 else number, np.float32)
+        return infer(slow, calls.TRANSPORTS[number % 3], "slow", {"x": x})
+
+    with ThreadPoolExecutor(8) as pool, occupied(slow):
+        batches, outcomes = session(slow).batches, pool.map(ask, range(8))
+        wait_until(lambda: slow.status()[0].queued_requests == 8)
+    answers = [outcome.outputs["y"].item() if outcome.outputs else outcome.code for outcome in outcomes]
+    assert answers == [0, 1, 2, "INVALID_ARGUMENT", 4, 5, 6, 7]
+    assert session(slow).batches == batches + 2
 
 
 def test_a_higher_priority_goes_first(slow):

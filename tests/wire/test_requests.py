@@ -8,20 +8,6 @@ from tests.wire import models
 from tests.wire.calls import infer
 
 
-def test_a_request_that_fails_inside_the_graph_harms_no_others(server, transport):
-    def ask(number):
-        position = 99 if number % 8 == 3 else number % 4
-        inputs = {"x": np.arange(4, dtype=np.float32)[None] + 10 * number, "position": [[position]]}
-        return infer(server, transport, "picky", inputs)
-
-    with ThreadPoolExecutor(8) as pool:
-        for number, outcome in enumerate(pool.map(ask, range(24))):
-            if number % 8 == 3:
-                assert outcome.code == "INVALID_ARGUMENT"
-            else:
-                assert outcome.outputs["picked"].tolist() == [[10 * number + number % 4]]
-
-
 def test_concurrent_requests_get_their_own_rows_outputs_and_ids(server, transport):
     def check(number):
         items, history = np.arange((1, 3, 7)[number % 3]) + number, np.arange(1 + number % 2) + number

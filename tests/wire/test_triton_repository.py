@@ -8,12 +8,13 @@ import pytest
 from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from freshrank.triton_config import read_triton_config
 from session_group.errors import SettingsError
 from tests.wire import models
-from tests.wire.calls import infer, wait_until
+from tests.wire.calls import TRANSPORTS, get, infer, wait_until
 
 CONFIG = """
 name: "ranker"  # as in the folder's name
@@ -30,6 +31,11 @@ dynamic_batching <
 parameters { key: "intra_op_thread_count" value: { string_value: "1" } }
 parameters { key: "enable_mem_" "arena" value: { string_value: "1" } }
 response_cache { enable: true }
+"""
+RESHAPES = """
+max_batch_size: 8
+input { name: "x" dims: [6] reshape { shape: [2, 3] } }
+output [{ name: "x_out" dims: [3, 2] reshape { shape: [2, 3] } }, { name: "id_out" dims: [1] reshape { shape: [] } }]
 """
 
 
@@ -65,20 +71,14 @@ def test_what_applies_is_taken_and_the_rest_is_named_however_the_file_was_writte
 
 def test_gpu_groups_apply_only_where_there_is_a_gpu_and_the_user_has_placed_nothing():
     text = "instance_group [{ count: 2 kind: KIND_GPU gpus: [0, 1] }]"
-    assert read(text, gpu_usable=True) == ({"gpus": [0, 1], "sessions": 4}, [])
-    assert read(text) == ({}, ["instance_group of KIND_GPU (no GPU is in use, so it runs on the CPU)"])
+    assert read(text, gpu_usable=True)[:2] == ({"gpus": [0, 1], "sessions": 4}, [])
+    assert read(text)[:2] == ({}, ["instance_group of KIND_GPU (no GPU is in use, so it runs on the CPU)"])
     assert read(text, ["cpusets"], gpu_usable=True).values == {}
 
 
 def test_what_changes_answers_in_triton_is_never_dropped_in_silence():
-    text = """version_policy { specific { versions: [1] } } sequence_batching { } backend: "python"
-    output { name: "y" dims: [2, 2] reshape { shape: [4] } }"""
-    assert [note.split(" (")[0] for note in read(text).ignored] == [
-        'reshape of output "y"',
-        "version_policy.specific",
-        "sequence_batching",
-        "backend",
-    ]
+    text = 'version_policy { specific { versions: [1] } } sequence_batching { } backend: "python"'
+    assert read(text).ignored == ["version_policy.specific", "sequence_batching", "backend"]
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,10 @@ def test_what_changes_answers_in_triton_is_never_dropped_in_silence():
         ('name: "x"\ninput [ {\n', "line 3: expected a field's name or }"),
         ("max_batch_size: many", "max_batch_size must be a whole number"),
         ("input: 3", "input takes fields in braces"),
+        ('input { name: "x" dims: [2] reshape { shape: [3] } }', "differ in size"),
         ("a {" * 10_000, "32 levels"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_broken_file_is_refused_with_the_place(text, problem):
     with pytest.raises(SettingsError, match=problem):
@@ -108,12 +109,30 @@ def test_it_is_served_with_its_settings_under_ours_and_follows_edits(start, tmp_
     (export := folder / "1/model.onnx").mkdir(parents=True)
     onnx.save(models.ranker(), export / "model.onnx", save_as_external_data=True, location="weights.bin")
     (folder / "config.pbtxt").write_text(CONFIG)
+    models.write_repository(tmp_path, grid=models.echo(x=(TensorProto.FLOAT, 2, 3), id=(TensorProto.INT64,)))
+    (tmp_path / "grid/config.pbtxt").write_text(RESHAPES)
     with start(tmp_path, "--gateways=0") as server:
+
+        def sessions():
+            return next(len(model.sessions) for model in server.status() if model.name == "ranker")
+
+        x = np.arange(12, dtype=np.float32)
+        for transport, shape in zip(TRANSPORTS, [(2, 6), (2, 6), (2, 2, 3)], strict=True):
+            outputs = infer(server, transport, "grid", {"x": x.reshape(shape), "id": [7, 8]}).outputs
+            assert (outputs["x_out"].tolist(), outputs["id_out"].tolist()) == (x.reshape(2, 3, 2).tolist(), [[7], [8]])
+        metadata = get(server.http, "/v2/models/grid").json()
+        assert [port["shape"] for port in metadata["inputs"] + metadata["outputs"]] == [
+            [-1, 6],
+            [-1],
+            [-1, 3, 2],
+            [-1, 1],
+        ]
+
         outcome = infer(server, "grpc", "ranker", {"item_id": [[3], [4]]})
         np.testing.assert_allclose(outcome.outputs["score"], models.scores([3, 4]), rtol=1e-6)
-        assert len(server.status()[0].sessions) == 3
+        assert sessions() == 3
         assert "ignored output.label_filename, dynamic_batching.preferred_batch_size" in server.log()
         (folder / "config.pbtxt").write_text(CONFIG.replace("count: 2", "count: 3"))
-        wait_until(lambda: len(server.status()[0].sessions) == 4)
+        wait_until(lambda: sessions() == 4)
         (folder / "config.yaml").write_text("sessions: 1")
-        wait_until(lambda: len(server.status()[0].sessions) == 1)
+        wait_until(lambda: sessions() == 1)

@@ -45,7 +45,7 @@ class InferRoute:
                 headers.append((b"www-authenticate", b"Bearer"))
         except ClientDisconnect:
             return
-        headers.append((b"content-length", b"%d" % len(body)))
+        headers.insert(0, (b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 

@@ -18,9 +18,7 @@ from session_group.errors import FreshrankError, InvalidRequestError, Unavailabl
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
 # Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
-_NO_BEARER = re.compile(
-    r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/api/predict/.*|/openapi\.json|/docs(/.*)?"
-)
+_NO_BEARER = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/openapi\.json|/docs(/.*)?")
 
 
 class HttpApp:

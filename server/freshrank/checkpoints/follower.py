@@ -98,4 +98,5 @@ class Follower:
 
 
 def _same(one: Setup, other: Setup) -> bool:
-    return one.settings == other.settings and [*map(Packed.of, one.warmup)] == [*map(Packed.of, other.warmup)]
+    alike = (one.settings, one.reshapes) == (other.settings, other.reshapes)
+    return alike and [*map(Packed.of, one.warmup)] == [*map(Packed.of, other.warmup)]

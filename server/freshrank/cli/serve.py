@@ -52,6 +52,8 @@ def serve(
 
     # Without this, importing ONNX Runtime starts its telemetry, which leaves a file in the temporary folder.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # gRPC would write a line of its own form for each failed handshake, without bound.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from freshrank import serve as lifecycle
 
     lifecycle.serve(path, settings, overrides or (), launcher)

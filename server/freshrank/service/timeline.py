@@ -53,6 +53,10 @@ class Timeline:
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
 
+    def cut_short(self) -> None:
+        for recording in self.recordings:
+            recording.full.set()
+
     async def record(self, recording: Recording, timeout_s: float) -> dict[str, Any]:
         if len(self.recordings) >= MAX_RECORDINGS:
             raise UnavailableError(f"{MAX_RECORDINGS} timelines are being recorded already; try again")
