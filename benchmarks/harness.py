@@ -39,10 +39,22 @@ def report(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"hardware": hardware(), "results": rows}, indent=1))
         return
+    print(hardware(), _table(rows), sep="\n")
+
+
+def report_tables(tables: Mapping[str, Sequence[Mapping[str, Any]]], as_json: bool) -> None:
+    """For results of several kinds, each with its own columns."""
+    if as_json:
+        print(json.dumps({"hardware": hardware(), "results": tables}, indent=1))
+        return
+    print(hardware(), *(f"{name}\n{_table(rows)}" for name, rows in tables.items()), sep="\n\n")
+
+
+def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [columns, *([_shown(row.get(name, "")) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(hardware(), *("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells), sep="\n")
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def _shown(value: Any) -> str:
