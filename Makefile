@@ -41,3 +41,6 @@ $(BIN)/python:
 
 .venv/.full: .venv/.test
 	$(INSTALL) --editable '.[demo,test-full]' && touch $@
+
+docs: .venv/.test
+	$(BIN)/python docs/generate.py

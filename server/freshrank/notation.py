@@ -7,7 +7,7 @@ import yaml
 
 _MAX_CPU = 4095
 _RANGE = re.compile(r"(\d+)(?:\s*-\s*(\d+))?")
-_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_ITEM = re.compile(r"(?:\[(?:\[[^\[\]]*\]|[^\[\]])*\]|[^,])+")  # up to a comma that is outside brackets
 _QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]+)?)\s*([a-zµ]*)")
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -35,7 +35,7 @@ def word(value: Any) -> Any:
 def names(value: Any) -> Any:
     """A list, or one text with commas."""
     if isinstance(value, str):
-        return [part.strip() for part in _OUTSIDE_BRACKETS.split(value) if part.strip()]
+        return [part.strip() for part in _ITEM.findall(value) if part.strip()]
     items = [value] if isinstance(value, int) else value
     return [str(item) if type(item) is int else item for item in items] if isinstance(items, list) else value
 

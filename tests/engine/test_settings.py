@@ -1,0 +1,92 @@
+"""Model settings as people write them, and `inspect`, which shows their effect."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from freshrank.model_settings import ModelSettings, parse_config, parse_overrides
+from session_group.errors import SettingsError
+from tests.support.models import ranker, ranking_request, save
+
+CLEAN = "shared_inputs: [user_*]\ngpus: [1]\nlatency_target_ms: 50\nselection: round_robin\ncpusets: [[0, 1], [2]]\n"
+
+
+def settings(text, encoding="utf-8"):
+    return ModelSettings.of(parse_config(text.encode(encoding), "config.yaml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_case_line_ends_units_and_lone_values(encoding):
+    loose = "Shared-Inputs: user_*\r\nGPUS: 1\r\nlatency_target_ms: 0.05 S\r\nselection: RR\r\ncpusets: 0-1;2\r\n"
+    assert settings(loose, encoding) == settings(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("shared_inputs=*_id, hist_*", ("*_id", "hist_*")),
+        ("shared_inputs=[*_id]", ("*_id",)),
+        ("shared_inputs=x[:, 0:5],age", ("x[:, 0:5]", "age")),
+        ('shared_inputs=["x[:, [0, 3]]"]', ("x[:, [0, 3]]",)),
+        ("shared_inputs=x[:, [0, 3]],age", ("x[:, [0, 3]]", "age")),
+        ("memory_budget_bytes=1.5GiB", 3 * 2**29),
+        ("unknown_ids.item_id=Zeros", {"item_id": "zeros"}),
+        ("precision=INT8", "int8"),
+        ("cpusets=0,2", ((0, 2),)),
+    ],
+)
+def test_set_flags(flag, value):
+    assert getattr(ModelSettings.of(parse_overrides([flag])), flag.partition("=")[0].partition(".")[0]) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sesions: 2", 'did you mean "sessions"'),
+        ("sessions: 0", "setting sessions"),
+        ("sessions: 1\nsessions: 2", "repeats the key"),
+        ("shared_inputs: *_id", "put quotes"),
+        ("- sessions", "key: value"),
+        ("latency_target_ms: soon", "such as 50ms"),
+        ("cpusets: 3-1", "rising ranges"),
+        ("precision: fp16\nbackend: cpu", "needs a GPU"),
+        ("precision: int8\nbackend: cuda", "runs on the CPU"),
+    ],
+)
+def test_mistakes_are_named(text, message):
+    with pytest.raises(SettingsError, match=message):
+        settings(text)
+
+
+def inspect(*arguments):
+    command = [sys.executable, "-m", "freshrank", "inspect", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+
+def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
+    save(ranker(width=16, hidden=64), tmp_path / "ctr" / "1" / "model.onnx")
+    np.savez(tmp_path / "ctr" / "warmup.npz", **ranking_request())
+    (tmp_path / "ctr" / "config.yaml").write_text("sessions: 3\nprecision: int8\nmax_score_error: 0.05\n")
+    report = json.loads(inspect(tmp_path, "--json").stdout)
+    assert (report["model"], report["batchable"], report["shared"]) == ("ctr", True, ["user_id", "history"])
+    assert {table["name"]: table["tier"] for table in report["tables"] if table["lifted"]} == {
+        "user": "ram",
+        "item": "ram",
+    }
+    assert report["sharing"]["multiplies_per_candidate"] == 17 * 64 + 64
+    assert "int8 by row" in report["precision"]["layers"].values()
+    assert len(report["placement"]["sessions"]) == 3
+    assert "Tables: 2 of 2 lifted" in inspect(tmp_path / "ctr").stdout
+
+
+def test_inspect_names_what_is_wrong(tmp_path):
+    (tmp_path / "model.onnx").write_text("not a model")
+    result = inspect(tmp_path / "model.onnx")
+    assert (result.returncode, "not a whole ONNX model" in result.stderr, "Traceback" in result.stderr) == (
+        1,
+        True,
+        False,
+    )
