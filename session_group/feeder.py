@@ -8,7 +8,7 @@ import numpy as np
 from session_group.assemble import assemble, room_bytes
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.delta import key_codes
-from session_group.errors import UnknownIdError
+from session_group.errors import TooLargeError, UnknownIdError
 from session_group.ids import NO_SUCH_ROW, KeyedInput, KeyMode
 from session_group.plan import OWNER, USER_PREFIX, Bag, Block, Lookup
 from session_group.program import Program
@@ -19,6 +19,8 @@ from session_group.tables.keys import map_keys
 from session_group.tables.reader import Buffer, Read, Reader, Strip
 from session_group.tables.store import View
 from session_group.tensors import DTYPES, Array, Shape, quote
+
+MAX_BAG_IDS = 2**24  # for each bag input, in one batch
 
 
 class _Input(NamedTuple):
@@ -136,7 +138,9 @@ class Feeder:
     def _pool(
         self, bag: Bag, bags: Array, reader: Reader, view: View, keys: KeyMode, batch: Sequence[Request]
     ) -> Array:
-        ids = np.empty(bags[:, pooling.COUNT].sum(), np.int64)
+        if (count := int(bags[:, pooling.COUNT].sum())) > MAX_BAG_IDS:
+            raise TooLargeError(f"input {quote(bag.ids)} has {count} ids once broadcast; the limit is {MAX_BAG_IDS}")
+        ids = np.empty(count, np.int64)
         pooling.list_ids(bags, ids)
         if keyed := self._rules.keyed.get(bag.ids):
             self._map_keys(keyed._replace(row_bytes=8), ids, view, keys, batch)

@@ -23,6 +23,7 @@ VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 _CONTROL_INPUTS = {
     "Range": 0,
     **dict.fromkeys(("Clip", "Dropout", "OneHot", "Pad", "Pow", "Resize", "Upsample"), 1),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), 1),  # it fuses these only round constant scales
     "NonMaxSuppression": 2,
 }
 _LARGEST_CONSTANT_BYTES = 2**20

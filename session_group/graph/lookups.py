@@ -108,7 +108,6 @@ class Lookups:
         return node.input[0] if axes[0] == -1 or axes[0] == rank > 0 else None
 
     def _why_fixed(self, table: str) -> str | None:
-        graph = self._graph
         if table in self.nested_tables:
             return f"it is looked up inside a {self.nested_tables[table]}"
         if table not in self.tables:
@@ -122,24 +121,26 @@ class Lookups:
                 return site.stays
             if (change := self._first_change(site.ids, selections=True)) is not None:
                 return f"its ids go through {change.op_type}, which may bake in its size"
-            for node in graph.nodes:
-                if operator(node) in _COMPARISONS and self._tests_for_negative(node, site.inputs):
-                    return "the graph expects negative ids, which count from its end"
+            if not site.inputs.isdisjoint(self._signed_inputs):
+                return "the graph expects negative ids, which count from its end"
         return None
 
     def _readers(self, name: str) -> Iterator[NodeProto]:
         for node in self._graph.consumers.get(name, ()):
             yield from self._readers(node.output[0]) if operator(node) == "Identity" else [node]
 
-    def _tests_for_negative(self, node: NodeProto, inputs: frozenset[str]) -> bool:
-        for value, other in (node.input, reversed(node.input)):
-            bound = self._graph.constant(other)
-            if bound is None or bound.dtype.kind != "i" or inputs.isdisjoint(self._graph.sources.get(value, ())):
-                continue
-            signs = operator(node) in ("Less", "GreaterOrEqual") and other == node.input[1] and (bound == 0).all()
-            if (signs or (bound < 0).any()) and self._first_change(value, selections=True) is None:
-                return True
-        return False
+    @cached_property
+    def _signed_inputs(self) -> set[str]:
+        """Those that the graph compares with a negative number, or tests for being below zero."""
+        graph, names = self._graph, set[str]()
+        for node in (node for node in graph.nodes if operator(node) in _COMPARISONS):
+            for value, other in (node.input, reversed(node.input)):
+                if (bound := graph.constant(other)) is None or bound.dtype.kind != "i":
+                    continue
+                signs = operator(node) in ("Less", "GreaterOrEqual") and other == node.input[1] and (bound == 0).all()
+                if (signs or (bound < 0).any()) and self._first_change(value, selections=True) is None:
+                    names.update(graph.sources.get(value, ()))
+        return names
 
     def _first_change(self, ids: str, *, selections: bool) -> NodeProto | None:
         """The last node before `ids` that does more than reshape an input (or, with `selections`, pick from it)."""

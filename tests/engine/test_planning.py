@@ -163,3 +163,20 @@ def test_a_text_encoder_is_served_batched_with_its_word_table_lifted(serve):
     ids = np.array([[101, 7592, 2088, 999, 102, 0, 0], [101, 1037, 2936, 6251, 2182, 1012, 102]])
     request = {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
     assert_close(call(group.submit, request), reference(path, request))
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_an_export_that_is_already_quantised_gets_onnx_runtimes_answers(serve, tmp_path, kind):
+    from onnxruntime import quantization
+
+    source, path = save(ranker(width=16, hidden=64), tmp_path / "float.onnx"), tmp_path / "quantised.onnx"
+    request = {name: np.repeat(array, 5 // len(array), 0) for name, array in ranking_request().items()}
+    if kind == "static":
+        examples = iter([request])
+        reader = type("Reader", (), {"get_next": lambda _: next(examples, None)})()
+        quantization.quantize_static(source, path, reader, op_types_to_quantize=["Gemm"])
+    else:
+        quantization.quantize_dynamic(source, path)
+    group = serve(path, shared_inputs=USER)
+    assert bool(group.plan.unbatched) == (kind == "dynamic")  # its scales come from the whole batch
+    assert_close(call(group.submit, request), reference(path, request))
