@@ -7,6 +7,8 @@ FOLDER has a folder for each export, with `model.onnx`, `inputs.npz` (and `input
 import json
 import queue
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from freshrank.launch import launch
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions
-from session_group.plan import Brief
+from session_group.plan import Brief, Plan
 from session_group.planning.planner import make_plan
 from session_group.request import Request
 from session_group.tensors import pack
@@ -44,17 +46,11 @@ def make_request(folder: Path, about: dict[str, Any], candidates: int, seed: int
     return request
 
 
-def measure(folder: Path, candidates: int, seconds: float, through_server: bool) -> dict[str, Any]:
-    about, path = json.loads((folder / "about.json").read_text()), folder / "model.onnx"
-    shared = (
-        *about["user_inputs"],
-        *(f"{name}[:, {chosen}]" for name, chosen in about.get("user_columns", {}).items()),
-    )
-    plan, export = make_plan(path, Brief(shared_inputs=shared)), read_export(path)
-    repeat = bool(plan.unbatched) or set(about["user_inputs"]) == {port.name for port in plan.inputs}
-    tiled, given = ([make_request(folder, about, candidates, n, tile) for n in range(16)] for tile in (True, repeat))
-    session, group = harness.bare_session(path), SessionGroup(Source(1, plan, export.tensors), GroupOptions())
-    packed, answers = list(map(pack, given)), queue.SimpleQueue[list[Request]]()
+@contextmanager
+def engine(path: Path, plan: Plan, requests: list[Arrays]) -> Iterator[Callable[[int], None]]:
+    """Gives a function that sends one of the requests through a session group and waits for it."""
+    group = SessionGroup(Source(1, plan, read_export(path).tensors), GroupOptions())
+    packed, answers = list(map(pack, requests)), queue.SimpleQueue[list[Request]]()
 
     def ask(number: int) -> None:
         layout, data = packed[number % len(packed)]
@@ -63,21 +59,32 @@ def measure(folder: Path, candidates: int, seconds: float, through_server: bool)
             raise error
 
     group.start()
-    bare, engine = [], []
-    for _ in range(3):
-        bare.append(harness.cpu_per_call(lambda n: session.run(None, tiled[n % len(tiled)]), seconds / 3))
-        engine.append(harness.cpu_per_call(ask, seconds / 3))
-    group.close()
-    floor, ours = harness.median(bare), harness.median(engine)
-    row = {"export": folder.name, "bare_us": floor * 1e6, "engine_us": ours * 1e6, "engine_ratio": ours / floor}
+    with closing(group):
+        yield ask
+
+
+def measure(folder: Path, candidates: int, seconds: float, through_server: bool) -> dict[str, Any]:
+    about, path = json.loads((folder / "about.json").read_text()), folder / "model.onnx"
+    columns = [f"{name}[:, {chosen}]" for name, chosen in about.get("user_columns", {}).items()]
+    plan = make_plan(path, Brief(shared_inputs=(shared := (*about["user_inputs"], *columns))))
+    unrewritten = make_plan(path, Brief(generate=False))  # with no sample to check them on, no rewrite is made
+    repeat = bool(plan.unbatched) or set(about["user_inputs"]) == {port.name for port in plan.inputs}
+    tiled, given = ([make_request(folder, about, candidates, n, tile) for n in range(16)] for tile in (True, repeat))
+    session = harness.bare_session(path)
+    with engine(path, plan, given) as ask, engine(path, unrewritten, tiled) as ask_plainly:
+        runs = (lambda n: session.run(None, tiled[n % len(tiled)]), ask, ask_plainly)
+        rounds = [[harness.cpu_per_call(run, seconds / 5) for run in runs] for _ in range(5)]
+    floor, ours, plain = map(harness.median, zip(*rounds, strict=True))
+    row = {"export": folder.name, "bare_us": floor * 1e6, "engine_us": ours * 1e6, "over_bare": ours / floor}
+    row["over_unrewritten"] = ours / plain
     if through_server:
         with harness.scratch() as root:
-            for file in export.files:
+            for file in read_export(path).files:
                 shutil.copy(file, root)
             with launch(root / path.name, "--device=cpu", overrides=[f"shared_inputs={json.dumps(shared)}"]) as server:
                 harness.await_loader_exit(server.pid)
                 cpu, _ = server_cpu(server.pid, server.grpc, traffic.serialise(path.stem, given), 2 * seconds)
-        row |= {"server_us": cpu * 1e6, "server_ratio": cpu / floor}
+        row |= {"server_us": cpu * 1e6, "server_over_bare": cpu / floor}
     return row
 
 

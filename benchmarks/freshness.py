@@ -42,7 +42,7 @@ def publish(job: Job) -> list[float]:
     values = random.standard_normal((each, _SHAPE.width), np.float32) * np.float32(0.3)
     offsets = random.choice(job.table_rows, each, replace=False)
     probe, started = harness.make_requests("rank", 1, rows=job.table_rows, candidates=1)[0], time.monotonic()
-    with Client(job.target) as client:
+    with Client(job.target, retries=0) as client:
         for number in range(job.count):
             time.sleep(max(0, started + number / job.per_second - time.monotonic()))
             shifts = random.integers(job.table_rows, size=len(_TABLES))

@@ -22,7 +22,7 @@ from tests.updates.serving import craft, filled, gain, row_delta, rows, shifted
 
 
 def look_up(server, *ids, **options):
-    with Client(server.grpc) as client:
+    with Client(server.grpc, retries=0) as client:
         answer = client.predict("m", {"id": np.array(ids)}, **options)
     return answer.version, answer["rows"][:, 0].tolist()
 
@@ -65,7 +65,7 @@ def test_a_refusal_shows_in_the_log_the_metrics_and_the_admin_api(start, folder,
 
 def test_a_rollback_reaches_every_replica_and_outlives_a_restart(start, folder, publisher):
     def check(server):
-        with Client(server.grpc) as client:
+        with Client(server.grpc, retries=0) as client:
             client.wait_for_version("m", 6)
             answer = client.predict("m", {"id": np.array([0, 1])})
         assert (answer.version, answer["rows"][:, 0].tolist(), answer["dense"][0, 0]) == (6, [2, 4], 2)

@@ -52,7 +52,7 @@ def run_demo(
                 "CUPY_CACHE_DIR": f"{workspace.scratch}/cupy",
             }
             server = stack.enter_context(launch(workspace.models, env=caches))
-            client = stack.enter_context(Client(server.grpc))
+            client = stack.enter_context(Client(server.grpc, retries=0))
             step.outcome = "keyed tables: callers send raw user and movie ids"
 
         try:
