@@ -19,9 +19,9 @@ from freshrank.demo import run
 from freshrank.demo.progress import Steps
 from freshrank.demo.ratings import generated
 from freshrank.launch import launch
-from freshrank.loadgen.accuracy import auc
 from freshrank.request_files import read_requests
 from freshrank_client import Client
+from session_group.auc import auc
 
 SHARED_RATINGS = Path(__file__).parents[3] / "shared/data/ml-latest-small/ratings.csv"
 
@@ -86,7 +86,7 @@ def test_json_reports_the_run_and_the_kept_folder_reproduces_it(home, ratings, t
     with launch(folder / "models", f"--cache-dir={tmp_path}/plans") as server, Client(server.grpc) as client:
         scores = np.concatenate([client.predict("frozen", request)["score"][:, 0] for request in requests])
         assert client.predict("fresh", requests[0]).version == 1 + report["updates"]["deltas"] + load["deltas"]
-    assert auc(np.concatenate(labels), scores) == pytest.approx(report["auc"]["frozen"]["overall"], abs=1e-4)
+    assert auc(scores, np.concatenate(labels)) == pytest.approx(report["auc"]["frozen"]["overall"], abs=1e-4)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")

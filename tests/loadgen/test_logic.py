@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from freshrank import workloads
-from freshrank.loadgen.accuracy import auc, difference, log_loss
+from freshrank.loadgen.accuracy import difference, log_loss
 from freshrank.loadgen.audits import speed_up
 from freshrank.loadgen.generate import Recipe, draw_ids, generate
 from freshrank.loadgen.ledger import Ledger, Rules
@@ -86,8 +86,6 @@ def test_a_speed_up_counts_only_when_it_is_over_the_limit_beyond_chance(factor, 
 
 def test_scores():
     labels = np.array([0, 0, 1, 1])
-    assert auc(labels, np.array([0.1, 0.5, 0.5, 0.9])) == 0.875
-    assert auc(labels[:2], np.array([0.1, 0.2])) is None
     assert log_loss(labels, np.zeros(4), logits=True) == pytest.approx(log_loss(labels, np.full(4, 0.5), logits=False))
     assert difference({"x": np.array([np.nan, 200.0])}, {"x": np.array([np.nan, 100.0])}) == 1
     assert difference({"x": np.array([np.nan])}, {"x": np.array([1.0])}) == difference({}, {"x": labels}) == np.inf

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from freshrank.loadgen.accuracy import auc
+from session_group.auc import auc
 from session_group.tensors import Array
 
 
@@ -17,5 +17,5 @@ class Quality:
 
     @classmethod
     def of(cls, scores: Sequence[Array], liked: Sequence[Array]) -> Self:
-        each = [value for value in map(auc, liked, scores) if value is not None]
-        return cls(auc(np.concatenate(liked), np.concatenate(scores)), float(np.mean(each)) if each else None)
+        each = [value for value in map(auc, scores, liked) if value is not None]
+        return cls(auc(np.concatenate(scores), np.concatenate(liked)), float(np.mean(each)) if each else None)

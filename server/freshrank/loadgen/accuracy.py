@@ -9,22 +9,12 @@ from freshrank.loadgen.payloads import read_outputs
 from freshrank.loadgen.result import Accuracy, BenchmarkError
 from freshrank.loadgen.spec import Protocol, Spec
 from freshrank.request_files import Arrays
+from session_group.auc import auc
 from session_group.delta import nearest
 from session_group.errors import FreshrankError, SettingsError
 from session_group.tensors import Array, quote
 
 _CLIP = 1e-7
-
-
-def auc(labels: Array, scores: Array) -> float | None:
-    """The chance that a positive outscores a negative, with ties as halves. None without both classes."""
-    positive = labels > 0
-    ones, zeros = int(positive.sum()), int((~positive).sum())
-    if not ones or not zeros:
-        return None
-    _, places, counts = np.unique(scores, return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum() - (counts - 1) / 2)[places]
-    return float((ranks[positive].sum() - ones * (ones + 1) / 2) / (ones * zeros))
 
 
 def log_loss(labels: Array, scores: Array, logits: bool) -> float:
@@ -79,11 +69,12 @@ def assess(
             return Accuracy(output), [f"output {quote(output)} is not finite for some candidates"], notes
         logits = bool(scores.min() < -1e-3 or scores.max() > 1 + 1e-3)
         notes += [f"output {quote(output)} is outside 0 to 1, so log loss takes it as a logit"] * logits
-        figures |= {"auc": auc(truth, scores), "log_loss": log_loss(truth, scores, logits)}
+        figures |= {"auc": auc(scores, truth > 0), "log_loss": log_loss(truth, scores, logits)}
         notes += ["the labels are all alike, so there is no AUC"] * (figures["auc"] is None)
         if originals:
             truth, exact = _columns(originals, list(originals), output, labels)
-            best, reached = auc(truth, exact), auc(*_columns(answers, list(originals), output, labels))
+            served = _columns(answers, list(originals), output, labels)[1]
+            best, reached = auc(exact, truth > 0), auc(served, truth > 0)
             share = reached / best if best and reached is not None else None
             figures |= {"fp32_auc": best, "fp32_log_loss": log_loss(truth, exact, logits), "fp32_share": share}
     if (share := figures.get("fp32_share")) is not None:

@@ -24,6 +24,7 @@ from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
+from session_group.options import choice_for
 from session_group.plan import Plan, Port
 from session_group.planning.trial import Trial, Weights
 from session_group.signature import Signature
@@ -46,14 +47,17 @@ class Original:
                 self.tables.setdefault(source, set()).add(site.table)
 
     def answer(self, request: Arrays) -> Arrays | None:
-        """None if the export refuses the request, or if a key has no row."""
-        numbered = dict(request)
+        """None if the export refuses the request, or if a key has no row and the model's settings name no default."""
+        numbered, settings = dict(request), self.setup.settings
         for name, (codes, rows) in self._key_rows.items():
             wanted = key_codes(request[name])
-            places = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
-            if not len(codes) or (codes[places] != wanted).any():
+            places = np.searchsorted(codes, wanted)
+            known = places < len(codes)
+            known[known] = codes[places[known]] == wanted[known]
+            if not known.all() and choice_for(settings.unknown_ids, name, "error") != "default":
                 return None
-            numbered[name] = rows[places]
+            numbered[name] = np.full(wanted.shape, choice_for(settings.default_row, name, 0), rows.dtype)
+            numbered[name][known] = rows[places[known]]
         rows_wanted = max((len(array) for array in numbered.values() if array.ndim), default=1)
         if self.plan.bags:
             return self._run(_with_bags_repeated(self.plan, numbered))
