@@ -40,6 +40,7 @@ def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[s
 class Processor:
     def __init__(self, path: str, settings: ServerSettings, overrides: Sequence[str] = ()) -> None:
         """`path` is an `.onnx` file, one model's folder, a folder of those, or an `s3://` URL of either."""
+        self.path, self.overrides = path, tuple(overrides)
         self._settings = settings
         self._store = open_store(path)
         local = self._store.local_path

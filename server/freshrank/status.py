@@ -26,6 +26,12 @@ class Refusal(Struct, frozen=True):
     time: float  # seconds since the Unix epoch
 
 
+class Served(Struct, frozen=True):
+    version: int
+    time: float  # when it began to serve, in seconds since the Unix epoch
+    lag_s: float | None  # since its commit was written; None for the version found at the start
+
+
 class SessionStatus(Struct, frozen=True):
     device: str
     cpuset: tuple[int, ...]  # empty if not pinned
@@ -61,3 +67,4 @@ class ModelStatus(Struct, frozen=True):
     table_bytes: int = 0  # reserved for the tables and keys of all retained versions
     sessions: tuple[SessionStatus, ...] = ()
     tables: tuple[TableStatus, ...] = ()
+    history: tuple[Served, ...] = ()  # the latest few, oldest first

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import bench, demo, inspect, predict, serve, versions
+from freshrank.cli import bench, demo, inspect, predict, serve, sweep, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command()(serve.serve)
 app.command()(predict.predict)
 app.command()(inspect.inspect)
 app.command()(bench.bench)
+app.command()(sweep.sweep)
 for _command in (versions.publish, versions.rollback, versions.compact, versions.history):
     app.command()(_command)
 

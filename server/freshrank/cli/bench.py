@@ -107,13 +107,13 @@ def bench(
 def spec_from_flags(flags: dict[str, Any]) -> "Spec":
     """Flags that were not given are None or empty."""
     from freshrank import notation
+    from freshrank.loadgen.order import spelled
     from freshrank.loadgen.spec import Spec
     from session_group.tensors import quote
 
     values = {name: value for name, value in flags.items() if value not in (None, (), [])}
     for name in values.keys() & {"scenario", "protocol", "ids"}:
-        word = re.sub(r"[-_\s]", "", values[name].lower())
-        values[name] = re.sub(r"(?<=.)(stream|json|process)$", r"-\1", word)
+        values[name] = spelled(values[name])
     ranges = {}
     for text in values.get("id_ranges", ()):
         pattern, _, count = text.rpartition("=")

@@ -26,7 +26,7 @@ from freshrank.loadgen.rig import Observer, Rig
 from freshrank.loadgen.samples import Samples, describe, gather
 from freshrank.loadgen.scenarios import Measurement, Runner, seeds
 from freshrank.loadgen.spec import Scenario, Spec
-from freshrank.loadgen.stages import stage_means
+from freshrank.loadgen.stages import Reading, stage_means
 from freshrank.loadgen.target import Target, open_target
 from freshrank.request_files import Arrays
 from session_group.errors import SettingsError
@@ -56,6 +56,7 @@ def run_benchmark(
     labels: Sequence[Array] | None = None,
     progress: Callable[[Progress], None] | None = None,
     cancel: threading.Event | None = None,
+    counters: Callable[[], Reading | None] | None = None,
 ) -> Result:
     """Blocks until the benchmark ends. An invalid run is a result; what prevents a run raises a FreshrankError.
 
@@ -64,6 +65,7 @@ def run_benchmark(
         labels: For accuracy mode: for each of `requests`, 0 or 1 for each candidate.
         progress: Called on this thread, about twice a second during a run.
         cancel: Setting it, from any thread, stops the load and raises CancelledError.
+        counters: Reads a running server's time per stage, in place of its admin port.
     """
     if sys.platform != "linux":
         raise BenchmarkError("benchmarks run on Linux only")
@@ -91,7 +93,7 @@ def run_benchmark(
         if not target.running and route.protocol != "in-process":
             route, admin = _start_server(stack, spec, route)
         write_payloads(scratch / "payloads", route, samples.requests)
-        rig = stack.enter_context(Rig(route, scratch / "payloads", admin, observer))
+        rig = stack.enter_context(Rig(route, scratch / "payloads", admin, observer, counters))
         runner = Runner(spec, rig, len(samples.requests), target.bound_ms, logs)
         first = range(min(_TRIED_FIRST, len(samples.requests)))
         runner.try_first(first, _advice(spec, target, samples))

@@ -40,8 +40,15 @@ class Observer:
 
 
 class Rig:
-    def __init__(self, route: Route, payloads: Path, admin: str | None, observer: Observer) -> None:
-        self.route, self.processes = route, 0
+    def __init__(
+        self,
+        route: Route,
+        payloads: Path,
+        admin: str | None,
+        observer: Observer,
+        counters: Callable[[], Reading | None] | None = None,
+    ) -> None:
+        self.route, self.processes, self._counters = route, 0, counters
         self._payloads, self._admin, self._observer = payloads, admin, observer
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._child: tuple[subprocess.Popen[bytes], Link] | None = None
@@ -76,6 +83,8 @@ class Rig:
         return tally
 
     def reading(self) -> Reading | None:
+        if self._counters:
+            return self._counters()
         return read_admin(self._admin, self.route.model) if self._admin else self._ask(Read())
 
     def _ask(self, command: object, ticked: Callable[[Tick], None] | None = None, silence_s: float = _SILENCE_S) -> Any:

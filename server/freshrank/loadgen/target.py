@@ -114,7 +114,7 @@ def _exists(path: str) -> bool:
 def _check_flags(spec: Spec, running: bool) -> None:
     if running:
         given = {
-            "--set": spec.overrides,
+            "--set": spec.overrides and not spec.reference,
             "--gateways": spec.gateways is not None,
             "--device": spec.device,
             "--updates-per-second": spec.updates_per_second,

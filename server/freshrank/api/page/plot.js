@@ -1,0 +1,53 @@
+// A small line plot in SVG, drawn at the width of its container.
+
+import { element, number, shape, show } from "./dom.js";
+
+const HEIGHT = 174, LEFT = 46, RIGHT = 18, TOP = 8, BOTTOM = 22;
+
+function step(least) {
+  const unit = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].map((factor) => factor * unit).find((size) => size >= least);
+}
+
+// Each series is {name, tone, points: [[x, y]], dots?, dashed?}. A y that is no number leaves a gap.
+export function plot(node, series, { from, to, label, otherwise, whole = false }) {
+  const width = Math.max(node.clientWidth, 200);
+  const values = series.flatMap((one) => one.points.map(([, value]) => value)).filter(Number.isFinite);
+  const highest = values.reduce((most, value) => Math.max(most, value), 0) || 1;
+  const rise = step(highest / 4), top = Math.ceil(highest / rise) * rise;
+  const reach = to - from || 1, run = Math.max(whole ? 1 : 0, step(reach / (width / 90)));
+  const x = (value) => (LEFT + ((width - LEFT - RIGHT) * (value - from)) / reach).toFixed(1);
+  const y = (value) => (HEIGHT - BOTTOM - ((HEIGHT - BOTTOM - TOP) * value) / top).toFixed(1);
+
+  const parts = [];
+  if (values.length) {
+    for (let count = 0; count <= Math.round(top / rise); count++) {
+      const at = y(count * rise);
+      parts.push(shape("path", { class: "rule", d: `M${LEFT} ${at}H${width - RIGHT}` }));
+      parts.push(shape("text", { x: LEFT - 6, y: at, dy: 4, "text-anchor": "end" }, [number(count * rise)]));
+    }
+    // The count is bounded too: version numbers can be too large for a step to change them.
+    for (let count = 0, first = Math.ceil(from / run); count < 40 && (first + count) * run <= to; count++) {
+      const value = (first + count) * run;
+      parts.push(shape("text", { x: x(value), y: HEIGHT - 5, "text-anchor": "middle" }, [label(value)]));
+    }
+  } else {
+    parts.push(shape("text", { x: width / 2, y: HEIGHT / 2, "text-anchor": "middle" }, [otherwise]));
+  }
+  for (const { tone, points, dots, dashed } of series) {
+    let path = "", joined = false;
+    for (const [across, up] of points) {
+      const present = Number.isFinite(up);
+      if (present && dots) parts.push(shape("circle", { class: tone, cx: x(across), cy: y(up), r: 3.5 }));
+      else if (present) path += joined ? `L${x(across)} ${y(up)}` : `M${x(across)} ${y(up)}h0`;
+      joined = present;
+    }
+    if (path) parts.push(shape("path", { class: `line ${tone}${dashed ? " dashed" : ""}`, d: path }));
+  }
+  const names = series.filter((one) => one.name && values.length);
+  const title = node.previousElementSibling.textContent;
+  show(node, [
+    shape("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": title }, parts),
+    element("div", { class: "legend" }, names.map((one) => element("span", { class: one.tone }, [one.name]))),
+  ]);
+}

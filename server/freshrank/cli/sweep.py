@@ -1,0 +1,121 @@
+"""`freshrank sweep`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from freshrank.cli.bench import spec_from_flags
+from session_group.errors import SettingsError
+
+if TYPE_CHECKING:
+    from freshrank.loadgen.result import Progress
+    from freshrank.loadgen.sweep.grid import Axes
+    from freshrank.loadgen.sweep.records import Record
+
+_GRID, _SWEEP, _RUN = "The grid: each flag takes values with commas between", "The sweep", "Every run, as for bench"
+_AXES = ("gpus", "sessions", "max_batch_rows", "precision", "backend", "candidates", "qps")
+_OWN = ("file", "vary", "out", "best", "studies", "budget_s", "retry_failed", "as_json")
+
+
+def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def sweep(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(help="An .onnx file, a model's folder, or a workload's name.")],
+    file: Annotated[Path | None, _option(_GRID, "Axes and options in YAML or JSON. Flags win over it.")] = None,
+    gpus: Annotated[list[str] | None, _option(_GRID, "How many GPUs; 0 is the CPU.")] = None,
+    sessions: Annotated[list[str] | None, _option(_GRID, "Such as 1,2,4.")] = None,
+    max_batch_rows: Annotated[
+        list[str] | None, _option(_GRID, "The most rows in a batch.", "--batch-size", "--max-batch-rows")
+    ] = None,
+    precision: Annotated[list[str] | None, _option(_GRID, "Such as fp32,int8.")] = None,
+    backend: Annotated[list[str] | None, _option(_GRID, "Such as cpu,cuda.")] = None,
+    candidates: Annotated[list[str] | None, _option(_GRID, "For each request, such as 64,100-700.")] = None,
+    qps: Annotated[list[str] | None, _option(_GRID, "Fixed rates. Without them, each peak is searched for.")] = None,
+    vary: Annotated[list[str] | None, _option(_GRID, "Any other model setting.", metavar="KEY=A,B")] = None,
+    out: Annotated[Path, _option(_SWEEP, "Where results go. Default: sweep.", metavar="FOLDER")] = Path("sweep"),
+    best: Annotated[bool, _option(_SWEEP, "Choose settings, write config.yaml and confirm it.", "--best")] = False,
+    studies: Annotated[int | None, _option(_SWEEP, "Runs of each point. Default: 1, or 3 with --best.")] = None,
+    budget_s: Annotated[
+        float | None, _option(_SWEEP, "Seconds for the grid. Default: none, or 1,800 with --best.", "--budget")
+    ] = None,
+    retry_failed: Annotated[bool, _option(_SWEEP, "Run failed points again.", "--retry-failed")] = False,
+    as_json: Annotated[bool, _option(_SWEEP, "Print the result as JSON.", "--json")] = False,
+    scenario: Annotated[str | None, _option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
+    latency_ms: Annotated[float | None, _option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
+    duration_s: Annotated[float | None, _option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
+    warmup_s: Annotated[float | None, _option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
+    protocol: Annotated[str | None, _option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
+    model: Annotated[str | None, _option(_RUN, "The model's name, in a repository.")] = None,
+    concurrency: Annotated[int | None, _option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
+    processes: Annotated[int | None, _option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
+    seed: Annotated[int | None, _option(_RUN, "Of the first study. Default: 0.")] = None,
+    requests: Annotated[str | None, _option(_RUN, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
+    group_by: Annotated[str | None, _option(_RUN, "What tells its requests apart.", metavar="COLUMN")] = None,
+    samples: Annotated[int | None, _option(_RUN, "How many different requests to use.")] = None,
+    ids: Annotated[str | None, _option(_RUN, "How ids are drawn: uniform (default) or zipf.")] = None,
+    length: Annotated[int | None, _option(_RUN, "The size of free axes such as a history's.")] = None,
+    table_rows: Annotated[int | None, _option(_RUN, "Of a workload's tables. Default: 100,000.")] = None,
+    overrides: Annotated[
+        list[str] | None, _option(_RUN, "A fixed model setting. May be repeated.", "--set", metavar="KEY=VALUE")
+    ] = None,
+    gateways: Annotated[int | None, _option(_RUN, "As for serve.")] = None,
+    device: Annotated[str | None, _option(_RUN, "As for serve.")] = None,
+) -> None:
+    """Benchmark a grid of settings, and find the best. Exits with status 1 if no point is valid."""
+    if sys.platform != "linux":
+        raise SettingsError("benchmarks run on Linux only")
+    import msgspec
+
+    from freshrank.loadgen.sweep.grid import read_sweep_file
+    from freshrank.loadgen.sweep.run import Plan, run_sweep
+    from freshrank.loadgen.sweep.table import summary
+
+    axes, options = read_sweep_file(file.expanduser()) if file else ({}, {})
+    axes |= _axes_from_flags(context.params)
+    flags = {name: value for name, value in context.params.items() if name not in _AXES + _OWN and value is not None}
+    plan = Plan(spec_from_flags(options | flags), axes, out, best, studies, budget_s, retry_failed)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the reports are written
+    found = run_sweep(plan, _tell)
+    sys.stdout.buffer.write(
+        (msgspec.json.encode(found) if as_json else summary(found).encode(errors="replace")) + b"\n"
+    )
+    sys.stdout.flush()
+    if not (found.best if best else any(record.state == "valid" for record in found.records)):
+        print("error: no point has a valid rate" + " in most of its studies" * best, file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _axes_from_flags(flags: dict[str, Any]) -> "Axes":
+    from freshrank.loadgen.sweep.grid import read_axes
+    from session_group.tensors import quote
+
+    texts = {name: list(flags[name]) for name in _AXES if flags[name]}
+    for text in flags["vary"] or ():
+        name, equals, values = text.partition("=")
+        if not equals:
+            raise SettingsError(f"--vary takes KEY=A,B, not {quote(text)}")
+        texts.setdefault(name.strip(), []).append(values)
+    return read_axes({name: ", ".join(values) for name, values in texts.items()})
+
+
+def _tell(title: str, news: "Progress | Record") -> None:
+    """A line for each run, and on a terminal its live figures until then."""
+    import shutil
+
+    from freshrank.loadgen.result import Progress
+    from freshrank.loadgen.summary import progress_line
+    from freshrank.loadgen.sweep.table import cause
+
+    clear = "\r\033[K" * sys.stderr.isatty()
+    if not isinstance(news, Progress):
+        outcome = f"{news.rate:,.1f} requests/s" if news.rate else f"{news.state}: {cause(news)}"
+        print(f"{clear}{title}: {outcome}", file=sys.stderr, flush=True)
+    elif clear:
+        line = f"{title}: {progress_line(news)}"[: shutil.get_terminal_size().columns - 1]
+        print(clear + line, end="", file=sys.stderr, flush=True)
