@@ -77,6 +77,11 @@ def assert_right(answer, trainer):
     assert scores == wanted[answer["positions"]].tolist() == sorted(wanted.tolist(), reverse=True)
 
 
+def assert_quiet(replica):
+    _, found, rest = replica.log().partition("Traceback")
+    assert not found, rest[:4000]
+
+
 def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_url, tmp_path):  # noqa: F811
     commands = {sdk: driver_command(sdk) for sdk in SDKS}
     trainer = Trainer(f"{s3_url}/ranker", save(vectors.ranker(), tmp_path / "ranker.onnx"))
@@ -104,7 +109,8 @@ def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_
                 let_versions_pass(replicas[0])
                 for place, port in enumerate(ports):
                     replicas[place].process.send_signal(signal.SIGTERM)
-                    assert replicas[place].process.wait(60) == 0
+                    assert replicas[place].process.wait(60) == 0, replicas[place].log()
+                    assert_quiet(replicas[place])
                     replicas[place] = start_replica(port)
                     let_versions_pass(replicas[place])
             finally:
@@ -112,16 +118,18 @@ def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_
                 for future in work:
                     future.result()
 
-        for driver in drivers:
-            for replica in replicas:
+        for replica in replicas:
+            assert_quiet(replica)
+            for driver in drivers:
                 driver.connect(replica.grpc)
                 assert driver.call(op="wait", model="ranker", version=trainer.version) == {"version": trainer.version}
                 assert_right(driver.call(**RANK, version=trainer.version), trainer)
 
+    failures = [(sdk, a["text"]) for sdk, seen in rounds.items() for answers in seen for a in answers if "error" in a]
+    assert failures == []
     for sdk, seen in rounds.items():
         highest = 0
         for answers in seen:
-            assert [answer["text"] for answer in answers if "error" in answer] == [], sdk
             for answer in answers:
                 assert_right(answer, trainer)
             # Calls in flight together have no order, so each round is held to those that ended before it began.
