@@ -1,8 +1,10 @@
 """Picks a backend."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 from session_group.backends.cpu import CpuBackend
 from session_group.backends.cuda import CudaBackend
@@ -20,6 +22,8 @@ def why_no_gpu() -> str | None:
         ctypes.CDLL("libcuda.so.1")  # before CuPy, which takes a second to import
     except OSError:
         return "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
+    if "CUPY_CACHE_DIR" not in os.environ:  # importing CuPy would make a folder in the home, which may be read-only
+        os.environ.update(CUPY_CACHE_DIR=str(Path(__file__).parent), CUPY_CACHE_IN_MEMORY="1")
     try:
         from session_group.backends import cupy_device
     except ImportError as error:

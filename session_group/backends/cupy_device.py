@@ -1,6 +1,5 @@
 """The device layer on a real GPU, through CuPy and ONNX Runtime's CUDA provider."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -26,8 +25,6 @@ _THREADS = 256
 _CUDA_ERRORS = (cuda.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 # Opening a session waits for the whole device, which is an error while any stream is being captured.
 _OPENING_OR_CAPTURING = threading.Lock()
-
-os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")  # it would write under the home folder, which may be read-only
 
 
 def check_usable() -> None:

@@ -42,14 +42,14 @@ class GpuSession:
         self._stream = stream  # set after the session, so that it is released after it
         parts = self._session.get_provider_graph_assignment_info()
         self.nodes = Counter(part.ep_name for part in parts for _ in part.get_nodes())
-        ends = (*self._session.get_input_memory_infos(), *self._session.get_output_memory_infos())
+        homes = {memory.name.lower() for memory in self._session.get_input_memory_infos() if memory}
         self.why_not_capturable: str | None = None
         if found:
             self.why_not_capturable = f"it has a {found[0]} node"
         elif tensorrt is not None and len(parts) > 1:
             self.why_not_capturable = "it is not one TensorRT engine"
-        elif any(end.name.lower() != self.device for end in ends):  # such an input is copied once, when it is bound
-            self.why_not_capturable = "it takes or gives a value on the host"
+        elif homes & {"cpu", "cudapinned"} - {self.device}:  # such an input is copied once, when it is bound
+            self.why_not_capturable = "it takes an input on the host"
         self._queue_only = onnxruntime.RunOptions()
         self._queue_only.add_run_config_entry("disable_synchronize_execution_providers", "1")
 

@@ -92,7 +92,8 @@ def engine_model(graph: Graph, shapes: Mapping[str, Sequence[Shape]], types: Map
     types = {**types, **{v.name: v.type.tensor_type.elem_type for v in inferred if v.type.tensor_type.elem_type}}
 
     def declared(name: str) -> onnx.ValueInfoProto:
-        axes = [seen[0] if len(set(seen)) == 1 else "n" + "_".join(map(str, seen)) for seen in zip(*shapes[name])]  # noqa: B905
+        sizes = zip(*shapes[name], strict=True)
+        axes = [seen[0] if len(set(seen)) == 1 else "n" + "_".join(map(str, seen)) for seen in sizes]
         return helper.make_tensor_value_info(name, types[name], axes)
 
     for value in (*model.graph.input, *model.graph.output):
@@ -109,7 +110,9 @@ def _steering_inputs(node: NodeProto) -> list[str]:
 
 
 def _rename(graph: onnx.GraphProto) -> None:
-    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    for tensor in graph.initializer:
+        tensor.name = engine_name(tensor.name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
         value.name = engine_name(value.name)
     for node in graph.node:
         node.input[:], node.output[:] = map(engine_name, list(node.input)), map(engine_name, list(node.output))

@@ -1,10 +1,12 @@
 """The CUDA backend over host memory and, where there is a GPU, on the GPU."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from session_group.backends import kernels
 from session_group.backends.choice import why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import CapacityError, DeviceError, UnavailableError
@@ -51,6 +53,38 @@ def test_a_graph_that_cannot_be_captured_runs_uncaptured(serve, capture):
     assert "uncaptured" in group.sessions[0].device
     request = ranking_request(length=LENGTH)
     assert_close(call(group.submit, request), reference(ranker(), request))
+
+
+def test_a_capture_that_another_thread_spoilt_is_tried_again(serve):
+    assert serve(echo(), Machine(capture="fails once")).sessions[0].device == "cuda:0"
+
+
+def test_captured_graphs_still_answer_after_an_uncaptured_run(on_device):
+    group = on_device(ranker(), shared_inputs=USER)
+    for length in (LENGTH, 11, LENGTH, 13, LENGTH):
+        request = ranking_request(length, 9, length)
+        assert_close(call(group.submit, request), reference(ranker(), request), 1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_kernels_compile(architecture):
+    pathfinder = pytest.importorskip("cuda.pathfinder", reason="the `gpu` extra is not installed")
+    try:
+        nvrtc = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        pytest.skip("NVRTC is not installed; it is in the `tensorrt-test` extra")
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.SOURCE.encode(), b"kernels.cu", 0, None, None) == 0
+    failed = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"-arch={architecture}".encode()))
+
+    def fetch(what):
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer
+
+    assert (failed, fetch("ProgramLog").value) == (0, b"")
+    assert all(name.encode() in fetch("CUBIN").raw for name in kernels.NAMES)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def test_rows_growth_and_dense_weights_reach_every_gpu_with_no_new_capture(serve):
