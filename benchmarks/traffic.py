@@ -24,6 +24,7 @@ class Outcome:
     seconds: float = 0
     latencies: list[float] = field(default_factory=list)  # of the calls that were answered
     failures: Counter[str] = field(default_factory=Counter)
+    refusals: list[float] = field(default_factory=list)  # the latencies of those that failed as UNAVAILABLE
 
     @property
     def rate(self) -> float:
@@ -100,5 +101,7 @@ async def _send(call: Any, body: bytes, due: float, deadline_s: float | None, ou
             await call(body, timeout=deadline_s)
     except grpc.aio.AioRpcError as error:
         outcome.failures[error.code().name] += 1
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            outcome.refusals.append(time.monotonic() - due)
     else:
         outcome.latencies.append(time.monotonic() - due)
