@@ -197,8 +197,9 @@ def _result(
         stages["generator"] = max(0.0, outcome.latency_ms.mean - round_trip_ms)
     per_unit = None
     if sessions := measurement.before.sessions if measurement.before else ():
-        gpus = len({session.device for session in sessions if session.device != "cpu"})
-        count = gpus or (sum(session.threads for session in sessions) if target.running else hardware.cores)
+        gpus = len({session.device for session in sessions if not session.device.startswith("cpu")})
+        threads = sum(session.threads for session in sessions if session.device == "cpu")  # the event loop is no core
+        count = gpus or (max(1, threads) if target.running else hardware.cores)
         rates = round(outcome.qps / count, 2), round(candidates_per_s / count, 1)
         per_unit = facts.PerUnit("gpu" if gpus else "core", count, *rates)
     return Result(
