@@ -14,7 +14,10 @@ class Pace:
         self._measured_at = -_FRESH_S - 1.0
 
     def record(self, work: int, seconds: float, now: float) -> None:
-        kept = _MEMORY_S / (_MEMORY_S + seconds) if self.is_fresh(now) else 0.25
+        if self.is_fresh(now):
+            kept = _MEMORY_S / (_MEMORY_S + seconds)
+        else:  # a stall that lingered in the figure would start another spell of refusals
+            kept = 0.25 if seconds > work * self.seconds_per_row else 0
         self._seconds, self._work = self._seconds * kept + seconds, self._work * kept + work
         self.seconds_per_row, self._measured_at = self._seconds / self._work, now
 

@@ -10,7 +10,7 @@ import pytest
 from session_group.batcher import Batcher
 from session_group.errors import DeadlineError, UnavailableError
 from session_group.options import GroupOptions
-from session_group.pace import REQUEST_ROWS
+from session_group.pace import REQUEST_ROWS, Pace
 from session_group.request import Request
 from session_group.tensors import pack
 from tests.engine.holding import held
@@ -133,3 +133,11 @@ def test_a_hung_session_turns_liveness_false(serve):
     with held(group, {"id": np.array([1])}):
         assert "max_batch_s" in until(group.why_not_live)
     until(lambda: group.why_not_live() is None)
+
+
+def test_one_quick_batch_after_a_pause_undoes_a_stall():
+    pace = Pace()
+    pace.record(100, 0.010, 0)
+    pace.record(100, 5, 5)
+    pace.record(100, 0.010, 8)
+    assert pace.seconds_per_row == pytest.approx(0.010 / 100)
