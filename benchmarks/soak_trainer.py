@@ -146,7 +146,7 @@ class Trainer:
     def _refused(self, server: Server) -> None:
         """Its rows are sound, and must never be seen."""
         _, rows = self._changed(self._known(400))
-        self._publish(None, lambda: self._publisher.update(rows, weights={"gain": np.float32([-1])}))
+        self._publish(None, lambda: self._publisher.update(rows, weights={"gain": np.array([-1], np.float32)}))
         _await(server, f"refuse version {self._newest}", lambda s: any(r.version == self._newest for r in s.refusals))
         self._publisher.resume(self._good)
 
