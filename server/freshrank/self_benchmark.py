@@ -44,7 +44,7 @@ class BusyError(FreshrankError):
 
 
 class Moment(Struct, frozen=True):
-    time_s: float  # since the benchmark was asked for
+    time_s: float  # since measuring began
     qps: float
     p50_ms: float
     p99_ms: float
@@ -122,11 +122,13 @@ class SelfBenchmarks:
             await asyncio.wait([self._task])
 
     async def _run(self, benchmark: Benchmark, cancel: threading.Event) -> None:
-        order, loop, began = benchmark.request, asyncio.get_running_loop(), time.monotonic()
+        order, loop, began = benchmark.request, asyncio.get_running_loop(), 0.0
 
         def note(progress: Progress) -> None:
+            nonlocal began
             benchmark.progress = progress
             if now := progress.current:
+                began = began or time.monotonic() - progress.elapsed_s
                 benchmark.series.append(Moment(round(time.monotonic() - began, 3), now.qps, now.p50_ms, now.p99_ms))
 
         def progressed(progress: Progress) -> None:

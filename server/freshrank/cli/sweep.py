@@ -38,7 +38,7 @@ def sweep(
     candidates: Annotated[list[str] | None, _option(_GRID, "For each request, such as 64,100-700.")] = None,
     qps: Annotated[list[str] | None, _option(_GRID, "Fixed rates. Without them, each peak is searched for.")] = None,
     vary: Annotated[list[str] | None, _option(_GRID, "Any other model setting.", metavar="KEY=A,B")] = None,
-    out: Annotated[Path, _option(_SWEEP, "Where results go. Default: sweep.", metavar="FOLDER")] = Path("sweep"),
+    out: Annotated[Path | None, _option(_SWEEP, "Where results go. Default: sweep.", metavar="FOLDER")] = None,
     best: Annotated[bool, _option(_SWEEP, "Choose settings, write config.yaml and confirm it.", "--best")] = False,
     studies: Annotated[int | None, _option(_SWEEP, "Runs of each point. Default: 1, or 3 with --best.")] = None,
     budget_s: Annotated[
@@ -79,7 +79,7 @@ def sweep(
     axes, options = read_sweep_file(file.expanduser()) if file else ({}, {})
     axes |= _axes_from_flags(context.params)
     flags = {name: value for name, value in context.params.items() if name not in _AXES + _OWN and value is not None}
-    plan = Plan(spec_from_flags(options | flags), axes, out, best, studies, budget_s, retry_failed)
+    plan = Plan(spec_from_flags(options | flags), axes, out or Path("sweep"), best, studies, budget_s, retry_failed)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the reports are written
     found = run_sweep(plan, _tell)
     sys.stdout.buffer.write(

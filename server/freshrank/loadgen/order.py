@@ -43,7 +43,8 @@ class Order(Struct, frozen=True, kw_only=True):
 
     def spec(self, target: str, **fixed: Any) -> Spec:
         counts = None if self.candidates is None else str(self.candidates)
-        return Spec(target=target, **msgspec.structs.asdict(self) | {"candidates": counts} | fixed)
+        values: dict[str, Any] = {**msgspec.structs.asdict(self), "candidates": counts, **fixed}
+        return Spec(target=target, **values)
 
 
 def read_order(body: bytes) -> Order:

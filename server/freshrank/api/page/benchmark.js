@@ -90,7 +90,7 @@ function showPlots({ series, result, state }) {
   const line = (name, tone, figure) =>
     ({ name, tone, points: series.map((moment) => [moment.time_s, moment.qps || figure === "qps" ? moment[figure] : NaN]) });
   const axis = {
-    from: series[0]?.time_s,
+    from: 0,
     to: series.at(-1)?.time_s,
     whole: true,
     label: (seconds) => `${seconds} s`,

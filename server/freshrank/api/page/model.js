@@ -87,7 +87,7 @@ function showPlacement(model, busy) {
   const sessions = model.sessions.map((one, index) => [
     `${index}`,
     one.device + (one.device_bytes ? `, ${bytes(one.device_bytes)}` : ""),
-    prose(ranges(one.cpuset) || "any"),
+    one.cpuset.length ? prose(ranges(one.cpuset)) : "any",
     number(one.threads),
     number(one.requests),
     number(one.rows / one.batches),

@@ -18,12 +18,12 @@ class Mark(NamedTuple):
 class Series(NamedTuple):
     label: str
     colour: str
-    marks: Sequence[Mark]
+    lines: Sequence[Sequence[Mark]]  # one for each study
 
 
 def chart(series: Sequence[Series], bound_ms: float | None) -> str:
     """Latency is on a log scale, since an overloaded trial is a thousand times slower than a valid one."""
-    marks = [mark for one in series for mark in one.marks]
+    marks = [mark for one in series for line in one.lines for mark in line]
     latencies = [max(mark.p99_ms, 0.001) for mark in marks] + ([bound_ms] if bound_ms else [])
     low, high = math.floor(math.log10(min(latencies))), math.floor(math.log10(max(latencies))) + 1
     fastest = max(1, *(mark.qps for mark in marks))
@@ -46,7 +46,7 @@ def chart(series: Sequence[Series], bound_ms: float | None) -> str:
     if bound_ms:
         parts.append(f'<path class="bound" d="M{_LEFT} {y(bound_ms)}H{_RIGHT}"/>')
         parts.append(_text(_LEFT + 8, y(bound_ms) - 6, f"bound, {bound_ms:g} ms", "start"))
-    for label, colour, own in series:
+    for label, colour, own in ((one.label, one.colour, line) for one in series for line in one.lines):
         line = " ".join(f"{x(mark.qps)},{y(mark.p99_ms)}" for mark in sorted(own))
         parts.append(f'<polyline points="{line}" stroke="{colour}"/>')
         parts += [

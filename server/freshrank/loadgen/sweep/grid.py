@@ -37,7 +37,9 @@ def read_sweep_file(path: Path) -> tuple[Axes, dict[str, Any]]:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) <= MAX_CONFIG_BYTES:  # YAML forbids the tabs that editors indent JSON with
-            data = decode_text(data).replace("\t", " ").replace("\xa0", " ").encode()
+            text = decode_text(data).replace("\t", " ").replace("\xa0", " ")
+            _refuse_thousands(str(path), re.sub(r"#.*", "", text))
+            data = text.encode()
     except OSError as error:
         raise SettingsError(f"cannot read the sweep file {quote(str(path))}: {error.strerror}") from None
     except UnicodeError:
@@ -46,6 +48,8 @@ def read_sweep_file(path: Path) -> tuple[Axes, dict[str, Any]]:
     values = {_ALIASES.get(key, key): value for key, value in given.items()}
     if len(values) < len(given):
         raise SettingsError(f"{path} sets one thing under two names; keep one of each: {_ALIASES}")
+    if empty := [key for key, value in given.items() if value is None]:
+        raise SettingsError(f"{path}: {quote(empty[0])} has no value; give one, or remove the line")
     try:
         options = {name: _option(name, values.pop(name)) for name in _RUN_OPTIONS if name in values}
         return read_axes(values), options
@@ -61,8 +65,7 @@ def read_axes(given: Mapping[str, Any]) -> Axes:
         if name not in known:
             raise SettingsError(f"there is no axis {quote(key)}; {nearest(name, [*known, *_ALIASES, *_RUN_OPTIONS])}")
         if isinstance(values, str):
-            if match := _THOUSANDS.search(values):
-                raise SettingsError(f"{name}: commas separate values, so write {quote(match[0])} without one")
+            _refuse_thousands(name, values)
             values = [part.strip() for part in re.split(r"[,;]", values.strip().strip("[]")) if part.strip()]
         values = values if isinstance(values, list) else [values]
         if not values or len(values) > MAX_POINTS:
@@ -105,6 +108,11 @@ def shown(value: Any) -> str:
 
 def label_of(point: Point) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in point.items()) or "defaults"
+
+
+def _refuse_thousands(where: str, text: str) -> None:
+    if match := _THOUSANDS.search(text):
+        raise SettingsError(f"{where}: commas separate values, so write {quote(match[0])} without one")
 
 
 def _value(name: str, value: Any) -> Any:

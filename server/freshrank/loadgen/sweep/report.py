@@ -42,7 +42,7 @@ def report_html(sweep: Sweep) -> bytes:
         legend = "".join(f'<li><span style="color: {one.colour}">●</span> {escape(one.label)}</li>' for one in series)
         bound_ms = None if result.scenario == "single-stream" else result.latency_bound_ms  # that one is on p90
         parts += [
-            '<h2>Latency against throughput</h2><p class="dim">A mark is one trial. Hollow ones were invalid.</p>',
+            '<h2>Latency against throughput</h2><p class="dim">A line is a study. Hollow trials were invalid.</p>',
             f'<div class="scroll">{chart(series, bound_ms)}</div><ul class="legend">{legend}</ul>',
         ]
     if any(len(standing.rates) > 1 for standing in sweep.standings):
@@ -62,13 +62,16 @@ def report_html(sweep: Sweep) -> bytes:
 
 def _series(records: Sequence[Record]) -> list[Series]:
     """Points that differ only in their rate lie on one curve."""
-    curves: dict[str, list[Mark]] = {}
+    curves: dict[str, dict[int, list[Mark]]] = {}
     for record in records:
         if result := record.result:
             marks = [Mark(trial.qps, trial.p99_ms, trial.valid) for trial in result.search]
             label = label_of({name: value for name, value in record.point.items() if name != "qps"})
-            curves.setdefault(label, []).extend(marks or [Mark(result.qps, result.latency_ms.p99, result.valid)])
-    return [Series(label, COLOURS[n % len(COLOURS)], marks) for n, (label, marks) in enumerate(curves.items())]
+            line = curves.setdefault(label, {}).setdefault(record.study, [])
+            line.extend(marks or [Mark(result.qps, result.latency_ms.p99, result.valid)])
+    return [
+        Series(label, COLOURS[n % len(COLOURS)], [*lines.values()]) for n, (label, lines) in enumerate(curves.items())
+    ]
 
 
 def _table(headings: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import xxhash
@@ -81,7 +81,8 @@ def _checked_axes(plan: Plan) -> Axes:
     if both := axes.keys() & parse_overrides(plan.base.overrides).keys():
         raise SettingsError(f"{min(both)} is an axis and is also fixed by --set; leave one out")
     for rate in axes.get("qps", ()):
-        replace(plan.base, qps=rate)  # a spec checks itself
+        values: dict[str, Any] = {**msgspec.structs.asdict(plan.base), "qps": rate}
+        Spec(**values)  # which checks itself
     if plan.best:
         if "qps" in axes:
             raise SettingsError("--best searches for each point's highest rate, so leave qps out")
