@@ -63,7 +63,8 @@ class ReshapingGroup(SessionGroup):
             raise
 
 
-class _ReshapingSink(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _ReshapingSink:
     """Equal for requests whose own sinks are, so that a batch is still handed back in one call."""
 
     sink: Sink
