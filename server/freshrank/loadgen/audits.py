@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from freshrank.loadgen.accuracy import auc, difference, outputs_of
+from freshrank.loadgen.accuracy import difference, outputs_of
 from freshrank.loadgen.messages import Tally
 from freshrank.loadgen.result import Audit, Progress
 from freshrank.loadgen.samples import Samples
 from freshrank.loadgen.scenarios import Runner
 from freshrank.loadgen.spec import Protocol, Scenario
 from freshrank.loadgen.verdict import failures
+from session_group.auc import auc
 from session_group.errors import SettingsError
 from session_group.tensors import Array
 
@@ -28,7 +29,7 @@ def speed_up(new: Array, seconds: Array) -> tuple[float, bool]:
     Medians alone will not do: on a busy machine they move by more than the limit.
     """
     deviation = math.sqrt((len(new) + 1) / (12 * new.sum() * (~new).sum()))
-    slower = auc(new, np.where(new, seconds, seconds * MAX_SPEED_UP)) or 0
+    slower = auc(np.where(new, seconds, seconds * MAX_SPEED_UP), new) or 0
     return float(np.median(seconds[new]) / np.median(seconds[~new])), (slower - 0.5) / deviation > _DEVIATIONS
 
 
