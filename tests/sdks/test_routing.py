@@ -86,9 +86,7 @@ def test_the_server_is_told_the_deadline_and_the_priority(driver, stand_in):
     assert default.left_s < 31 < given.left_s < 510
 
 
-def test_a_call_that_a_stopping_server_drops_is_sent_again(driver, stand_in, request):
-    if driver.sdk in ("python", "asyncio"):
-        request.applymarker(pytest.mark.xfail(reason="the Python client reports a server's CANCELLED as ServerError"))
+def test_a_call_that_a_stopping_server_drops_is_sent_again(driver, stand_in):
     server = stand_in()
     server.failures = ["CANCELLED"]
     driver.connect(server.address)

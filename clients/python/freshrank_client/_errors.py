@@ -46,6 +46,7 @@ _BY_STATUS: dict[str, type[ClientError]] = {
     "NOT_FOUND": NotFoundError,
     "RESOURCE_EXHAUSTED": TooLargeError,
     "UNAVAILABLE": UnavailableError,
+    "CANCELLED": UnavailableError,  # how a stopping server ends a call that has not reached a handler
     "DEADLINE_EXCEEDED": DeadlineExceededError,
 }
 
