@@ -239,7 +239,8 @@ class Bench:
         about, given = path.with_name("about.json"), path.with_name("inputs.npz")
         shared = tuple(json.loads(about.read_text()).get("user_inputs", ())) if about.exists() else ()
         with self._serve(path, backend, shared) as group:
-            pairs = [(s.inputs.arrays(), wanted) for s in group.plan.samples if (wanted := s.outputs.arrays())]
+            pairs: list[tuple[Arrays, Arrays]] = []
+            pairs += [(s.inputs.arrays(), wanted) for s in group.plan.samples if (wanted := s.outputs.arrays())]
             if given.exists() and (inputs := dict(np.load(given))).keys() == {port.name for port in group.inputs}:
                 pairs.append((inputs, answer(open_original(path), inputs)))
             errors = [error_of(submit(group, inputs)(), wanted) for inputs, wanted in pairs * 2]

@@ -1,18 +1,20 @@
 """The CUDA backend over host memory and, where there is a GPU, on the GPU."""
 
 import ctypes
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from freshrank import EmbeddedProcessor
 from session_group.backends import kernels
 from session_group.backends.choice import why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import CapacityError, DeviceError, UnavailableError
 from tests.support.calls import call
 from tests.support.host_device import Machine
-from tests.support.models import assert_close, echo, ranker, ranking_request, reference, weights_of, with_weights
+from tests.support.models import assert_close, echo, ranker, ranking_request, reference, save, weights_of, with_weights
 
 USER = ("user_id", "history")
 LENGTH = 4  # of the generated requests' histories, which are the ones captured
@@ -147,3 +149,9 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error(serve):
         pytest.skip("this machine has a GPU")
     with pytest.raises(DeviceError, match="`gpu` extra"):
         serve(echo(), backend="cuda")
+
+
+def test_left_to_choose_it_says_which_device_it_took_and_why(tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("FRESHRANK_CACHE_DIR", str(tmp_path / "cache"))
+    with caplog.at_level(logging.INFO), EmbeddedProcessor(save(echo(), tmp_path / "echo.onnx")):
+        assert (f"sessions on cpu ({why_no_gpu()})" if why_no_gpu() else "sessions on cuda") in caplog.text
