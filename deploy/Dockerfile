@@ -20,6 +20,8 @@ FROM ${BASE} AS cpu
 FROM ${BASE} AS gpu
 ENV FRESHRANK_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
+FROM gpu AS tensorrt
+
 FROM ${VARIANT}
 LABEL org.opencontainers.image.title=Freshrank org.opencontainers.image.licenses=Apache-2.0
 # Numba finds a cached kernel by the path of its source, so the folder must keep its name.

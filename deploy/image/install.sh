@@ -4,9 +4,9 @@ set -eu
 
 case "${2-}" in
 cpu) package=. ;;
-gpu) package='.[gpu]' ;;
+gpu | tensorrt) package=".[$2]" ;;
 *)
-    echo "usage: install.sh ABSOLUTE_FOLDER cpu|gpu" >&2
+    echo "usage: install.sh ABSOLUTE_FOLDER cpu|gpu|tensorrt" >&2
     exit 2
     ;;
 esac
