@@ -19,8 +19,8 @@ from freshrank.demo.report import Data, Lag, Report, Serving, Spread, Updates
 from freshrank.demo.schedule import PAST_SHARE, Schedule, as_requests, make_schedule
 from freshrank.demo.workspace import open_workspace, write_requests
 from freshrank.launch import Server, launch
-from freshrank.loadgen.accuracy import auc
 from freshrank_client import Client, ClientError
+from session_group.auc import auc
 from session_group.errors import UnavailableError
 from session_group.tensors import quote
 
@@ -111,7 +111,7 @@ def _replay(replay: Replay, schedule: Schedule, steps: Steps) -> None:
 
     def so_far() -> str:
         liked = np.concatenate(record.liked)
-        values = {model: auc(liked, np.concatenate(scores)) for model, scores in record.scores.items()}
+        values = {model: auc(np.concatenate(scores), liked) for model, scores in record.scores.items()}
         shown = ", ".join(f"{model} {value:.3f}" for model, value in values.items() if value is not None)
         return f"delta {len(record.from_call_s)}" + (f", AUC so far: {shown}" if shown else "")
 
