@@ -1,0 +1,1 @@
+"""Code that runs inside a peer's own environment, and so imports nothing from this project."""
