@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_I8, _I32, _I64, _HALF, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
+_I8, _I16, _I32, _I64, _FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 INT, FLOAT = types.int64, types.float32
 FLOATS = types.Array(FLOAT, 2, "C")
@@ -64,6 +64,14 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+def _load_half(builder: Any, at: Any) -> Any:
+    """A finite FP16, widened by hand: LLVM's own conversion needs F16C or a library that Numba does not link."""
+    bits = builder.zext(builder.load(_at(builder, at, _I16), align=1), _I32)
+    sign = builder.shl(builder.and_(bits, _I32(0x8000)), _I32(16))
+    rest = builder.shl(builder.and_(bits, _I32(0x7FFF)), _I32(13))
+    return builder.fmul(builder.bitcast(builder.or_(sign, rest), _FLOAT), _FLOAT(2.0**112))  # rebias the exponent
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def store_float(_: Any, at: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -74,7 +82,7 @@ def store_float(_: Any, at: Any, value: Any) -> Any:
 
 
 load_float = _operation(FLOAT, 1, lambda b, at: b.load(_at(b, at, _FLOAT), align=1))
-load_half = _operation(FLOAT, 1, lambda b, at: b.fpext(b.load(_at(b, at, _HALF), align=1), _FLOAT))
+load_half = _operation(FLOAT, 1, _load_half)
 load_byte_as_float = _operation(FLOAT, 1, lambda b, at: b.sitofp(b.load(_at(b, at)), _FLOAT))
 madvise = _operation(
     types.void, 3, lambda b, at, size, how: _call(b, "madvise", _I32, _at(b, at), size, b.trunc(how, _I32))

@@ -59,4 +59,4 @@ def largest_tiny_request(runner: Runner, version: Version, samples: Sequence[Req
 
 
 def _size(request: Request) -> int:
-    return max(len(request.data), request.binding.rows * request.binding.all_row_bytes)  # type: ignore[no-any-return]
+    return max(len(request.data), request.binding.rows * request.binding.all_row_bytes)

@@ -9,7 +9,7 @@ from session_group.errors import CapacityError, SettingsError
 from session_group.tables.tiers import Demand, place_tables
 from tests.support.calls import call
 from tests.support.host_device import Machine
-from tests.support.models import assert_close, echo, ranker, ranking_request
+from tests.support.models import assert_close, echo, ranker, ranking_request, with_weights
 
 MB = 10**6
 TABLES = {"cold": Demand(100_000, 84, 1), "hot": Demand(100_000, 84, 100), "tiny": Demand(100, 84, 1)}
@@ -76,3 +76,11 @@ def test_a_full_disk_refuses_the_delta_and_the_old_version_serves(serve, tmp_pat
     with pytest.raises(CapacityError, match=r"bytes are needed in .*, and 0 are free"):
         group.apply(2, 1, Delta({"table": Rows(np.array([3]), np.ones((1, 4), np.float32), 200_000)}))
     assert call(group.submit, {"id": np.array([3])})["rows"][0, 0] == 12
+
+
+def test_every_finite_fp16_value_is_read_back_exactly(serve):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    table = values[np.isfinite(values)].reshape(-1, 8)
+    group = serve(with_weights(echo(len(table), 8), table=table), table_precision="fp16")
+    assert group.plan.lowering.tables == {"table": "fp16"}
+    np.testing.assert_array_equal(call(group.submit, {"id": np.arange(len(table))})["rows"], table)
