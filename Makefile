@@ -13,21 +13,26 @@ test: .venv/.test
 	$(PYTEST) $(ARGS)
 
 # Adds the cluster, browser, PyTorch, large and wall-clock scenarios. It downloads several GB the first time.
-test-full: .venv/.full tools .tools/deploy
+test-full: .venv/.full tools
 	$(PYTEST) -m "full or not full" $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy benchmarks deploy/image/probe.py docs/generate.py
 	$(BIN)/lint-imports
 
-# The S3 server that the tests use. Without it, those tests skip.
-tools: .tools/bin/weed
+# The S3 server and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
+tools: .tools/bin/weed .tools/deploy
 
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs
 	mkdir -p .tools/bin && ln -sf ../s3/bin/weed $@
+
+.tools/deploy:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge kubernetes-helm=4.2.0 \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 prometheus=2.34.0 docker-compose=5.5.1
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Freshrank needs Python 3.11 or later; set PYTHON")'
