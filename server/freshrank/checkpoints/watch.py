@@ -14,8 +14,8 @@ from session_group.errors import UnavailableError
 
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 30
-_EVENT_STEP_MS = 4  # how long watchfiles waits for further events before it reports
-_EVENT_DEBOUNCE_MS = 20
+# watchfiles looks for events this often, and reports them a step later. Halving it doubles an idle server's wake-ups.
+_EVENT_STEP_MS = 2
 
 
 class Poller:
@@ -101,7 +101,7 @@ class FileEvents:
                 self._root,
                 watch_filter=None,
                 step=_EVENT_STEP_MS,
-                debounce=_EVENT_DEBOUNCE_MS,
+                debounce=_EVENT_STEP_MS,  # a commit must not wait for other files to fall quiet
                 stop_event=self._stopping,
                 force_polling=False,
                 ignore_permission_denied=True,
