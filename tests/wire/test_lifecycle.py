@@ -181,9 +181,9 @@ def test_connections_take_sessions_in_turn_and_keep_them(start, one_model):
             return np.array([session.requests for session in server.status()[0].sessions])
 
         before = served()
-        with Client(server.grpc) as client, calls.connect(server.http) as connection:
+        with calls.channel(server) as channel, calls.connect(server.http) as connection:
             for _ in range(3):
-                client.predict("ranker", {"item_id": [1]})
+                channel.unary_unary(INFER_METHOD)(encode_request("ranker", {"item_id": [1]}))
             for _ in range(5):
                 connection.request("POST", "/v2/models/ranker/infer", json.dumps(rank_body(1)))
                 calls.read_reply(connection)

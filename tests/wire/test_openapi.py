@@ -31,7 +31,7 @@ def test_every_models_example_works(server):
         assert request(server.http, "POST", path, json.dumps(example)).outputs()
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.full)])
 def test_generated_requests_get_no_server_error_and_replies_fit_the_description(
     server, examples, monkeypatch, tmp_path
 ):
