@@ -90,7 +90,7 @@ class Store:
         for name, (codes, rows) in keys.items():
             self._keys[name].assign(_FIRST_EPOCH, codes, rows)
 
-        self._epoch = _FIRST_EPOCH
+        self._epoch = self._committed = _FIRST_EPOCH
         self._written: list[_Written] = []
         self._assigned: list[tuple[KeyMap, Array, Array]] = []
         self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
@@ -135,6 +135,7 @@ class Store:
         return view
 
     def commit(self) -> None:
+        self._committed = self._epoch
         for table, _, _, replaced in self._written:
             slots = replaced[replaced != kernels.EMPTY] & kernels.SLOT_MASK
             self._retired.append((self._epoch, self._pools[table], slots))
@@ -150,8 +151,8 @@ class Store:
         self._written, self._assigned = [], []
 
     def reclaim_aborted(self) -> None:
-        """Call after `abort`, once every read that began before it has finished."""
-        while self._retired and self._retired[-1][0] == self._epoch:
+        """Call after an update has failed, at any stage, once every read that began before then has finished."""
+        while self._retired and self._retired[-1][0] > self._committed:
             _, pool, slots = self._retired.pop()
             pool.give_back(slots)
 

@@ -73,3 +73,15 @@ def test_keys_that_come_and_go_do_not_fill_the_map(serve):
     assert group.table_bytes <= settled + 4096
     assert call(group.submit, {"id": old[:1] + 2**40})["rows"][0, 0] == 36
     assert call(group.submit, {"id": old[:1]}, version=198)["rows"][0, 0] == 36
+
+
+def test_a_delta_refused_before_it_is_written_frees_no_row_of_a_retained_version(serve):
+    group = serve(echo(ROWS))
+    group.apply(2, 1, filled(2))
+    group.apply(3, 2, filled(3))
+    with pytest.raises(DeltaError, match="not finite"):
+        group.apply(4, 3, filled(np.nan))
+    group.apply(5, 3, filled(5))
+    assert (call(group.submit, EVERY, version=2)["rows"] == 2).all()
+    group.apply(6, 2, Delta())
+    assert (call(group.submit, EVERY)["rows"] == 2).all()
