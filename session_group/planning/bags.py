@@ -2,9 +2,12 @@
 
 Exporters spell it differently from release to release, always round a Loop. So a Loop's result is not matched by
 its nodes: it is run on bags of every size, and replaced if it behaves as a sum, mean or maximum of a table's rows.
+The table is a stand-in with random rows: the real one's may be zeros today, which would hide a mean or a padding id.
 """
 
+import mmap
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 
@@ -20,10 +23,11 @@ from session_group.graph.ports import axis_names, port
 from session_group.plan import Bag
 from session_group.planning.samples import Arrays, Generator, Source
 from session_group.planning.trial import Trial, Weights
-from session_group.tensors import DTYPES, Array
+from session_group.tensors import DTYPES, Array, Shape
 
 _LENGTHS = (3, 0, 1, 40, 2, 0, 7, 5)
 _MODES = ("sum", "mean", "max")
+_MAP_NORESERVE = 0x4000  # `mmap` names it from Python 3.13
 # Anything else, such as a clamp or a renormalisation, might show only on values that were not tried.
 _PLUMBING = frozenset(
     "Add And Cast Concat ConcatFromSequence Constant ConstantOfShape Div Equal Expand Flatten Gather Greater Identity "  # noqa: SIM905
@@ -93,7 +97,11 @@ class _Region:
             return None
         part = replace(graph, outputs={node.output[0]: ValueInfoProto(name=node.output[0])}).with_used_inputs()
         tables = [name for name, kind in part.weights.items() if len(kind.shape) == 2 and kind.dtype == np.float32]
-        return cls(part, weights, node.output[0], tables[0]) if len(tables) == 1 else None
+        if len(tables) != 1:
+            return None
+        return cls(
+            part, weights.with_stand_in(tables[0], _blank(part.weights[tables[0]].shape)), node.output[0], *tables
+        )
 
     def as_bag(self, name: str) -> Bag | None:
         ports = [port(value, "input") for value in self.graph.inputs.values()]
@@ -109,6 +117,7 @@ class _Region:
         lengths = [*_LENGTHS, *[1, 3] * len(special)]
         ids = random.integers(len(table), size=sum(lengths))
         ids[sum(_LENGTHS) :].reshape(-1, 4)[:, [0, 2]] = np.array(special)[:, None]
+        _fill(table, ids)
         for (ids_name, offsets_name), last_offset in product(permutations(whole), (False, True)):
             arrays = {ids_name: ids, offsets_name: np.cumsum([0, *lengths])[: len(lengths) + last_offset]}
             arrays |= {scale: random.uniform(0.5, 2, len(ids)) for scale in scales}
@@ -132,7 +141,7 @@ class _Region:
         table, trial = self.weights.original(self.table), Trial.of_every_value(self.graph, self.weights)
         generator = Generator(self.graph, ports)
         generator.id_counts = dict.fromkeys(self.graph.inputs, len(table))
-        runs = list(_varied_runs(trial, next(generator.sources())[0], self._mentioned_ids(len(table))))
+        runs = list(_varied_runs(trial, table, next(generator.sources())[0], self._mentioned_ids(len(table))))
         for name in reversed(runs[0] if runs else {}):
             ids, later = runs[0][name], self.graph.upstream([self.output]) - self.graph.upstream([name])
             rest = [node for node in self.graph.nodes if node.output[0] in later]
@@ -175,13 +184,28 @@ def _run(trial: Trial, arrays: Arrays, output: str) -> Array | None:
         return None
 
 
-def _varied_runs(trial: Trial, source: Source, special: list[int]) -> Iterator[Arrays]:
+def _blank(shape: Shape) -> Array:
+    """A table of zeros that takes memory only where it is written, however large it is."""
+    memory = mmap.mmap(-1, 4 * shape[0] * shape[1], mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with suppress(OSError):  # the kernel has no huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, np.float32, memory)
+
+
+def _fill(table: Array, ids: Array) -> None:
+    """Gives these rows random values, the same each time."""
+    for row in np.unique(ids[(ids >= -len(table)) & (ids < len(table))] % len(table)).tolist():
+        table[row] = np.random.default_rng(row).uniform(-1, 1, table.shape[1])
+
+
+def _varied_runs(trial: Trial, table: Array, source: Source, special: list[int]) -> Iterator[Arrays]:
     """Every value, for random rows and for rows that hold each of the special ids."""
-    try:
-        yield trial.values(source(5))
-        arrays = source(len(special))
-        for array in arrays.values():
-            array.reshape(len(special), -1)[:, ::2] = np.array(special)[:, None]
-        yield trial.values(arrays)
-    except InvalidRequestError:
-        return
+    plain, marked = source(5), source(len(special))
+    for array in marked.values():
+        array.reshape(len(special), -1)[:, ::2] = np.array(special)[:, None]
+    with suppress(InvalidRequestError):
+        for arrays in (plain, marked):
+            for value in trial.values(arrays).values():  # which of them are the ids is not yet known
+                if value.dtype.kind == "i":
+                    _fill(table, value.astype(np.int64))
+            yield trial.values(arrays)

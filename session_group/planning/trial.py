@@ -25,6 +25,11 @@ class Weights:
         self._export = export
         self._known: dict[Derived, Array] = {}
 
+    def with_stand_in(self, name: str, values: Array) -> "Weights":
+        changed = Weights(self._export)
+        changed._known[Derived(name)] = values
+        return changed
+
     def original(self, name: str) -> Array:
         return self.get(Derived(name))
 

@@ -126,3 +126,19 @@ def test_the_ids_of_a_bag_can_be_keyed(serve):
 def test_bad_bags_are_refused_naming_the_input(serve, change, message):
     with pytest.raises(InvalidRequestError, match=message):
         call(serve(bag_model()).submit, request([2, 3]) | change)
+
+
+@pytest.mark.parametrize("rectangular", [False, True])
+@pytest.mark.parametrize(
+    ("reduction", "twist", "zero_rows"), [("ReduceSum", masked, 17), ("ReduceMean", None, slice(None))]
+)
+def test_rows_that_start_as_zeros_do_not_hide_what_a_bag_does(serve, rectangular, reduction, twist, zero_rows):
+    trained = bag_model(reduction, rectangular=rectangular, twist=twist)
+    table = weights_of(trained)["table"]
+    untrained = table.copy()
+    untrained[zero_rows] = 0
+    group = serve(with_weights(trained, table=untrained))
+    group.apply(2, 1, Delta(weights={"table": table}))
+    ids = np.array([17, 3, 5, 17, 6])
+    arrays = {"ids": ids[None], "x": np.ones((1, 1), np.float32)} if rectangular else request([2, 3]) | {"ids": ids}
+    assert_close(call(group.submit, arrays), reference(trained, arrays, broadcast=False))
