@@ -7,7 +7,7 @@ import numpy as np
 
 from session_group.agreement import disagreement
 from session_group.errors import InvalidRequestError
-from session_group.graph.graph import Graph
+from session_group.graph.graph import Graph, operator, reads
 from session_group.graph.ports import axis_names
 from session_group.plan import Port
 from session_group.planning.samples import Arrays, Batch, Generator, Source, rows_of
@@ -114,6 +114,25 @@ class Examiner:
         for batch in (b for b in study.checks if sum(b.counts) > 2 * study.min_rows):
             if reason := self._mixing(every_value, batch, study.min_rows):
                 return f"its rows are not independent: {reason} between rows alone and together"
+        if kind := self._collapse(*(every_value.values(batch.arrays) for batch in study.probes[:2])):
+            return f"its rows are not independent: {kind} makes one value from all of them"
+        return None
+
+    def _collapse(self, fewer: Arrays, more: Arrays) -> str | None:
+        """An operator whose result, made from the contents of the rows, does not grow with their number.
+
+        Samples can agree on such a value by chance, as on the longest history when none of them is padded.
+        """
+        contents = set(self._graph.inputs)
+        for node in self._graph.nodes:
+            given = contents.intersection(node.input[:1] if operator(node) == "CastLike" else reads(node))
+            if not given or operator(node) in ("Shape", "Size"):
+                continue
+            contents.update(node.output)
+            grows = any(fewer[name].size < more[name].size for name in given if name in fewer)
+            made = [name for name in node.output if name in fewer and name in self._graph.consumers]
+            if grows and any(fewer[name].size and fewer[name].shape == more[name].shape for name in made):
+                return node.op_type
         return None
 
     def _mixing(self, every_value: Trial, batch: Batch, min_rows: int) -> str | None:
