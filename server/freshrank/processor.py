@@ -104,6 +104,11 @@ class Processor:
     def newest_version(self, model: str) -> int | None:
         return self._model(model).newest_version
 
+    def hurry(self, model: str) -> None:
+        """Somebody waits for a newer version, so the repository is listed now. It never blocks, and limits its rate."""
+        if (found := self._models.get(model)) and (poller := self._pollers.get(model)):
+            poller.hurry(found.newest_version)
+
     def is_serving(self, model: str) -> bool:
         return (found := self._models.get(model)) is not None and found.serving
 

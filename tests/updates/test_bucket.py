@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from freshrank import Publisher
+from freshrank_client import Client, UnavailableError
 from tests.support.calls import until
 from tests.support.models import echo
 from tests.support.s3 import s3_server, s3_url  # noqa: F401
@@ -108,3 +109,14 @@ def test_an_idle_server_lists_once_an_interval_however_many_gateways_it_has(star
         calls, elapsed_s = relay.paths[before:], time.monotonic() - started
     assert all("list-type" in path for path in calls)
     assert len(calls) <= elapsed_s / 0.1 + 2
+
+
+def test_a_request_for_a_newer_version_has_the_bucket_listed_but_cannot_drive_it(start, url, writer, relay):
+    with start(url, "--poll-interval-s=3600") as server, Client(server.grpc, retries=20) as client:
+        for value in (2, 3):
+            version = writer.update(rows({0: value}))
+            assert client.predict("m", {"id": [0]}, min_version=version)["rows"][0, 0] == value
+        before = len(relay.paths)
+        with pytest.raises(UnavailableError, match="below min_version"):
+            client.predict("m", {"id": [0]}, min_version=99, timeout_s=2)
+        assert len(relay.paths) - before <= 2

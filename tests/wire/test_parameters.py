@@ -146,7 +146,8 @@ def test_a_held_request_runs_once_its_version_comes_and_their_number_is_bounded(
 
     async def scenario():
         newest, released = {"m": 1}, asyncio.Queue()
-        wait, second, third = version_wait.VersionWait(newest.get, released.put_nowait), request(2), request(3)
+        wait = version_wait.VersionWait(newest.get, lambda _: None, released.put_nowait)
+        second, third = request(2), request(3)
         assert [wait.holds(one) for one in (request(1), third, second)] == [False, True, True]
         with pytest.raises(version_wait.BehindError):
             wait.holds(request(2))

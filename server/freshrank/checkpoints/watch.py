@@ -3,6 +3,7 @@
 import logging
 import random
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,16 +33,23 @@ class Poller:
     ) -> None:
         """`ended` is told how each poll went: with the problem, or with an empty text. `closed` is called last."""
         self._woken, self._stop = threading.Event(), stop or threading.Event()
+        self._interval_s, self._failures = interval_s, 0
+        self._hurried: tuple[int | None, float] = None, 0.0  # the progress then, and when the same may hurry again
         # The thread alone holds these, so that what they refer to is freed there.
-        self._thread = threading.Thread(
-            target=self._main, args=(poll, ended, interval_s, closed), name=name, daemon=True
-        )
+        self._thread = threading.Thread(target=self._main, args=(poll, ended, closed), name=name, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def wake(self) -> None:
         self._woken.set()
+
+    def hurry(self, progress: int | None) -> None:
+        """`wake` for callers' wishes: once an interval, once more whenever `progress` moves, and never in a backoff."""
+        (before, again_at), now = self._hurried, time.monotonic()
+        if not self._failures and (progress != before or now >= again_at):
+            self._hurried = progress, now + self._interval_s
+            self.wake()
 
     def stop(self) -> None:
         self._stop.set()
@@ -50,10 +58,7 @@ class Poller:
     def join(self, timeout_s: float) -> None:
         self._thread.join(timeout_s)
 
-    def _main(
-        self, poll: Callable[[], None], ended: Callable[[str], None], interval_s: float, closed: Callable[[], None]
-    ) -> None:
-        failures = 0
+    def _main(self, poll: Callable[[], None], ended: Callable[[str], None], closed: Callable[[], None]) -> None:
         while not self._stop.is_set():
             problem = ""
             try:
@@ -65,9 +70,9 @@ class Poller:
             except Exception as error:
                 _log.exception("following the repository failed")
                 problem = f"following the repository failed: {error!r}"
+            self._failures = self._failures + 1 if problem else 0
             ended(problem)
-            failures = failures + 1 if problem else 0
-            self._woken.wait(pause_s(interval_s, failures))
+            self._woken.wait(pause_s(self._interval_s, self._failures))
             self._woken.clear()
         closed()
 

@@ -33,7 +33,7 @@ class Dispatcher:
         self._processor = processor
         self._metrics = metrics
         self._request_log = RequestLog()
-        self._version_wait = VersionWait(processor.newest_version, self._release)
+        self._version_wait = VersionWait(processor.newest_version, processor.hurry, self._release)
         self._defer: Callable[[Callable[[], None]], object] | None = None
         self._numbers = itertools.count()
         self._peers: dict[int, int] = {}

@@ -24,8 +24,10 @@ class BehindError(UnavailableError):
 class VersionWait:
     """Belongs to one event loop. Each request that it holds goes to `release` or, with its error, to its sink."""
 
-    def __init__(self, newest: Callable[[str], int | None], release: Callable[[Request], None]) -> None:
-        self._newest, self._release = newest, release
+    def __init__(
+        self, newest: Callable[[str], int | None], hurry: Callable[[str], None], release: Callable[[Request], None]
+    ) -> None:
+        self._newest, self._hurry, self._release = newest, hurry, release
         self._held: list[tuple[float, Request]] = []
         self._held_bytes = 0
 
@@ -34,6 +36,7 @@ class VersionWait:
         call: Call = request.context[0]
         if (newest := self._newest(call.model)) is not None and newest >= call.min_version:
             return False
+        self._hurry(call.model)
         if len(self._held) >= MAX_HELD_REQUESTS or self._held_bytes > MAX_HELD_BYTES:
             raise _behind(call, newest)
         if not self._held:
