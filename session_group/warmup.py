@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from session_group.agreement import disagreement
-from session_group.errors import ModelError
+from session_group.errors import InvalidRequestError, ModelError
 from session_group.guards import Guards
 from session_group.lane import work_of
 from session_group.pace import Pace
@@ -28,7 +28,7 @@ class Warmup:
     ) -> None:
         """Samples must get the original graph's answers or, after deltas or in low precision, the CPU's."""
         self._plan, self._version = program.plan, version
-        self._examples = [request for request in map(program.request, examples) if request.binding.rows]
+        self._examples = list(map(program.request, examples))
         self._checks = []
         for sample in program.plan.samples:
             request, wanted = program.request(sample.inputs.arrays(), "rows"), sample.outputs.arrays()
@@ -39,7 +39,13 @@ class Warmup:
 
     def run(self, runner: Runner, tolerance: float, pace: Pace) -> None:
         version = self._version
-        feeds = [runner.feeds(request, version, "lenient") for request in self._examples]
+        feeds = []
+        for number, request in enumerate(self._examples, 1):
+            try:
+                if request.binding.rows:
+                    feeds.append(runner.feeds(request, version, "lenient"))
+            except InvalidRequestError as error:
+                raise ModelError(f"warm-up request {number} fails: {error}") from None
         runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in self._checks])
         for request, wanted in self._checks:
             started = time.monotonic()

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from session_group.agreement import disagreement
 from session_group.errors import FreshrankError, InvalidRequestError, ModelError
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
+from session_group.graph.recurrent import with_guarded_recurrence
 from session_group.plan import Brief, Packed, Sample
 from session_group.planning.row_form import RowForm, Wishes, read_wishes
 from session_group.planning.samples import Arrays
@@ -29,7 +32,7 @@ class Subject:
         declared = with_tensor_outputs(whole)
         self.inputs = tuple(port(value, "input") for value in declared.inputs.values())
         self.outputs = tuple(port(value, "output") for value in declared.outputs.values())
-        self.original = with_free_outputs(declared)
+        self.original = with_guarded_recurrence(with_free_outputs(declared))
         self.lookups = Lookups(self.original)
         self.keyed_tables = {name: self.lookups.keyed_tables(name) for name in brief.keyed_inputs}
         self.weights = Weights(export)
@@ -79,12 +82,27 @@ class Subject:
     def _example(self, examiner: Examiner, number: int, packed: Packed) -> Arrays:
         try:
             arrays = self._signature.arrays(packed.layout_key, packed.data)
-            with suppress(IndexError, ValueError):
-                examiner.accept(inward := self.form.inward(arrays))
-                return inward
-            raise InvalidRequestError("its bags do not fit their tables or offsets")
+            with suppress(InvalidRequestError):
+                return self._accepted(examiner, arrays)
+            return self._accepted(examiner, self._within_tables(arrays))
         except FreshrankError as error:
             raise ModelError(f"warm-up request {number} fails: {error}") from None
+
+    def _accepted(self, examiner: Examiner, arrays: Arrays) -> Arrays:
+        with suppress(IndexError, ValueError):
+            examiner.accept(inward := self.form.inward(arrays))
+            return inward
+        raise InvalidRequestError("its bags do not fit their tables or offsets")
+
+    def _within_tables(self, arrays: Arrays) -> Arrays:
+        """With 0 for ids that have no row. Deltas may add the row, or a policy allow it, so the sessions judge them."""
+        arrays = dict(arrays)
+        for site in self.lookups.sites:
+            rows = self.original.weights[site.table].shape[0]
+            for name in site.inputs if site.stays is None and len(site.inputs) == 1 else ():
+                if (ids := arrays[name]).dtype.kind in "iuf":
+                    arrays[name] = np.where((ids < -rows) | (ids >= rows), ids.dtype.type(0), ids)
+        return arrays
 
 
 def _one_row_inputs(examples: Sequence[Arrays], form: RowForm) -> set[str]:

@@ -36,7 +36,7 @@ def test_shared_inputs_that_do_not_fit_the_model(planned, pattern, message):
 
 def test_a_warm_up_request_that_fails_is_reported(planned):
     with pytest.raises(ModelError, match="warm-up request 2 fails"):
-        planned(ranker(), examples=[ranking_request(), ranking_request() | {"user_id": np.array([5000])}])
+        planned(ranker(), examples=[ranking_request(), ranking_request() | {"user_id": np.array([[5, 6]])}])
 
 
 def test_a_rewrite_that_disagrees_is_dropped_and_the_model_is_still_served(serve, monkeypatch):

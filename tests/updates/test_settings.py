@@ -91,3 +91,16 @@ def test_updates_run_on_their_own_cpus_and_sessions_do_not_inherit_them(serve, f
     assert cpus("update-m") == [{max(allowed)}]
     (folder / "config.yaml").unlink()
     until(lambda: cpus("update-m") == [allowed])
+
+
+@pytest.mark.parametrize(("policy", "value"), [("zeros", 0), ("default", 12)])
+def test_an_id_outside_its_table_follows_the_policy_in_a_warm_up_request(serve, folder, publisher, policy, value):
+    write_warmup(folder / "warmup.json", {"id": [1, 99, -99]})
+    assert serve(folder, f"unknown_ids={policy}", "default_row=3").values(1, 99) == [4, value]
+
+
+def test_a_warm_up_request_may_read_rows_that_deltas_added(serve, folder, publisher):
+    publisher.update(rows({20: 5}))
+    write_warmup(folder / "warmup.json", {"id": [1, 20]})
+    served = serve(folder)
+    assert (served.values(20), served.status().refusals) == ([5], ())
