@@ -32,7 +32,8 @@ _MAP_NORESERVE = 0x4000  # `mmap` names it from Python 3.13
 _PLUMBING = frozenset(
     "Add And Cast Concat ConcatFromSequence Constant ConstantOfShape Div Equal Expand Flatten Gather Greater Identity "  # noqa: SIM905
     "If Less Loop Mul Not Range ReduceMax ReduceMean ReduceSum Reshape SequenceEmpty SequenceInsert Shape Size Slice "
-    "Squeeze Sub Unsqueeze CastLike Compress GatherND NonZero Transpose Where Or LessOrEqual GreaterOrEqual".split()
+    "Squeeze Sub Unsqueeze CastLike Compress GatherND NonZero Transpose Where Or LessOrEqual GreaterOrEqual "
+    "ReduceProd".split()
 )
 
 

@@ -15,7 +15,7 @@ def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangul
     table, zero, one = net.weight("table", 30, 4), net.constant([0]), net.constant([1])
     if rectangular:
         ids = net.Reshape(net.input("ids", np.int64, "batch", 5), net.constant([-1]))
-        offsets = net.Range(net.constant(0), net.Size(ids), net.constant(5))
+        offsets = net.Range(net.constant(0), net.ReduceProd(net.Shape("ids"), keepdims=0), net.constant(5))
     else:
         ids = net.input("ids", np.int64, "count")
         offsets = net.Cast(net.input("offsets", np.int32, "batch" + "+1" * last_offset), to=TensorProto.INT64)
