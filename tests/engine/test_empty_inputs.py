@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from session_group.errors import InvalidRequestError, TooLargeError
+from tests.support.calls import call
+from tests.support.models import Net, assert_close, reference
+
+
+def recurrent(kind, gates):
+    net = Net()
+    rows = net.Gather(net.weight("table", 20, 4), net.input("history", np.int64, "batch", "length"))
+    weights = net.weight("w", 1, 4 * gates, 4), net.weight("r", 1, 4 * gates, 4)
+    states = getattr(net, kind)(net.Transpose(rows, perm=[1, 0, 2]), *weights, hidden_size=4)
+    return net.model(y=net.ReduceSum(states, net.constant([0, 1]), keepdims=0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "gates", "shape", "batching"),
+    [("GRU", 3, (2, 0), True), ("GRU", 3, (0, 2), False), ("LSTM", 4, (0, 2), False)],
+)
+def test_an_empty_input_to_a_recurrent_layer_is_an_error_not_a_crash(serve, kind, gates, shape, batching):
+    group = serve(model := recurrent(kind, gates), batching=batching)
+    assert (group.plan.unbatched is None) == batching
+    with pytest.raises(InvalidRequestError, match=f"{kind} needs an input that is not empty"):
+        call(group.submit, {"history": np.zeros(shape, np.int64)})
+    request = {"history": np.arange(6).reshape(2, 3)}
+    assert_close(call(group.submit, request), reference(model, request))
+
+
+def test_an_empty_input_cannot_ask_for_a_huge_result(serve):
+    net = Net()
+    rows = net.Gather(net.weight("table", 20, 4), net.input("history", np.int64, "batch", "length"))
+    group = serve(net.model(y=net.ReduceSum(rows, net.constant([1]), keepdims=0)), batching=False)
+    assert call(group.submit, {"history": np.zeros((3, 0), np.int64)})["y"].shape == (3, 4)
+    with pytest.raises(TooLargeError, match='input "history" is empty'):
+        call(group.submit, {"history": np.zeros((2**21, 0), np.int64)})
