@@ -14,6 +14,7 @@ from session_group.request import Request
 from session_group.tensors import DTYPES, MAX_ELEMENTS, Array, Entry, Layout, Shape, quote, unpack
 
 MAX_BROADCAST_BYTES = 2**30
+MAX_EMPTY_EXTENT = 2**20  # an empty input costs nothing to send, but what is computed from it need not be empty
 _CACHED_KEY_BYTES = 2**23
 
 
@@ -96,6 +97,12 @@ class Signature:
     def _work_out(self, layout: Layout) -> Binding:
         entries = self._entries(layout)
         shapes = tuple(_fit(port, entries[port.name]) for port in self.inputs)
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if 0 in shape and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT:
+                raise TooLargeError(
+                    f"input {quote(port.name)} is empty, with shape {list(shape)}; "
+                    f"the product of its other sizes may be at most {MAX_EMPTY_EXTENT}"
+                )
         rows = self._count_rows(shapes) if self._batchable else 1
         row_shapes = tuple(shape[1:] for shape in shapes) if self._batchable else shapes
         counts = [shape[0] if self._batchable else 1 for shape in shapes]
