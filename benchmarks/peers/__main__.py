@@ -31,8 +31,8 @@ def measure(arguments: argparse.Namespace, command: str) -> Comparison:
         "mlserver": MLSERVER,
     }
     failures = install(arguments.peers)
-    effort, matches = Effort(arguments.seconds, arguments.trials, arguments.tries), list[Match]()
-    deadline, took = time.monotonic() + 60 * arguments.minutes, dict[Match, float]()
+    effort = Effort(arguments.seconds, arguments.trials, arguments.tries, arguments.loadgen_rounds)
+    deadline, matches = time.monotonic() + 60 * arguments.minutes, list[Match]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with harness.scratch() as root:
         try:
@@ -42,10 +42,8 @@ def measure(arguments: argparse.Namespace, command: str) -> Comparison:
                     entry.failure = failures.get(entry.peer)
                 matches[-1].tune()
             for match in matches * arguments.rounds:
-                started = time.monotonic()
-                if match not in took or started + took[match] < deadline:
+                if not match.contest.rounds or time.monotonic() + match.next_round_s() < deadline:
                     match.play_round()
-                    took[match] = time.monotonic() - started
         except KeyboardInterrupt:
             harness.progress("interrupted: these are the figures so far")
     return Comparison(harness.hardware(), command, [match.contest for match in matches])

@@ -40,7 +40,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     names("--peers", _PEERS, _PEERS)
     count("--rounds", int, 1, 100, 3, "times that each peer is started and measured")
     count("--seconds", float, 0.1, 120, 5, "of each load; LoadGen goes on until it has sent 459 requests")
-    count("--trials", int, 0, 12, 6, "in each search for the peak rate; 0 leaves LoadGen out")
+    count("--loadgen-rounds", int, 0, 100, 3, "how many of the rounds measure the peak rate and p99 too")
+    count("--trials", int, 1, 12, 6, "in each search for the peak rate")
     count("--tries", int, 1, 10, 4, "the most choices of settings to try for each peer")
     count("--minutes", float, 0, 1440, 240, "after the first round, begin none that would end later than this")
     add = parser.add_argument

@@ -1,5 +1,6 @@
 """One workload's rounds. Peers take turns, and only one runs at a time."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Effort:
     seconds: float
     trials: int
     tries: int
+    loadgen_rounds: int
 
 
 class Match:
@@ -36,6 +38,7 @@ class Match:
         shape = workload(name)
         self.contest = Contest(name, shape.candidates.most, shape.latency_ms, [Entry(peer) for peer in peers])
         self._name, self._servers, self._effort = name, servers, effort
+        self._round_s = self._loadgen_s = 0.0  # of the last round, and LoadGen's part of it
         self._folder = harness.write_workload(name, root)
         harness.write_warmup(self._folder, harness.make_requests(name, 200, seed=1))
         self._compact = harness.make_requests(name, _REQUESTS)
@@ -57,12 +60,16 @@ class Match:
         if rates:
             self.contest.equal_qps = _equal_load(min(rates))
 
+    def next_round_s(self) -> float:
+        """An estimate from the last round; 0 before the first."""
+        return self._round_s if self._with_loadgen() else self._round_s - self._loadgen_s
+
     def play_round(self) -> None:
         """Entries that differ only in the form of their requests share a start of their server."""
         turns: dict[Server | None, list[Entry]] = {}
         for entry in self._standing():
             turns.setdefault(self._servers.get(entry.peer), []).append(entry)
-        order = list(turns.items())
+        order, started, self._loadgen_s = list(turns.items()), time.monotonic(), 0
         for server, entries in order[::-1] if self.contest.rounds % 2 else order:
             with self._recording(entries, f"round {self.contest.rounds + 1}"):
                 if server is None:
@@ -72,6 +79,10 @@ class Match:
                     for entry in entries:
                         self._measure(entry, running)
         self.contest.rounds += 1
+        self._round_s = time.monotonic() - started
+
+    def _with_loadgen(self) -> bool:
+        return self.contest.rounds < self._effort.loadgen_rounds
 
     def _tune(self, entry: Entry) -> Try:
         server, failure = self._servers[entry.peer], ""
@@ -98,13 +109,18 @@ class Match:
         return load
 
     def _measure(self, entry: Entry, running: Running) -> None:
-        load, contest = self._checked_load(entry, running), self.contest
+        load = self._checked_load(entry, running)
         capacity, cpu_us = load.closed_loop()
         entry.add_start(running.ready_s)
         entry.add("cpu_us", cpu_us)
         entry.add("memory_mib", harness.memory_bytes(running.pid) / 2**20 if running.pid else None)
-        if not self._effort.trials:
-            return
+        if self._with_loadgen():
+            started = time.monotonic()
+            self._run_loadgen(entry, load, capacity)
+            self._loadgen_s += time.monotonic() - started
+
+    def _run_loadgen(self, entry: Entry, load: Load, capacity: float) -> None:
+        contest = self.contest
 
         def attempt(qps: float) -> Trial:
             result = load.loadgen(qps, contest.bound_ms, contest.rounds)

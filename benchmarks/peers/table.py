@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from benchmarks.peers.results import LABELS, METRICS, Comparison, Contest, Entry, beaten_by
 
 _LEGEND = """\
-Each figure is the median over rounds, then the least and the most. ! marks where Freshrank loses to a peer.
+Each figure is the median over rounds, then the least and the most if there are several.
+! marks where Freshrank loses to a peer.
 CPU is the server's, with 16 gRPC calls in flight. Memory is the PSS of all its processes after that load.
 The peak is the highest rate, in requests a second, that LoadGen's Server scenario found valid; 0 if none was.
+A short trial is strict: LoadGen needs 459 requests with none over the bound, and more for each that is.
 Freshrank gets the user as one row. "User repeated" sends it what the peers need: that row for each candidate.
 Freshrank's first start plans the model, and later ones read the cached plan."""
 

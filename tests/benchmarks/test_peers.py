@@ -124,7 +124,7 @@ def test_a_peer_that_cannot_start_is_recorded_and_sits_out(tmp_path):
             yield process.wait_for(lambda: False, "ready")
 
     server = Server(start, lambda _: [{"n": 1}, {"n": 2}, {"n": 3}])
-    match = Match("small", tmp_path, ["triton"], {"triton": server}, Effort(seconds=0.1, trials=0, tries=2))
+    match = Match("small", tmp_path, ["triton"], {"triton": server}, Effort(0.1, 1, tries=2, loadgen_rounds=0))
     match.tune()
     match.play_round()
     assert starts == [{"n": 1}, {"n": 2}]
