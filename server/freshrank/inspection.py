@@ -5,15 +5,17 @@ import math
 from msgspec import Struct
 
 from freshrank.builder import Builder
-from freshrank.loadgen.original import Original
+from freshrank.opening import Opened
 from session_group.backends.choice import free_gpu_bytes, why_no_gpu
 from session_group.backends.partitions import Parser, Partitions, find_partitions
 from session_group.backends.tensorrt import excluded_operators
 from session_group.errors import DeviceError
 from session_group.gate import describe
+from session_group.graph.export import read_export
 from session_group.machine import allowed_cpus
 from session_group.placement import place_sessions
 from session_group.plan import Sharing, Verdict
+from session_group.signature import Signature
 from session_group.tables.budget import Budget
 from session_group.tables.layout import lay_out_tables
 from session_group.tensors import Shape
@@ -77,8 +79,9 @@ class Report(Struct):
     notes: list[str]
 
 
-def inspect_model(original: Original, builder: Builder) -> Report:
-    plan, settings, types = original.plan, original.setup.settings, original.export.types()
+def inspect_model(opened: Opened, builder: Builder) -> Report:
+    plan, settings, types = opened.plan, opened.setup.settings, read_export(opened.base.path).types()
+    keyed = {name: vocabulary.kind for vocabulary in opened.base.vocabularies.values() for name in vocabulary.inputs}
     try:
         options, note = builder.options(plan, settings)
         gpu_bytes = None if options.backend == "cpu" else free_gpu_bytes(options.gpus)
@@ -113,10 +116,10 @@ def inspect_model(original: Original, builder: Builder) -> Report:
         except DeviceError as error:
             notes.append(f"its partitions cannot be shown: {error}")
     return Report(
-        model=original.name,
+        model=opened.name,
         inputs=[
-            TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in original.keyed)
-            for p in original.inputs
+            TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in keyed)
+            for p in Signature(plan.inputs, keyed, batchable=False).inputs
         ],
         outputs=[TensorReport(port.name, port.datatype, port.shape) for port in plan.outputs],
         tables=tables,

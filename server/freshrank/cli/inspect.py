@@ -29,17 +29,15 @@ def inspect(
     from freshrank.builder import Builder
     from freshrank.inspection import inspect_model
     from freshrank.loader import Loader
-    from freshrank.loadgen.original import open_original
     from freshrank.model_settings import parse_overrides
+    from freshrank.opening import open_newest
     from freshrank.settings import ServerSettings
 
     settings = ServerSettings.from_flags(device=device, state_dir=state_dir)
-    with (
-        tempfile.TemporaryDirectory(prefix="freshrank-") as scratch,
-        open_original(path, model, overrides or (), Path(scratch)) as original,
-        closing(Loader(settings.cache_dir)) as loader,
-    ):
-        report = inspect_model(original, Builder(loader, parse_overrides(overrides or ()), settings))
+    with tempfile.TemporaryDirectory(prefix="freshrank-") as scratch, closing(Loader(settings.cache_dir)) as loader:
+        builder = Builder(loader, parse_overrides(overrides or ()), settings)
+        with open_newest(path, model, builder, Path(scratch)) as opened:
+            report = inspect_model(opened, builder)
     print(msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(report)))
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.builder import Builder, Setup
-from freshrank.checkpoints.follower_file import lone_base
-from freshrank.checkpoints.repository import Base, ModelFolder, find_models
-from freshrank.checkpoints.store import Store, open_store
+from freshrank.checkpoints.repository import Base
+from freshrank.checkpoints.store import Store
 from freshrank.loader import Loader
 from freshrank.loadgen.generate import Recipe
 from freshrank.model_settings import parse_overrides
+from freshrank.opening import open_newest
 from freshrank.request_files import Arrays
 from freshrank.settings import ServerSettings
-from session_group.delta import key_codes, nearest
-from session_group.errors import InvalidRequestError, ModelError, SettingsError
+from session_group.delta import key_codes
+from session_group.errors import InvalidRequestError, SettingsError
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
@@ -167,40 +167,13 @@ class Original:
 
 @contextmanager
 def open_original(path: str, model: str | None, overrides: Sequence[str], scratch: Path) -> Iterator[Original]:
-    """The newest version of an export, a model's folder, or one model of a repository."""
-    store = open_store(path)
-    local = store.local_path
-    with ExitStack() as stack:
-        settings = ServerSettings.from_flags()
-        loader = Loader(settings.cache_dir)
-        builder = Builder(stack.enter_context(closing(loader)), parse_overrides(overrides), settings)
-        if local and local.is_file():
-            setup, base = builder.read_setup(None, None), lone_base(local)
-            original = Original(local.stem, str(local), None, base, setup, builder.plan(base, setup))
-        else:
-            name, store = _choose(find_models(store), model, path)
-            folder = ModelFolder(store)
-            listing = folder.list()
-            if (version := folder.newest_sound(listing, listing.versions[-1])) is None:
-                raise ModelError(f"no version in {store} can be read; `freshrank history` says why")
-            if folder.chain(listing, version).deltas:
-                base = folder.materialise(listing, version, scratch / "original")
-            else:
-                base = stack.enter_context(folder.open_base(listing, version))
-            setup = builder.read_setup(store, listing)
-            original = Original(name, str(store), store, base, setup, builder.plan(base, setup))
+    settings = ServerSettings.from_flags()
+    with (
+        closing(Loader(settings.cache_dir)) as loader,
+        open_newest(path, model, Builder(loader, parse_overrides(overrides), settings), scratch) as opened,
+    ):
         loader.close()
-        yield original
-
-
-def _choose(models: dict[str, Store], name: str | None, path: str) -> tuple[str, Store]:
-    if not models:
-        raise SettingsError(f"there is no model in {quote(path)}; name an .onnx file, or a folder with versions")
-    if name is None and len(models) == 1:
-        return next(iter(models.items()))
-    if name is None or name not in models:
-        raise SettingsError(f"choose a model of {quote(path)} with --model; {nearest(name or '', models)}")
-    return name, models[name]
+        yield Original(*opened)
 
 
 def _with_bags_repeated(plan: Plan, request: Arrays) -> Arrays:
