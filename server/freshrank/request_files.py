@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,11 @@ from session_group.tensors import Array, quote
 Arrays: TypeAlias = dict[str, Array]
 Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
 MAX_FILE_BYTES = 2**28
+# What may stand before, between and after requests: space, comments, and the fences of a Markdown code block.
+_GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
+_SKIP_GAP = re.compile(_GAP)
+# After a gap it takes an object, since a table's header can look like a comment and its first cell like a list.
+_JSON_START = re.compile(rf"\s*\[|{_GAP}(?:\[\s*)?\{{")
 
 
 def read_requests(data: bytes, where: str) -> list[Arrays]:
@@ -68,10 +74,14 @@ def npz_requests(file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set) -
     return requests, share < 1
 
 
+def looks_like_json(text: str) -> bool:
+    return _JSON_START.match(text) is not None
+
+
 def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
     """Raises ValueError."""
     decoder, position, number = json.JSONDecoder(), 0, 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+    while (position := _SKIP_GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         value, position = decoder.raw_decode(text, position)
         for request in value if isinstance(value, list) else [value]:
             number += 1

@@ -63,6 +63,21 @@ def test_text_files(tmp_path, data):
     check(tmp_path / "file")
 
 
+@pytest.mark.parametrize(
+    "frame", ["// May\r\n{}", "# May\n\n{}\n# end", "/* in\nMay */ {}", "```json\n{}\n```\n", "```\n// May\n{}```"]
+)
+@pytest.mark.parametrize("body", [json.dumps(REQUESTS, indent=1), "\n// next\n".join(map(json.dumps, REQUESTS))])
+def test_comments_and_markdown_fences_around_json_are_passed_over(tmp_path, frame, body):
+    (tmp_path / "file").write_text(frame.format(body))
+    check(tmp_path / "file")
+
+
+def test_a_header_that_looks_like_a_comment_is_still_a_header(tmp_path):
+    (tmp_path / "file").write_text("#tags,user,history,price\n[1],7,3 4,2\n")
+    (request,), _, _ = load_requests(tmp_path / "file", PORTS, None, Grouping())
+    assert request["history"].tolist() == [[3, 4]]
+
+
 def test_npz_with_an_unused_array_of_objects(tmp_path):
     np.savez_compressed(tmp_path / "rows.npz", **ROWS, notes=np.array([None] * 5))
     check(tmp_path / "rows.npz")

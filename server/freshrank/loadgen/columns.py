@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from freshrank.loadgen import delimited
-from freshrank.request_files import MAX_FILE_BYTES, Arrays, json_requests, npz_requests
+from freshrank.request_files import MAX_FILE_BYTES, Arrays, json_requests, looks_like_json, npz_requests
 from freshrank.text import decode_text
 from session_group.delta import nearest
 from session_group.plan import Port
@@ -128,7 +128,7 @@ def _text(file: IO[bytes] | gzip.GzipFile, wanted: Wanted) -> tuple[Arrays | lis
         text = decode_text(data)
     except UnicodeError:
         text = data.decode("cp1252", errors="replace")  # what Excel writes on Windows
-    if text.lstrip().startswith(("{", "[")):
+    if looks_like_json(text):
         records = json_requests(text, keep=lambda names: _needed(names, wanted))
         return [_named(record, wanted, number) for number, record in enumerate(records, 1)], cut
     if not text.strip():
