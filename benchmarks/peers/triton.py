@@ -80,18 +80,29 @@ def _start(folder: Path, settings: Settings) -> Iterator[Running]:
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.defpath}",
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),  # the stub links libpython
     }
-    with harness.scratch() as work:
+    with harness.scratch() as work, _shared_memory(work.name):
         (model := work / "models" / folder.name / "1").mkdir(parents=True)
         shutil.copy(HOSTED / "triton_model.py", model / "model.py")
         (model.parent / "config.pbtxt").write_text(config(folder.name, settings, export(folder)))
         flags = [f"--model-repository={work / 'models'}", f"--backend-directory={home / 'backends'}"]
         flags += [f"--grpc-address={HOST}", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false"]
-        flags += ["--disable-auto-complete-config", "--exit-timeout-secs=8"]  # less leaks shared memory
+        flags += ["--disable-auto-complete-config", "--exit-timeout-secs=8"]
+        flags += [f"--backend-config=python,shm-region-prefix-name={work.name}"]
         with child([home / "bin" / "tritonserver", *flags], work, env) as server:
             ready_s = server.wait_for(lambda: wire.is_ready(address, folder.name), "ready")
             server.check_loopback()
             caveat = "the wheel lacks the native ONNX Runtime backend, which is cheaper (see --triton-url)"
             yield Running(address, server.process.pid, ready_s, f"{_about(address, folder.name)}; {caveat}")
+
+
+@contextmanager
+def _shared_memory(prefix: str) -> Iterator[None]:
+    """Triton leaves its regions behind unless it stops cleanly."""
+    try:
+        yield
+    finally:
+        for region in Path("/dev/shm").glob(f"{prefix}*"):
+            region.unlink(missing_ok=True)
 
 
 def _about(address: str, model: str) -> str:
