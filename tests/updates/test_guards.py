@@ -248,3 +248,13 @@ def test_publishing_a_good_export_recovers_from_a_refusal_live_and_at_a_start(se
     for server in (live, serve(folder, "max_score_drift=5")):
         until(lambda server=server: server.status().version == 5)
         assert server.status().retained == (4, 5)
+
+
+def test_an_export_is_judged_by_itself_after_one_that_did_not_fit_the_settings(serve, folder, publisher, export):
+    settings = "unknown_ids=default", "default_row=10", "max_score_drift=100"
+    live = serve(folder, *settings)
+    assert live.refusal(publisher.publish(export(echo(8)))).cause == "settings"
+    assert "max_score_drift" in live.refusal(publisher.publish(export(filled(1000)))).reason
+    live.reach(publisher.publish(export(filled(3))))
+    for served in (live, serve(folder, *settings)):
+        assert (served.values(0, 99), served.status().version) == ([3, 3], 4)

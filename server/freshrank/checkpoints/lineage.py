@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from freshrank.builder import Builder, Setup
 from freshrank.checkpoints.errors import CheckpointError
-from freshrank.checkpoints.refusals import Fault, Refusals, is_outage
+from freshrank.checkpoints.refusals import VERDICTS, Fault, Refusals, is_outage
 from freshrank.checkpoints.repository import Base, Listing, ModelFolder
 from freshrank.checkpoints.route import DeadEnd, Route, find_route
 from freshrank.checkpoints.scratch import scratch_folder
@@ -53,7 +53,7 @@ class Lineage:
         self.last_reason = ""
         self._held: dict[int, _Held] = {}  # oldest first
         self._refusals = Refusals()
-        self._last_guarded = -1  # the highest version that a guard has refused
+        self._last_guarded = -1  # the highest version that was refused for what it holds
         self._start_at_once = False  # else a first pass starts only the groups that it ends with
 
     @property
@@ -145,7 +145,7 @@ class Lineage:
         return _Held(number, base.content_id, base.time, group)
 
     def _succeeds_newest(self, listing: Listing, number: int) -> bool:
-        """Not after a gap, where many small changes would add up to a jump, unless a guard made that gap."""
+        """Not after a gap, where many small changes would add up to a jump, unless a refusal made that gap."""
         if number <= self.newest:
             return False
         if number in listing.dropped or self._last_guarded > self.newest:
@@ -215,7 +215,7 @@ class Lineage:
         if fault.cause in ("checkpoint", "model") and _up_to(self._folder.list(), last) != _up_to(listing, last):
             raise _StaleListingError
         self._refusals.add(versions, fault)
-        if fault.cause == "guard":
+        if fault.cause in VERDICTS:
             self._last_guarded = max(self._last_guarded, fault.culprit)
         self.last_reason = fault.reason
         if not self.live and self.newest < self._floor:

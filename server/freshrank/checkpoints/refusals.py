@@ -22,6 +22,7 @@ _CAUSES = (
     (DeviceError, "device"),
     (ModelError, "model"),
 )
+VERDICTS = ("guard", "settings", "model")  # on what a version holds, which a later export may put right
 _PASSING = ("store", "capacity", "device", "internal")  # these may clear with no change to any file
 _WATCHED = 16  # a trainer may pile any number of versions on a refused one, and only the last are looked at again
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from freshrank.checkpoints.errors import CheckpointError, StoreError
-from freshrank.checkpoints.refusals import Fault, Refusals, is_outage
+from freshrank.checkpoints.refusals import VERDICTS, Fault, Refusals, is_outage
 from freshrank.checkpoints.repository import Listing, ModelFolder
 
 
@@ -62,7 +62,7 @@ def find_route(
         fault = fault._replace(reason=f"{fault.reason}, and {damage}") if damage else fault
     if nearest and fault.cause in ("checkpoint", "store"):
         return nearest
-    if exported and fault.cause == "guard":
+    if exported and fault.cause in VERDICTS:
         return exported
     return DeadEnd(deltas[::-1] or [version], fault)
 
