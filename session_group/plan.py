@@ -214,6 +214,12 @@ class Plan(Struct, frozen=True, kw_only=True):
         """The export's weights that the dense graphs need."""
         return {rule.source for rule in self.weights.values()}
 
+    def unread_inputs(self) -> set[str]:
+        """Of the row inputs. PyTorch's newer exporter keeps the arguments that a model ignores."""
+        ids = (lookup.ids for block in self.blocks for lookup in block.lookups)
+        read = (*self.dense_inputs, *self.index_inputs, *ids, *(bag.name for bag in self.bags))
+        return {port.name for port in self.row_inputs} - {name.removeprefix(USER_PREFIX) for name in read}
+
     def shared_inputs(self) -> list[str]:
         """As callers know them: inputs, and columns of inputs."""
         bags = {bag.name: (bag.ids, bag.offsets, bag.scales) for bag in self.bags}

@@ -1,7 +1,7 @@
 """Checks a request against a model's inputs. The work is done once for each layout and then cached."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -38,14 +38,23 @@ class Binding:
 
 class Signature:
     def __init__(
-        self, inputs: Sequence[Port], keyed: Mapping[str, str], *, batchable: bool, max_rows: int = MAX_ELEMENTS
+        self,
+        inputs: Sequence[Port],
+        keyed: Mapping[str, str],
+        *,
+        batchable: bool,
+        max_rows: int = MAX_ELEMENTS,
+        unread: Collection[str] = (),
     ) -> None:
-        """`keyed` gives the kind of key for each input that takes keys in place of row numbers."""
+        """`keyed` gives the kind of key for each input that takes keys in place of row numbers.
+
+        `unread` inputs are checked and then left out of the batch, so they may have any number of rows.
+        """
         wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
         self.inputs = tuple(Port(p.name, wire_types.get(p.name, p.datatype), p.shape) for p in inputs)
         # Keys travel as int64 codes, and other strings beside the packed bytes.
         self._packed = [DTYPES["INT64" if p.name in keyed else p.datatype] for p in inputs]
-        self._batchable, self._max_rows = batchable, max_rows
+        self._batchable, self._max_rows, self._unread = batchable, max_rows, unread
         self._bindings: dict[bytes, Binding] = {}
         self._cached_bytes = 0
         self.aliases: Mapping[str, str] = {}  # what the caller calls an input that was made from another
@@ -103,9 +112,10 @@ class Signature:
                     f"input {quote(port.name)} is empty, with shape {list(shape)}; "
                     f"the product of its other sizes may be at most {MAX_EMPTY_EXTENT}"
                 )
-        rows = self._count_rows(shapes) if self._batchable else 1
-        row_shapes = tuple(shape[1:] for shape in shapes) if self._batchable else shapes
-        counts = [shape[0] if self._batchable else 1 for shape in shapes]
+        taken = tuple((1, 0) if p.name in self._unread else s for p, s in zip(self.inputs, shapes, strict=True))
+        rows = self._count_rows(taken) if self._batchable else 1
+        row_shapes = tuple(shape[1:] for shape in taken) if self._batchable else taken
+        counts = [shape[0] if self._batchable else 1 for shape in taken]
         row_bytes = [
             0 if dtype.kind == "O" else math.prod(shape) * dtype.itemsize
             for shape, dtype in zip(row_shapes, self._packed, strict=True)
@@ -114,7 +124,10 @@ class Signature:
             raise TooLargeError(f"the inputs make {total} bytes once broadcast; the limit is {MAX_BROADCAST_BYTES}")
 
         converts = any(entries[p.name].datatype != p.datatype or p.datatype in ("BYTES", "BOOL") for p in self.inputs)
-        sizes = {p.name: count * size for p, count, size in zip(self.inputs, counts, row_bytes, strict=True)}
+        sizes = {
+            port.name: 0 if dtype.kind == "O" else math.prod(shape) * dtype.itemsize
+            for port, shape, dtype in zip(self.inputs, shapes, self._packed, strict=True)
+        }
         offsets, size = {}, 0
         for name in sizes if converts else entries:
             offsets[name], size = size, size + sizes[name]

@@ -168,6 +168,7 @@ class _Planner:
             return draft.pieces.dense, None
 
     def _finish(self, draft: _Draft) -> Plan:
+        draft = replace(draft, pieces=replace(draft.pieces, dense=draft.pieces.dense.with_used_inputs()))
         subject, index, exact = self._subject, draft.pieces.index, draft.pieces.dense
         dense, lowering = self._lower(draft)
         baked = {*subject.original.constants, *draft.relied_on}

@@ -167,3 +167,15 @@ def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_
     submit(range(11))
     assert until(lambda: answered[2:])[0][0] != threading.get_ident()
     assert [session.requests for session in group.working_sessions] == [1, 2]
+
+
+@pytest.mark.parametrize("shared", [(), ("ignored",)])
+@pytest.mark.parametrize(("rows", "ignored"), [(1, 0), (1, 6), (3, 5), (9, 2)])
+def test_an_input_that_the_model_ignores_may_have_any_number_of_rows(serve, rows, ignored, shared):
+    net = Net()
+    net.input("ignored", np.int64, "count")
+    model = net.model(y=net.Tanh(net.input("x", np.float32, "batch", 2)))
+    group = serve(model, max_batch_rows=4, shared_inputs=shared)
+    request = {"ignored": np.arange(ignored), "x": net.random.random((rows, 2), np.float32)}
+    assert group.plan.unbatched is None
+    assert_close(call(group.submit, request), reference(model, request, broadcast=False))
