@@ -116,6 +116,7 @@ async def _run(
     guarded = AdminGuard(admin, admin_token, ports.admin.getsockname()[0], settings.max_request_bytes)
     with processor:
         async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
+            dispatcher.listening = True
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
             if launcher is not None:
                 talk = asyncio.create_task(

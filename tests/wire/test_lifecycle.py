@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
@@ -83,6 +84,30 @@ def test_sigterm_turns_unready_answers_what_was_sent_and_exits_cleanly(start, on
         assert server.process.wait(calls.TIMEOUT_S) == 0
         assert all(map(has_ended, children))
         assert "Traceback" not in server.log()
+
+
+def test_the_admin_port_is_not_ready_until_the_gateways_listen(start, one_model, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    hold = f"import sys\nif 'freshrank.gateway' in sys.orig_argv: open({str(gate)!r}).close()"
+    (tmp_path / "sitecustomize.py").write_text(hold)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        admin = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def probe_while_held():
+        try:
+            wait_until(lambda: not refuses_connections(admin))
+            wait_until(lambda: [model["state"] for model in get(admin, "/models").json()] == ["ready"])
+            return [get(admin, f"/v2/health/{probe}").status for probe in ("live", "ready")]
+        finally:
+            held.append(os.open(gate, os.O_RDWR))
+
+    held, env = [], start.keywords["env"] | {"PYTHONPATH": str(tmp_path)}
+    with ThreadPoolExecutor(1) as pool:
+        probing = pool.submit(probe_while_held)
+        with start(one_model, "--gateways=1", f"--admin-port={port_of(admin)}", env=env):
+            os.close(held[0])
+            assert probing.result() == [200, 503]
+            assert get(admin, "/v2/health/ready").status == 200
 
 
 def test_a_gateway_killed_mid_request_fails_only_its_own_calls_and_is_replaced(start, one_model):

@@ -28,7 +28,7 @@ class Dispatcher:
     """Belongs to the processor's event loop. Only its sinks are called from other threads."""
 
     def __init__(self, processor: Processor, metrics: Metrics) -> None:
-        self.draining = False
+        self.listening = self.draining = False
         self.timeline = Timeline()
         self._processor = processor
         self._metrics = metrics
@@ -87,6 +87,8 @@ class Dispatcher:
     def why_not_ready(self) -> str | None:
         if self.draining:
             return "the server is shutting down"
+        if not self.listening:
+            return "the inference ports are not open yet"
         return self._processor.why_not_ready() or self._processor.why_not_live()
 
     def metadata(self, model: str, version: int | None) -> ModelMetadata:
