@@ -87,3 +87,24 @@ def test_a_backed_up_link_refuses_requests_and_counts_them(monkeypatch):
 
     (refusal,) = with_processor(echo, scenario)[1]
     assert (refusal.model, refusal.kind) == ("m", "unavailable")
+
+
+def test_a_backed_up_link_refuses_without_waiting_for_the_processor_and_keeps_few_counts(monkeypatch):
+    monkeypatch.setattr(remote, "MAX_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(remote, "MAX_UNANSWERED_MESSAGES", 4)
+
+    async def scenario(service, far_end):
+        far_end._transport.pause_reading()
+        large = service.infer(call(bytes(20_000_000)))
+        await asyncio.sleep(0)
+        async with asyncio.timeout(5):
+            await service.count_refusal("m", NotFoundError("no such thing"))
+            for _ in range(10):
+                with pytest.raises(UnavailableError, match="wait for the processor"):
+                    await service.infer(call(b""))
+        far_end._transport.resume_reading()
+        await large
+        await service.infer(call(b"after"))
+
+    sent = [message for frame in with_processor(echo, scenario) for message in frame]
+    assert [message.kind for message in sent[1:-1]] == ["not_found", "unavailable", "unavailable"]

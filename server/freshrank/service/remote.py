@@ -10,7 +10,9 @@ from freshrank.status import ModelMetadata
 from session_group.errors import FreshrankError, UnavailableError
 
 MAX_BACKLOG_BYTES = 256 * 2**20
+MAX_UNANSWERED_MESSAGES = 2**16  # beyond it, refusals on a backed-up link go uncounted
 
+_MAX_NAME_CHARACTERS = 1024
 _GONE = "the processor has stopped"
 
 
@@ -26,7 +28,9 @@ class RemoteService:
 
     def infer(self, call: Call) -> asyncio.Future[Answer]:
         if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
-            return self._loop.create_task(self._shed(call))
+            text = f"over {MAX_BACKLOG_BYTES} bytes of requests wait for the processor; try again"
+            self._count_later(call.model, UnavailableError.kind, text, call.id)
+            raise UnavailableError(text)
         return self._ask(call)
 
     def abandon(self, call: Call) -> None:
@@ -34,9 +38,11 @@ class RemoteService:
             self.link.send(frames.Abandon(call.ticket))
 
     async def count_refusal(self, model: str, error: FreshrankError, request_id: str = "") -> None:
-        # Awaited, so that a caller who has seen the refusal also finds it in the metrics.
         text = str(error).encode(errors="replace").decode()
-        await self._ask(frames.CountRefusal(model, error.kind, text, request_id))
+        if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
+            self._count_later(model, error.kind, text, request_id)
+        else:  # awaited, so that a caller who has seen the refusal also finds it in the metrics
+            await self._ask(frames.CountRefusal(model, error.kind, text, request_id))
 
     async def why_not_live(self) -> str | None:
         reason: str | None = await self._ask(frames.AskLive())
@@ -67,10 +73,10 @@ class RemoteService:
         self.link.send(message)
         return future
 
-    async def _shed(self, call: Call) -> Answer:
-        error = UnavailableError(f"over {MAX_BACKLOG_BYTES} bytes of requests wait for the processor; try again")
-        await self.count_refusal(call.model, error, call.id)
-        raise error
+    def _count_later(self, model: str, kind: str, text: str, request_id: str) -> None:
+        """To wait for the count would hold the refusal, and the request's data, behind the whole backlog."""
+        if len(self._waiting) < MAX_UNANSWERED_MESSAGES:
+            self._ask(frames.CountRefusal(model[:_MAX_NAME_CHARACTERS], kind, text, request_id)).cancel()
 
     def _receive(self, messages: list[frames.FromProcessor]) -> None:
         for message in messages:
