@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from freshrank_client._messages import SERVICE
-from tests.wire.calls import TIMEOUT_S, channel, check_health
+from tests.wire.calls import TIMEOUT_S, channel, check_health, wait_until
 
 STATUS = health_pb2.HealthCheckResponse.ServingStatus
 
@@ -39,3 +39,30 @@ def test_a_caller_with_no_proto_file_can_call_by_reflection(server):
         request, reply = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
         answer = opened.unary_unary(f"/{SERVICE}/ModelMetadata")(request(name="ranker").SerializeToString())
         assert reply.FromString(answer).inputs[0].name == "item_id"
+
+
+def test_a_health_call_cannot_carry_a_long_name(server):
+    with channel(server) as opened:
+        stub, request = health_pb2_grpc.HealthStub(opened), health_pb2.HealthCheckRequest(service="x" * 2**20)
+        for ask in (stub.Check, lambda *given, **options: next(stub.Watch(*given, **options))):
+            with pytest.raises(grpc.RpcError) as refused:
+                ask(request, timeout=TIMEOUT_S)
+            assert refused.value.code().name == "RESOURCE_EXHAUSTED"
+
+
+def test_one_connection_cannot_open_more_watches_than_there_may_be_connections(start, one_model):
+    with start(one_model, "--gateways=0", "--max-connections=2") as server, channel(server) as opened:
+
+        def watch():
+            news = health_pb2_grpc.HealthStub(opened).Watch(health_pb2.HealthCheckRequest(), timeout=TIMEOUT_S)
+            try:
+                next(news)
+            except grpc.RpcError as error:
+                assert error.code().name == "UNAVAILABLE"
+                return None
+            return news
+
+        first, second = watch(), watch()
+        assert first and second and not watch()
+        first.cancel()
+        wait_until(watch)

@@ -7,7 +7,9 @@ from typing import Any
 import grpc
 
 from freshrank.access import Token
-from session_group.errors import DeadlineError, FreshrankError, InvalidRequestError
+from session_group.errors import DeadlineError, FreshrankError, InvalidRequestError, TooLargeError
+
+MAX_QUESTION_BYTES = 2**12
 
 _STATUS = {
     "invalid": grpc.StatusCode.INVALID_ARGUMENT,
@@ -48,6 +50,12 @@ class Reader:
         if message is grpc.aio.EOF:
             raise NoRequestError("the call carried no request")
         return message  # type: ignore[no-any-return]
+
+    async def read_question(self, context: Any) -> bytes:
+        """A request that only names things. Some need no token, and a watch passes its name on again and again."""
+        if len(message := await self.read(context)) > MAX_QUESTION_BYTES:
+            raise TooLargeError(f"the request is {len(message)} bytes, over this call's limit of {MAX_QUESTION_BYTES}")
+        return message
 
     async def end_slow_reads(self) -> None:
         """One sweep for all calls, which is cheaper than a timer for each."""

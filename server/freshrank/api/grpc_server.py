@@ -132,7 +132,7 @@ async def serve_grpc(service: Service, settings: FrontEndSettings, grace_s: floa
             try:
                 if settings.token is not None and not probe:
                     authenticate(settings.token, context)
-                reply: bytes = (await method(await reader.read(context))).SerializeToString()
+                reply: bytes = (await method(await reader.read_question(context))).SerializeToString()
             except FreshrankError as error:
                 return fail(context, error)
             return reply
@@ -153,7 +153,7 @@ async def serve_grpc(service: Service, settings: FrontEndSettings, grace_s: floa
     }
     server = _bound_server(settings)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(messages.SERVICE, handlers)])
-    add_standard_services(server, service, reader, inference.closing)
+    add_standard_services(server, service, reader, inference.closing, settings.limits.max_connections)
     await server.start()
     sweeping = asyncio.create_task(reader.end_slow_reads())
     try:

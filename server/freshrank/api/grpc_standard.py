@@ -24,8 +24,9 @@ _Reply = health_pb2.HealthCheckResponse
 class _Health:
     """The empty name and the inference service's stand for readiness, `liveness` for that, and others for models."""
 
-    def __init__(self, service: Service, reader: Reader, closing: asyncio.Event) -> None:
+    def __init__(self, service: Service, reader: Reader, closing: asyncio.Event, max_watches: int) -> None:
         self._service, self._reader, self._closing = service, reader, closing
+        self._watches, self._max_watches = 0, max_watches
 
     async def check(self, _: object, context: Any) -> bytes:
         try:
@@ -34,11 +35,18 @@ class _Health:
             return fail(context, error)
 
     async def watch(self, _: object, context: Any) -> None:
+        self._watches += 1
         try:
-            name, sent = await self._name(context), None
+            if self._watches > self._max_watches:
+                raise UnavailableError(f"{self._max_watches} watches are open; close some or raise --max-connections")
+            await self._follow(await self._name(context), context)
         except FreshrankError as error:
             fail(context, error)
-            return
+        finally:
+            self._watches -= 1
+
+    async def _follow(self, name: str, context: Any) -> None:
+        sent = None
         while True:
             try:
                 status = _Reply.NOT_SERVING if self._closing.is_set() else await self._status(name)
@@ -51,7 +59,7 @@ class _Health:
             await first_of(self._closing, timeout_s=_WATCH_INTERVAL_S)
 
     async def _name(self, context: Any) -> str:
-        return str(parse(health_pb2.HealthCheckRequest, await self._reader.read(context)).service)
+        return str(parse(health_pb2.HealthCheckRequest, await self._reader.read_question(context)).service)
 
     async def _status(self, name: str) -> Any:
         try:
@@ -64,8 +72,10 @@ class _Health:
             return _Reply.NOT_SERVING
 
 
-def add_standard_services(server: Any, service: Service, reader: Reader, closing: asyncio.Event) -> None:
-    health = _Health(service, reader, closing)
+def add_standard_services(
+    server: Any, service: Service, reader: Reader, closing: asyncio.Event, max_watches: int
+) -> None:
+    health = _Health(service, reader, closing, max_watches)
     methods = {
         "Check": grpc.stream_unary_rpc_method_handler(health.check),
         "Watch": grpc.stream_stream_rpc_method_handler(health.watch),
