@@ -16,7 +16,7 @@ from session_group.request import Request
 from session_group.tables import pooling
 from session_group.tables.gather import LENGTH, REFUSE, ZEROS
 from session_group.tables.keys import map_keys
-from session_group.tables.reader import Buffer, Read, Reader, Strip
+from session_group.tables.reader import MAX_LOOKUP_BYTES, Buffer, Read, Reader, Strip
 from session_group.tables.store import View
 from session_group.tensors import DTYPES, Array, Shape, quote
 
@@ -59,6 +59,8 @@ class Feeder:
         strips = [pair for block in plan.blocks for pair in self._strips(block)]
         self._targets = [target for _, target in strips]
         self._reader = Reader([strip for strip, _ in strips], self._tables, place)
+        spread = [b for b in plan.blocks if plan.spreads_lists and b.side == "users" and not b.fused]
+        self._spread = [(block.lookups[0], block.widths[0] * DTYPES[block.datatype].itemsize) for block in spread]
         self._staged = Buffer()
         self._unknown_key = np.zeros(1, np.int64)
         self.unknown_ids: dict[str, int] = {}  # in the last batch, by input
@@ -92,6 +94,12 @@ class Feeder:
             results = self._index.run({name: value(name) for name in self._index_inputs})
             for name, ids in zip(self._index.outputs, results, strict=True):
                 known[name], self._sources[self._source_numbers[name]] = ids, (ids.ctypes.data, ids.nbytes)
+        for lookup, row_bytes in self._spread:  # cheap to look up, but the dense graph would hold every copy
+            if (size := value(lookup.ids).size // users * rows * row_bytes) > MAX_LOOKUP_BYTES:
+                raise TooLargeError(
+                    f"input {' with '.join(map(quote, lookup.inputs))} looks up {size} bytes of rows once broadcast; "
+                    f"the limit is {MAX_LOOKUP_BYTES}"
+                )
         arrays = {name: value(name) for name in self._dense_inputs}
         if self._targets:
             places = self._reader.read(view, self._sources, self.unknown_ids)

@@ -186,6 +186,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     columns: tuple[Columns, ...]
     row_inputs: tuple[Port, ...]  # `inputs`, with bags and columns in place of those that they are made from
     shared: tuple[str, ...]  # of the row inputs
+    spreads_lists: bool = False  # the dense graph copies a user's looked-up lists to each candidate, as attention does
 
     index_graph: bytes | None
     index_inputs: tuple[str, ...]

@@ -33,7 +33,7 @@ def share(graph: Graph, facts: Facts, shared: Collection[str]) -> Graph:
         outputs = [name for name in node.output if name]
         if outputs[0] in copyable:
             twin = NodeProto.FromString(node.SerializeToString())
-            twin.name = ""
+            twin.name = node.name and USER_PREFIX + node.name  # errors name the node
             for names in (twin.input, twin.output):
                 names[:] = [USER_PREFIX + name if name in copyable else name for name in names]
             nodes.append(twin)
@@ -45,6 +45,12 @@ def share(graph: Graph, facts: Facts, shared: Collection[str]) -> Graph:
     ]
     inputs.append(value_info(OWNER, np.dtype(np.int64), ["rows"]))
     return replace(graph, nodes=tuple(nodes), inputs={value.name: value for value in inputs}).pruned()
+
+
+def spreads_lists(graph: Graph, facts: Facts) -> bool:
+    """Whether a shared graph copies a user's list of vectors, whose length is free, to each candidate."""
+    spread = (facts.get(node.output[0]) for node in graph.consumers.get(OWNER, ()))
+    return any(fact and len(fact.shape) > 2 and not fact.static for fact in spread)
 
 
 def multiplies(graph: Graph, facts: Facts, *, user_side: bool) -> int:

@@ -34,6 +34,7 @@ def make_plan(path: Path, brief: Brief) -> Plan:
 class _Draft:
     pieces: Lifted
     shared: tuple[str, ...] = ()
+    spreads_lists: bool = False
     sharing: Sharing = field(default_factory=Sharing)
     fused: dict[str, int] = field(default_factory=dict)
     relied_on: frozenset[str] = frozenset()
@@ -131,7 +132,8 @@ class _Planner:
             multiplies_per_user=sharing.multiplies(graph, facts, user_side=True) // len(counts),
         )
         fused = draft.fused | {"attention": attention}
-        return replace(draft, pieces=Lifted(None, (), graph), shared=shared, sharing=saved, fused=fused)
+        draft = replace(draft, shared=shared, spreads_lists=sharing.spreads_lists(graph, facts))
+        return replace(draft, pieces=Lifted(None, (), graph), sharing=saved, fused=fused)
 
     def _lift(self, draft: _Draft, *, fuse: bool) -> _Draft:
         graph = draft.pieces.dense
@@ -191,6 +193,7 @@ class _Planner:
                 for port in subject.ports
             ),
             shared=draft.shared,
+            spreads_lists=draft.spreads_lists,
             index_graph=index.serialised(weights_as_inputs=True) if index else None,
             index_inputs=tuple(index.inputs) if index else (),
             index_outputs=tuple(index.outputs) if index else (),

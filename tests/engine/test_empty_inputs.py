@@ -19,7 +19,7 @@ def recurrent(kind, gates):
     [("GRU", 3, (2, 0), True), ("GRU", 3, (0, 2), False), ("LSTM", 4, (0, 2), False)],
 )
 def test_an_empty_input_to_a_recurrent_layer_is_an_error_not_a_crash(serve, kind, gates, shape, batching):
-    group = serve(model := recurrent(kind, gates), batching=batching)
+    group = serve(model := recurrent(kind, gates), batching=batching, shared_inputs=("history",))
     assert (group.plan.unbatched is None) == batching
     with pytest.raises(InvalidRequestError, match=f"{kind} needs an input that is not empty"):
         call(group.submit, {"history": np.zeros(shape, np.int64)})

@@ -179,3 +179,18 @@ def test_an_input_that_the_model_ignores_may_have_any_number_of_rows(serve, rows
     request = {"ignored": np.arange(ignored), "x": net.random.random((rows, 2), np.float32)}
     assert group.plan.unbatched is None
     assert_close(call(group.submit, request), reference(model, request, broadcast=False))
+
+
+def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve, monkeypatch):
+    monkeypatch.setattr("session_group.feeder.MAX_LOOKUP_BYTES", 2**16)
+    net = Net()
+    table, one = net.weight("table", 80, 8), net.constant([1])
+    history = net.Gather(table, net.input("history", np.int64, "batch", "length"))
+    item = net.Unsqueeze(net.Gather(table, net.input("item_id", np.int64, "batch")), one)
+    group = serve(model := net.model(y=net.ReduceSum(net.Mul(history, item), one)), shared_inputs=("history",))
+    request = {"history": np.ones((1, 64), np.int64), "item_id": np.arange(32)}
+    assert_close(call(group.submit, request), reference(model, request))
+    with pytest.raises(TooLargeError, match='input "history" looks up 67584 bytes of rows once broadcast'):
+        call(group.submit, request | {"item_id": np.arange(33)})
+    pooled = ranking_request(candidates=33, length=64)
+    assert_close(call(serve(ranker(), shared_inputs=USER).submit, pooled), reference(ranker(), pooled))
