@@ -13,8 +13,9 @@ Sink = Callable[[list["Request"]], None]
 class Request:
     """What the caller asks and, once its sink is called, the answer.
 
-    A sink is called on a session's thread, once a batch, with all of that batch's requests that name it (by
-    equality). It must be quick and must not raise. By then a request has either `error`, or `results` and `version`.
+    A sink is called on a session's thread or through `defer`, never from within `submit`. It is called once a batch,
+    with all of that batch's requests that name it (by equality). It must be quick and must not raise. By then a request
+    has either `error`, or `results` and `version`.
     """
 
     __slots__ = (

@@ -79,7 +79,7 @@ class Processor:
             poller.join(deadline - time.monotonic())
 
     def submit(self, model: str, request: Request) -> None:
-        """Never blocks. It raises, or else the request's sink is called later on a session's thread."""
+        """Never blocks. It raises, or else the request's sink is called later."""
         (self._models.get(model) or self._model(model)).submit(request)
 
     def why_not_ready(self) -> str | None:

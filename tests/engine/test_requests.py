@@ -167,6 +167,10 @@ def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_
     submit(range(11))
     assert until(lambda: answered[2:])[0][0] != threading.get_ident()
     assert [session.requests for session in group.working_sessions] == [1, 2]
+    last = submit([1])
+    group.close()
+    deferred.pop()()
+    assert (answered[-1][1], last.results[0].array()[:, 0].tolist()) == ([last], [4])
 
 
 @pytest.mark.parametrize("shared", [(), ("ignored",)])
