@@ -133,6 +133,17 @@ def test_a_trainer_that_owns_its_vocabulary_publishes_it_with_the_rows(folder):
         publisher.publish()
 
 
+@pytest.mark.parametrize("keys", [None, {"user_id": [None, "ann"]}], ids=["grown", "keyed"])
+def test_a_trainer_that_must_compare_whole_does_not_write_over_a_rollback(folder, keys):
+    publisher = TorchPublisher(folder, model := Ranker(), batch(), dynamo=False)
+    publisher.publish(keys=keys)
+    Writer(folder, None).rollback(1)
+    model.user = model.user if keys else torch.nn.Embedding(60, 8)
+    with pytest.raises(ConflictError):
+        publisher.publish(keys=keys)
+    assert (publisher.resume(), publisher.publish(keys=keys)) == (2, 3)
+
+
 def test_update_takes_tensors(publisher, folder):
     values = torch.full((1, 4), 2.0, dtype=torch.bfloat16, requires_grad=True)
     Publisher(folder).update({"user": (torch.tensor([3], dtype=torch.int32), values)})

@@ -54,6 +54,7 @@ class TorchPublisher:
         self._needed: list[str] = []
         self._shapes: dict[str, tuple[object, Shape]] = {}  # of the state, when the graph was made
         self._hashes: dict[str, Array] = {}  # of each row as last published; empty if that is not known
+        self._exclusive = False  # once it has published, another writer's version is a conflict
 
     def publish(
         self,
@@ -82,7 +83,8 @@ class TorchPublisher:
             return version
         arrays = {name: as_array(name, tensor) for name, tensor in state.items()}
         export = replace(self._graph, tensors=self._graph.tensors | arrays)
-        version = self._writer.publish(export, keys, spare_rows or {}, same_names=True).version
+        version, _ = self._writer.publish(export, keys, spare_rows or {}, same_names=True, exclusive=self._exclusive)
+        self._exclusive = True
         self._hashes = {} if keys else {name: _hash_all(np.atleast_1d(array)) for name, array in arrays.items()}
         return version
 

@@ -70,14 +70,19 @@ class Writer:
         self._newest, self.parent = _last(listing), parent
         return parent
 
-    def head(self) -> tuple[Listing, Head]:
-        """Raises unless the folder is as this writer left it."""
-        listing, store = self.folder.list(missing_ok=True), self.folder.store
+    def require_unchanged(self) -> Listing:
+        """Raises unless the newest version is the one that this writer last wrote or opened."""
+        listing = self.folder.list(missing_ok=True)
         if (newest := _last(listing)) != self._newest:
             raise ConflictError(
-                f"the newest version in {store} is {newest}, and this publisher last saw {self._newest or 'none'}: "
-                "somebody else published or rolled back; call resume() to go on from there"
+                f"the newest version in {self.folder.store} is {newest}, and this publisher last saw "
+                f"{self._newest or 'none'}: somebody else published or rolled back; call resume() to go on from there"
             )
+        return listing
+
+    def head(self) -> tuple[Listing, Head]:
+        """Raises unless the folder is as this writer left it."""
+        listing, store = self.require_unchanged(), self.folder.store
         if self.parent is None:
             raise CheckpointError(f"{store} holds no version to update; publish an export first")
         if self._head is None:
@@ -106,12 +111,13 @@ class Writer:
         *,
         full: bool = False,
         same_names: bool = False,
+        exclusive: bool = False,
     ) -> Published:
-        """An export says everything, so it may follow a version that somebody else wrote."""
+        """An export says everything, so unless `exclusive` it may follow a version that somebody else wrote."""
         schema = Schema(export, {})
         ties = self._ties(schema, lambda name, *span: read_rows(export.tensors[name], *span)) if keys else []
         ledgers = build_ledgers(schema, ties, keys or {}, spare_rows, time.time())
-        listing = self.folder.list(missing_ok=True)
+        listing = self.require_unchanged() if exclusive else self.folder.list(missing_ok=True)
         parent = self.parent if _last(listing) == self._newest else _last(listing)
         if keys is None and self._is_keyed(listing, parent):
             raise DeltaError(
