@@ -258,3 +258,15 @@ def test_an_export_is_judged_by_itself_after_one_that_did_not_fit_the_settings(s
     live.reach(publisher.publish(export(filled(3))))
     for served in (live, serve(folder, *settings)):
         assert (served.values(0, 99), served.status().version) == ([3, 3], 4)
+
+
+@pytest.mark.parametrize("retained", [1, 2])
+def test_a_snapshot_does_not_hide_bad_rows_that_the_samples_miss_from_a_start(serve, folder, export, retained):
+    (publisher := Publisher(folder)).publish(export(logarithm()))
+    (folder / "warmup.json").write_text('{"id": [1, 2]}')
+    publisher.update(rows({50: -1}))
+    compact(folder, 32, newest=True)
+    publisher.update(rows({3: 2}))
+    publisher.update(rows({3: 3}))
+    served = serve(folder, f"retained_versions={retained}")
+    assert (served.status().version, served.values(50)) == (1, [0])

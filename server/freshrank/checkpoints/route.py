@@ -23,34 +23,35 @@ class DeadEnd(NamedTuple):
 def find_route(
     folder: ModelFolder, listing: Listing, version: int, held: Mapping[int, str], refusals: Refusals
 ) -> Route | DeadEnd:
-    """Goes back by parents to a held version if it can, and otherwise to the nearest whole model.
+    """Goes back by parents to a held version if it can, and otherwise to a whole model.
 
-    `held` gives content ids by version. A snapshot leads round missing or damaged files, but never round a guard.
-    Only a published export does that, since it vouches for every value that it keeps from a refused version.
+    `held` gives content ids by version. A snapshot leads round missing or damaged files, but never round a guard, so
+    the history behind it is taken while that is there and has not been judged. Only a published export leads round a
+    guard, since it vouches for every value that it keeps from a refused version.
     """
     newest = max(held, default=-1)
     deltas: list[int] = []  # newest first
-    nearest: Route | None = None
+    snapshot: Route | None = None
     exported: Route | None = None
     wanted_id: str | None = None
     damage = ""  # of a snapshot that would have done
     try:
         while not (fault := refusals.fault(version)):
-            if nearest and not (held and version > newest):
-                return nearest
+            if snapshot and version <= newest:
+                return snapshot
             if wanted_id:
                 _confirm(folder, listing, version, wanted_id, deltas[-1])
             header = None if version in listing.dropped else folder.header(listing, version)
             if header is None or header.kind == "full" or header.parent is None:
-                return nearest or Route(version, False, deltas[::-1])
+                return Route(version, False, deltas[::-1])
             # Whatever is applied to a held group is served at once, so it must be newer than all that is.
             if version > newest and held.get(header.parent) == header.parent_id:
                 return Route(header.parent, True, [version, *reversed(deltas)])
             # An empty delta shares its parent's snapshot, and its parent may be one that was refused.
             own = header.content_id != header.parent_id or header.parent not in listing.versions
-            if own and not nearest and header.content_id in listing.snapshots:
+            if own and header.content_id in listing.snapshots:
                 damage = refusals.snapshot_damage(version)
-                nearest = None if damage else Route(version, False, deltas[::-1])
+                snapshot = snapshot if damage else Route(version, False, deltas[::-1])
             if header.exported and not exported:
                 exported = Route(version, False, deltas[::-1], rebuilt=True)
             deltas.append(version)
@@ -60,8 +61,8 @@ def find_route(
             raise
         fault = Fault.of(version, error)
         fault = fault._replace(reason=f"{fault.reason}, and {damage}") if damage else fault
-    if nearest and fault.cause in ("checkpoint", "store"):
-        return nearest
+    if snapshot and fault.cause in ("checkpoint", "store", "settings", "model"):
+        return snapshot
     if exported and fault.cause in VERDICTS:
         return exported
     return DeadEnd(deltas[::-1] or [version], fault)
