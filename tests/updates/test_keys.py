@@ -5,7 +5,7 @@ import pytest
 
 from freshrank import Publisher
 from session_group.errors import InvalidRequestError, UnknownIdError
-from tests.support.models import assert_close, echo, ranker, ranking_request, reference
+from tests.support.models import assert_close, echo, ranker, ranking_request, reference, save
 from tests.updates.serving import rows
 
 KINDS = {"INT64": lambda number: 2**62 + number * (-1) ** number, "BYTES": lambda number: f"clé {number}"}
@@ -41,6 +41,14 @@ def test_keys_are_added_removed_and_added_again(serve, folder, keyed, key, datat
         for version, number in ((1, 50), (2, 51), (3, 50), (3, 3), (4, 3)):
             with pytest.raises(UnknownIdError, match=str(key(number))):
                 served.look_up(key(0), key(number), version=version)
+
+
+def test_a_hand_dropped_export_cannot_follow_a_keyed_version(serve, folder, keyed, key):
+    live = serve(folder)
+    save(echo(), folder / "2" / "model.onnx")
+    for served in (live, serve(folder)):
+        assert "has no keys" in served.refusal(2).reason
+        assert served.values(key(2)) == [8]
 
 
 def test_a_keyed_table_grows_to_many_times_its_size(serve, folder, keyed, key):

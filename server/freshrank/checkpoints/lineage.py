@@ -16,7 +16,7 @@ from freshrank.checkpoints.repository import Base, Listing, ModelFolder
 from freshrank.checkpoints.route import DeadEnd, Route, find_route
 from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.model import Model
-from session_group.errors import FreshrankError, ReplanError, UnavailableError
+from session_group.errors import DeltaError, FreshrankError, ReplanError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.machine import return_free_memory
 from session_group.tensors import quote
@@ -133,9 +133,11 @@ class Lineage:
         number = route.start
         self.loads += 1
         self._refusals.stamp(None)
+        last = self._held.get(self.newest)
+        if last and number > last.number and number in listing.dropped and last.group.plan.keyed_tables:
+            raise DeltaError("a hand-dropped export has no keys, and this model is keyed; use `freshrank publish`")
         with self._rebuilt(listing, number) if route.rebuilt else self._folder.open_base(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
-        last = self._held.get(self.newest)
         if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
             group.check_as_successor(last.group, last.number)
         elif not (_is_sound(group) or last or stepwise or number == listing.versions[0]):
