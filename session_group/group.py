@@ -96,7 +96,7 @@ class SessionGroup:
         for name in request.outputs:
             if name not in self._output_names:
                 raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
-        if not (self._shortcut and self._shortcut.takes(request)):
+        if self._batcher.queued or not (self._shortcut and self._shortcut.takes(request)):  # it never jumps a queue
             self._batcher.put(request)
 
     def start(self) -> None:
