@@ -30,7 +30,7 @@ def _settings() -> Iterator[str]:
 
 
 def _cli() -> Iterator[str]:
-    yield from (_NOTICE, "", "# Command line")
+    yield from (_NOTICE, "", "# Command line", "", "`freshrank --version` prints Freshrank's version.")
     group: Any = typer.main.get_command(app)
     for name, command in group.commands.items():
         shown = [one for one in command.params if not getattr(one, "hidden", False)]

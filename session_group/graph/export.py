@@ -155,7 +155,12 @@ def _external(model_path: Path, tensor: TensorProto) -> tuple[Path, Span]:
     offset = int(entries.get("offset", 0))
     if offset < 0:
         raise ValueError(f"{quote(tensor.name)} has a negative offset")
-    available = max(0, file.stat().st_size - offset)
+    try:
+        available = max(0, file.stat().st_size - offset)
+    except FileNotFoundError as error:
+        raise ModelError(
+            f"{model_path} keeps its weights in {quote(str(location))}, which is missing; copy that file beside it"
+        ) from error
     return file, Span(offset, min(available, int(entries.get("length", 0)) or available))
 
 

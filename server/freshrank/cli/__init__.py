@@ -1,9 +1,11 @@
 """The `freshrank` command. Each module holds a few commands and imports what they need only when they run."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from freshrank import __version__
 from freshrank.cli import bench, demo, inspect, predict, serve, sweep, versions
 from session_group.errors import FreshrankError
 
@@ -23,8 +25,18 @@ for _command in (versions.publish, versions.rollback, versions.compact, versions
     app.command()(_command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"freshrank {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _group() -> None:
+def _group(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print Freshrank's version.")
+    ] = False,
+) -> None:
     """An online model server for recommendation rankers."""
 
 
