@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from freshrank.service import request_log
-from tests.wire.calls import TRANSPORTS, infer, post, request
+from tests.wire.calls import TRANSPORTS, get, infer, post, request
 
 ONE = {"item_id": [1]}
 
@@ -62,3 +62,10 @@ def test_a_timeline_has_the_stages_of_the_chosen_requests(server):
 def test_a_wrong_timeline_query_is_told_what_it_takes(server, query):
     reply = request(server.admin, "POST", f"/timeline?{query}")
     assert (reply.status, "takes count, every" in reply.json()["error"]) == (400, True)
+
+
+def test_a_route_asked_of_the_wrong_port_points_to_the_right_one(server):
+    metrics, model = get(server.http, "/metrics"), get(server.admin, "/v2/models/ranker")
+    assert (metrics.status, model.status) == (404, 404)
+    assert "on the admin port" in metrics.json()["error"]
+    assert "on the HTTP port" in model.json()["error"]

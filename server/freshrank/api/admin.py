@@ -10,7 +10,7 @@ from session_group.tensors import quote
 
 
 def admin_app(models: Models, metrics: Metrics) -> FastAPI:
-    app = new_app()
+    app = new_app("this is the admin port, with /, /models and /metrics; the /v2/models routes are on the HTTP port")
 
     @app.get("/metrics")
     def scrape() -> Response:

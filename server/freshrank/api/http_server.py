@@ -52,7 +52,7 @@ class _IndexRequest(msgspec.Struct):
 
 
 def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
-    app = new_app()
+    app = new_app("/docs lists this port's routes; the status page and /metrics are on the admin port")
     app.include_router(probe_routes(service))
     app.include_router(openapi_routes(service, settings.token))
 

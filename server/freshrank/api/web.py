@@ -50,8 +50,8 @@ def error_response(error: FreshrankError) -> Response:
     )
 
 
-def new_app() -> FastAPI:
-    """An application whose every error is `{"error": text}`."""
+def new_app(directions: str) -> FastAPI:
+    """An application whose every error is `{"error": text}`. A caller with an unknown path is given `directions`."""
     app = FastAPI(openapi_url=None)
 
     @app.exception_handler(FreshrankError)
@@ -65,6 +65,8 @@ def new_app() -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         text = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}"
+        if error.status_code == 404:
+            text += f"; {directions}"
         return json_response({"error": text}, error.status_code, error.headers)
 
     return app
