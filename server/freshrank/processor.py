@@ -155,6 +155,12 @@ class Processor:
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:
             _log.error("%s", problem)
+        elif not problem and self._problem and not self._models:
+            _log.warning(
+                "there is no model in %s yet; one is served once it has a version, from `freshrank publish` "
+                "or as NAME/1/model.onnx. To serve a lone .onnx file, name the file",
+                self._store,
+            )
         self._problem = problem or None
 
     def _unload_removed(self, unlisted: set[str]) -> None:

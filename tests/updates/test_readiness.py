@@ -31,10 +31,11 @@ def hold(monkeypatch):
     go.set()
 
 
-def test_an_empty_repository_is_not_ready_until_a_model_arrives(serve, folder):
+def test_an_empty_repository_is_not_ready_until_a_model_arrives(serve, folder, caplog):
     folder.mkdir(parents=True)
     served = serve(folder.parent, wait=False)
     until(lambda: "there is no model in" in served.processor.why_not_ready())
+    assert caplog.text.count("NAME/1/model.onnx") == 1
     save(echo(), folder / "1" / "model.onnx")
     until(lambda: served.processor.why_not_ready() is None)
 
