@@ -4,7 +4,8 @@ They wait only until the loop has taken in whatever else has arrived, and then r
 """
 
 import time
-from collections.abc import Sequence
+from functools import partial
+from collections.abc import Callable, Sequence
 
 from session_group.lane import Lane
 from session_group.request import Request
@@ -15,6 +16,8 @@ from session_group.version import Version
 _MAX_FIXED_S = 200e-6  # for a batch, however small
 _MAX_REQUEST_S = 60e-6  # on top of that
 _MAX_WAITING = 64  # so the loop is never held for more than a few milliseconds
+# A call takes several turns of the loop to come through gRPC. An empty turn costs a microsecond or two.
+_QUIET_TURNS, _ENOUGH_REQUESTS = 12, 16
 _TIMINGS = 8
 
 
@@ -23,7 +26,7 @@ class Shortcut:
 
     def __init__(self, session: Session, runner: Runner, max_bytes: int, max_rows: int) -> None:
         self.session, self._runner, self._max_bytes, self._max_rows = session, runner, max_bytes, max_rows
-        self._lane = Lane()
+        self._lane, self._turns = Lane(), 0
 
     def takes(self, request: Request) -> bool:
         """Size stands for cost, so that a long history counts like many candidates."""
@@ -33,11 +36,16 @@ class Shortcut:
         if request.deadline <= request.submitted:
             return False
         if not self._lane.count:
-            request.defer(self._run_waiting)
+            request.defer(partial(self._run_waiting, request.defer))
+        self._turns = _QUIET_TURNS
         self._lane.add(request)
         return True
 
-    def _run_waiting(self) -> None:
+    def _run_waiting(self, defer: Callable[[Callable[[], None]], object]) -> None:
+        if self._turns and self._lane.count < _ENOUGH_REQUESTS:
+            self._turns -= 1
+            defer(partial(self._run_waiting, defer))
+            return
         while self._lane.count:
             self.session.serve(self._runner, self._lane.form_batch(self._max_rows, time.monotonic(), 0))
 

@@ -161,7 +161,8 @@ def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_
     tiny, bad, abandoned = submit([1, 2]), submit([99]), submit([3])
     abandoned.abandoned = True
     assert (len(deferred), answered) == (1, [])
-    deferred.pop()()
+    while deferred:
+        deferred.pop()()
     assert answered == [(threading.get_ident(), [abandoned]), (threading.get_ident(), [tiny, bad])]
     assert (tiny.results[0].array()[:, 0].tolist(), type(bad.error)) == ([4, 8], UnknownIdError)
     submit(range(11))
@@ -169,7 +170,8 @@ def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_
     assert [session.requests for session in group.working_sessions] == [1, 2]
     last = submit([1])
     group.close()
-    deferred.pop()()
+    while deferred:
+        deferred.pop()()
     assert (answered[-1][1], last.results[0].array()[:, 0].tolist()) == ([last], [4])
 
 
