@@ -16,7 +16,7 @@ from session_group.options import GroupOptions
 from session_group.pace import REQUEST_ROWS, Pace
 from session_group.request import Request
 
-_USABLE_SLACK = 0.75  # of the time to a deadline; the rest is for error in the estimate and for the way back
+_USABLE_SLACK = 0.65  # of the time to a deadline; the rest is for error in the estimate and for the way back
 _SMALLEST_SHARE_ROWS = 128  # less than this is not worth spreading over sessions
 
 

@@ -53,7 +53,10 @@ class Lane:
         batch, dropped, rows = list[Request](), list[Request](), 0
         for priority, level in list(self._levels.items()):
             before = len(dropped)
-            while level.waiting and _is_dead(level.waiting[0], now):
+            # With others waiting, one that can no longer finish in time gives way to them.
+            while level.waiting and _is_dead(
+                first := level.waiting[0], now, work_of(first) * seconds_per_row * (len(level.waiting) > 1)
+            ):
                 dropped.append(level.waiting.popleft())
             taken = dropped[before:]
             if level.waiting and not batch:
@@ -71,8 +74,8 @@ def _level_of(request: Request) -> int:
     return min(request.priority, LOWEST_PRIORITY) if request.priority > 0 else USUAL_PRIORITY
 
 
-def _is_dead(request: Request, now: float) -> bool:
-    limit = request.deadline if request.deadline < math.inf else request.submitted + MAX_WAIT_S
+def _is_dead(request: Request, now: float, cost_s: float = 0) -> bool:
+    limit = request.deadline - cost_s if request.deadline < math.inf else request.submitted + MAX_WAIT_S
     return request.abandoned or now >= limit
 
 

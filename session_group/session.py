@@ -1,6 +1,7 @@
 """A session: one thread that takes a batch, runs it on one version and answers."""
 
 import logging
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -77,7 +78,7 @@ class Session:
         started = monotonic()
         for request in batch.dropped:
             request.queue_s = started - request.submitted
-            if request.abandoned or request.deadline <= started:
+            if request.abandoned or request.deadline < math.inf:
                 request.error = DeadlineError(
                     f"the deadline passed, or the caller left, after {request.queue_s:.3f} s in the queue"
                 )

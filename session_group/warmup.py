@@ -48,10 +48,10 @@ class Warmup:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
         runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in self._checks])
         for request, wanted in self._checks:
-            started = time.monotonic()
+            started = time.thread_time()  # not the clock, since all sessions warm at once
             got = runner.answer(request, version, "rows")
             if request is self.samples[-1]:
-                pace.guess(work_of(request), time.monotonic() - started)
+                pace.guess(work_of(request), time.thread_time() - started)
             lowering = self._plan.lowering
             if reason := disagreement(got, wanted, lowering.tolerance if lowering else tolerance):
                 if runner.executor.place:

@@ -51,10 +51,13 @@ class Pool:
         for mirror, directory in zip(self._mirrors, self.directories[1:], strict=True):
             mirror.write(int(directory[0]) + slot * self.row_bytes, rows)
 
-    def take(self, count: int) -> Array:
+    def reserve(self, count: int) -> None:
         if (lacking := count - sum(map(len, self._free)) - (self._capacity - self._used)) > 0:
             # Each file costs a descriptor and a mapping, so on disk they are few and large.
             self._grow(max(lacking, self._capacity // 16 if isinstance(self._budget, Disk) else 0))
+
+    def take(self, count: int) -> Array:
+        """Slots that `reserve` has made sure of."""
         parts = []
         while count and self._free:
             slots = self._free.pop()

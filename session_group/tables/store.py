@@ -1,6 +1,6 @@
 """One model's tables and keys. One thread writes, an epoch at a time; readers each hold a `View` and take no lock."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -123,9 +123,13 @@ class Store:
             raise ReplanError("the tables have used all their epochs")
         self._epoch += 1
         sizes = parent.tables[0, :, kernels.SIZE].tolist()
+        needed: Counter[Pool] = Counter()
         for name, change in rows.items():
+            needed[self._pools[self.tables[name].number]] += len(change.ids)
             sizes[self.tables[name].number] = change.size
             self._make_room(self.tables[name].number, change.size)
+        for pool, count in needed.items():
+            pool.reserve(count)  # at once, since one large allocation gets huge pages and many small ones do not
         for name, (codes, targets) in keys.items():
             self._assigned.append((self._keys[name], *self._keys[name].assign(self._epoch, codes, targets)))
         view = self._view(sizes)
