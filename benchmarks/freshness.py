@@ -4,7 +4,9 @@ A trainer process publishes to a local folder and asks the server, as a caller, 
 """
 
 import multiprocessing
+import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from freshrank import Publisher, workloads
 from freshrank.launch import launch
 from freshrank_client import Client
 
+Row = dict[str, Any]
 DELTA_ROWS = 10_000
 _SHAPE = workloads.workload("rank")
 _TABLES = [f"emb.{name}.weight" for name in _SHAPE.user_inputs + _SHAPE.item_inputs]
@@ -60,7 +63,9 @@ def publish(job: Job) -> list[float]:
     return lags
 
 
-def measure(trainer: ProcessPoolExecutor, table_rows: int, seconds: float, whole: bool) -> dict[str, Any]:
+def measure(
+    trainer: ProcessPoolExecutor, table_rows: int, seconds: float, rest: Callable[..., Row] | None = None
+) -> Row:
     with harness.scratch() as root:
         folder = harness.write_workload("rank", root, table_rows)
         with launch(folder, "--device=cpu") as server:
@@ -76,34 +81,34 @@ def measure(trainer: ProcessPoolExecutor, table_rows: int, seconds: float, whole
             lags = trainer.submit(publish, job)
             traffic.open_loop(server.grpc, bodies, seconds, rate).checked()
             found |= {"requests_a_second": rate, "served_after_ms": harness.median(lags.result()) * 1000}
-            if not whole:
-                return found
-
-            quiet, busy = [], []
-            for seed in range(3):
-                quiet.append(
-                    traffic.open_loop(server.grpc, bodies, seconds, rate, seed=seed).checked().percentile_ms(99)
-                )
-                deltas = trainer.submit(publish, job._replace(timed=False))
-                busy.append(
-                    traffic.open_loop(server.grpc, bodies, seconds, rate, seed=seed).checked().percentile_ms(99)
-                )
-                deltas.result()
-            ratios = [with_deltas / without for with_deltas, without in zip(busy, quiet, strict=True)]
-            found |= {
-                "quiet_p99_ms": harness.median(quiet),
-                "p99_ratio": harness.median(ratios),
-                "spread": harness.spread(ratios),
-            }
-
-            large = trainer.submit(
-                publish, job._replace(count=3, per_second=0.5, delta_rows=min(10**6, table_rows * 40))
-            )
-            traffic.open_loop(server.grpc, bodies, 6, rate)
-            return found | {"rows_applied_a_second": min(10**6, table_rows * 40) / harness.median(large.result())}
+            return found | (rest(trainer, job, bodies, rate, seconds) if rest else {})
 
 
-def measure_memory(trainer: ProcessPoolExecutor, deltas: int) -> dict[str, Any]:
+def tail_latency(trainer: ProcessPoolExecutor, job: Job, bodies: list[bytes], rate: float, seconds: float) -> Row:
+    # A real trainer has its own machine. This one shares the cores, so it takes only what is left of them.
+    trainer.submit(os.nice, 19).result()
+    quiet, busy = [], []
+    for seed in range(5):
+        os.sync()  # or the quiet round would pay for writing back the files of the one before
+        quiet.append(traffic.open_loop(job.target, bodies, seconds, rate, seed=seed).checked().percentile_ms(99))
+        deltas = trainer.submit(publish, job._replace(timed=False))
+        busy.append(traffic.open_loop(job.target, bodies, seconds, rate, seed=seed).checked().percentile_ms(99))
+        deltas.result()
+    ratios = [with_deltas / without for with_deltas, without in zip(busy, quiet, strict=True)]
+    return {
+        "quiet_p99_ms": harness.median(quiet),
+        "p99_ratio": harness.median(ratios),
+        "spread": harness.spread(ratios),
+    }
+
+
+def million_rows(trainer: ProcessPoolExecutor, job: Job, bodies: list[bytes], rate: float, seconds: float) -> Row:
+    lags = trainer.submit(publish, job._replace(count=3, per_second=3 / seconds, delta_rows=10**6))
+    traffic.open_loop(job.target, bodies, seconds, rate)
+    return {"rows_applied_a_second": 10**6 / harness.median(lags.result())}
+
+
+def measure_memory(trainer: ProcessPoolExecutor, deltas: int) -> Row:
     with harness.scratch() as root, launch(folder := harness.write_workload("rank", root), "--device=cpu") as server:
         used = []
         for _ in range(10):
@@ -111,6 +116,7 @@ def measure_memory(trainer: ProcessPoolExecutor, deltas: int) -> dict[str, Any]:
                 publish, Job(folder, server.grpc, workloads.DEFAULT_ROWS, deltas // 10, 100, timed=False)
             ).result()
             used.append(harness.memory_bytes(server.pid, "Pss_Anon") / 1e6)
+        trainer.shutdown()  # its compaction must end before the folder goes
     return {
         "deltas": deltas,
         "memory_after_a_tenth_mb": used[0],
@@ -121,15 +127,19 @@ def measure_memory(trainer: ProcessPoolExecutor, deltas: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--seconds", type=float, default=10, help="of load in each round")
+    parser.add_argument("--seconds", type=float, default=6, help="of load in each round")
     parser.add_argument("--deltas", type=int, default=5000, help="for the memory figure")
     parser.add_argument(
-        "--parts", nargs="+", default=["usual", "large", "memory"], choices=["usual", "large", "memory"]
+        "--parts",
+        nargs="+",
+        default=["usual", "million", "large", "memory"],
+        choices=["usual", "million", "large", "memory"],
     )
     arguments = parser.parse_args()
     parts = {
-        "usual": lambda: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, whole=True),
-        "large": lambda: measure(trainer, 10 * workloads.DEFAULT_ROWS, arguments.seconds, whole=False),
+        "usual": lambda: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, tail_latency),
+        "million": lambda: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, million_rows),
+        "large": lambda: measure(trainer, 10 * workloads.DEFAULT_ROWS, arguments.seconds),
         "memory": lambda: measure_memory(trainer, arguments.deltas),
     }
     rows = []
