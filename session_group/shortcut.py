@@ -4,8 +4,8 @@ They wait only until the loop has taken in whatever else has arrived, and then r
 """
 
 import time
-from functools import partial
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from session_group.lane import Lane
 from session_group.request import Request
