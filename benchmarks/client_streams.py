@@ -12,7 +12,8 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import grpc
@@ -23,12 +24,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 from freshrank.launch import launch
 from freshrank_client import AsyncClient, Client, _codec, _messages, _stream, _targets
+from session_group.tensors import Array
 
+Timer = AbstractContextManager[None]
 ROUNDS, CALLS = 5, 1024
 INPUTS = {"item_id": np.arange(128)}
 
 
-def write_model(path):
+def write_model(path: Path) -> None:
     weights = {"items": np.ones((128, 4), np.float32), "weights": np.ones((4, 1), np.float32)}
     graph = helper.make_graph(
         [helper.make_node("Gather", ["items", "item_id"], ["x"]), helper.make_node("MatMul", ["x", "weights"], ["y"])],
@@ -40,7 +43,7 @@ def write_model(path):
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
-def blocking_calls(target, timed):
+def blocking_calls(target: str, timed: Timer) -> None:
     with Client(target, connections=1) as client:
         client.predict("tiny", INPUTS)
         with timed:
@@ -48,12 +51,12 @@ def blocking_calls(target, timed):
                 client.predict("tiny", INPUTS)
 
 
-def blocking_stream(target, timed):
+def blocking_stream(target: str, timed: Timer) -> None:
     with grpc.insecure_channel(target, _targets.channel_options(target)) as channel:
-        requests = queue.SimpleQueue()
+        requests = queue.SimpleQueue[bytes | None]()
         replies = channel.stream_stream(_stream.METHOD)(iter(requests.get, None), timeout=120)
 
-        def predict():
+        def predict() -> None:
             requests.put(_codec.encode_request("tiny", INPUTS))
             _codec.decode_reply(_messages.StreamEnvelope.FromString(next(replies)).reply)
 
@@ -64,8 +67,8 @@ def blocking_stream(target, timed):
         requests.put(None)
 
 
-async def tasks(target, timed, count, streams):
-    async def caller(calls):
+async def tasks(target: str, timed: Timer, count: int, streams: int) -> None:
+    async def caller(calls: int) -> None:
         for _ in range(calls):
             await client.predict("tiny", INPUTS)
 
@@ -75,12 +78,12 @@ async def tasks(target, timed, count, streams):
             await asyncio.gather(*(caller(CALLS // count) for _ in range(count)))
 
 
-def main():
-    costs = defaultdict(list)
+def main() -> None:
+    costs = defaultdict[str, list[Array]](list)
 
     @contextmanager
-    def timed(name):
-        def now():
+    def timed(name: str) -> Iterator[None]:
+        def now() -> Array:
             return np.array([time.process_time(), sum(psutil.Process(server.pid).cpu_times()[:2])])
 
         start = now()

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     folder: Path
     target: str
     table_rows: int
-    count: int
+    deltas: int
     per_second: float
     delta_rows: int = DELTA_ROWS
     timed: bool = True  # whether to wait for each version
@@ -46,7 +46,7 @@ def publish(job: Job) -> list[float]:
     offsets = random.choice(job.table_rows, each, replace=False)
     probe, started = harness.make_requests("rank", 1, rows=job.table_rows, candidates=1)[0], time.monotonic()
     with Client(job.target, retries=0) as client:
-        for number in range(job.count):
+        for number in range(job.deltas):
             time.sleep(max(0, started + number / job.per_second - time.monotonic()))
             shifts = random.integers(job.table_rows, size=len(_TABLES))
             rows = {
@@ -54,7 +54,7 @@ def publish(job: Job) -> list[float]:
             }
             version = publisher.update(rows=rows)
             written = time.monotonic()
-            if job.timed or number == job.count - 1:
+            if job.timed or number == job.deltas - 1:
                 while client.predict("rank", probe).version < version:
                     if time.monotonic() > written + 120:
                         raise TimeoutError(f"version {version} was not served")
@@ -71,10 +71,10 @@ def measure(
         with launch(folder, "--device=cpu") as server:
             job = Job(folder, server.grpc, table_rows, int(10 * seconds), 10)
             bodies = traffic.serialise("rank", harness.make_requests("rank", 1024, rows=table_rows))
-            trainer.submit(publish, job._replace(count=10)).result()
+            trainer.submit(publish, job._replace(deltas=10)).result()
             harness.await_loader_exit(server.pid)
             before = harness.cpu_seconds(server.pid)
-            trainer.submit(publish, job._replace(count=100, per_second=25, timed=False)).result()
+            trainer.submit(publish, job._replace(deltas=100, per_second=25, timed=False)).result()
             found = {"table_rows": table_rows, "server_cpu_ms_a_delta": (harness.cpu_seconds(server.pid) - before) * 10}
 
             rate = traffic.closed_loop(server.grpc, bodies, 3).checked().rate / 2
@@ -103,7 +103,7 @@ def tail_latency(trainer: ProcessPoolExecutor, job: Job, bodies: list[bytes], ra
 
 
 def million_rows(trainer: ProcessPoolExecutor, job: Job, bodies: list[bytes], rate: float, seconds: float) -> Row:
-    lags = trainer.submit(publish, job._replace(count=3, per_second=3 / seconds, delta_rows=10**6))
+    lags = trainer.submit(publish, job._replace(deltas=3, per_second=3 / seconds, delta_rows=10**6))
     traffic.open_loop(job.target, bodies, seconds, rate)
     return {"rows_applied_a_second": 10**6 / harness.median(lags.result())}
 
@@ -136,17 +136,17 @@ def main() -> None:
         choices=["usual", "million", "large", "memory"],
     )
     arguments = parser.parse_args()
-    parts = {
-        "usual": lambda: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, tail_latency),
-        "million": lambda: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, million_rows),
-        "large": lambda: measure(trainer, 10 * workloads.DEFAULT_ROWS, arguments.seconds),
-        "memory": lambda: measure_memory(trainer, arguments.deltas),
+    parts: dict[str, Callable[[ProcessPoolExecutor], Row]] = {
+        "usual": lambda trainer: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, tail_latency),
+        "million": lambda trainer: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, million_rows),
+        "large": lambda trainer: measure(trainer, 10 * workloads.DEFAULT_ROWS, arguments.seconds),
+        "memory": lambda trainer: measure_memory(trainer, arguments.deltas),
     }
     rows = []
     for part in arguments.parts:
         harness.progress(part)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as trainer:
-            rows.append(parts[part]())
+            rows.append(parts[part](trainer))
     harness.report(rows, arguments.json)
 
 

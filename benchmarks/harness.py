@@ -94,7 +94,9 @@ def write_warmup(folder: Path, requests: Sequence[Arrays]) -> None:
 
 def bare_session(path: Path) -> Any:
     """ONNX Runtime on the original graph, with one thread and everything else at its defaults."""
-    return runtime.onnxruntime.InferenceSession(path, runtime.session_options(), providers=[runtime.CPU])
+    import onnxruntime  # after the engine, which turns its telemetry off
+
+    return onnxruntime.InferenceSession(path, runtime.session_options(), providers=[runtime.CPU])
 
 
 def cpu_per_call(work: Callable[[int], object], seconds: float) -> float:
@@ -107,7 +109,8 @@ def cpu_per_call(work: Callable[[int], object], seconds: float) -> float:
 
 
 def _family(pid: int) -> list[psutil.Process]:
-    return [process := psutil.Process(pid), *process.children(recursive=True)]
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
 
 
 def cpu_seconds(pid: int) -> float:

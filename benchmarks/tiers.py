@@ -81,7 +81,7 @@ def main() -> None:
                     rows={f"emb.{name}.weight": (ids, random.normal(0, 0.3, (len(ids), _SHAPE.width)))}
                 )
             with Client(server.grpc) as client:
-                client.wait_for_version("rank", version, timeout=300)
+                client.wait_for_version("rank", version, timeout_s=300)
             rows.append(figures("disk, after 80 deltas", server, bodies, seconds, floor))
     harness.report([row | {"budget_mb": budget / 1e6} for row in rows[1:]] + rows[:1], arguments.json)
 
