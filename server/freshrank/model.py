@@ -32,7 +32,8 @@ class Model:
         self._history: tuple[Served, ...] = ()
         self._refusals: tuple[Refusal, ...] = ()
         self._refusal_counts: Counter[str] = Counter()
-        self._earlier_unknown_ids: Counter[str] = Counter()
+        # What closed groups counted, and the groups that still count: swapped as one, so the total never dips.
+        self._unknown_ids: tuple[Counter[str], set[SessionGroup]] = Counter(), set()
 
     @property
     def serving(self) -> bool:
@@ -73,6 +74,7 @@ class Model:
             state = "failed" if self.settled else "loading"
             return ModelStatus(self.name, state, self.why_not_serving(), refusals=refusals, refusal_counts=counts)  # type: ignore[arg-type]
         retained, distinct = tuple(number for number in groups if number is not None), set(groups.values())
+        counted, counting = self._unknown_ids
         return ModelStatus(
             self.name,
             "ready",
@@ -85,7 +87,7 @@ class Model:
             history=self._history,
             refusals=refusals,
             refusal_counts=counts,
-            unknown_ids=dict(sum((group.unknown_ids() for group in distinct), self._earlier_unknown_ids)),
+            unknown_ids=dict(sum((group.unknown_ids() for group in counting), counted)),
             queued_requests=sum(group.queued_requests for group in distinct),
             table_bytes=sum(group.table_bytes for group in distinct),
             sessions=tuple(
@@ -110,7 +112,8 @@ class Model:
 
     def serve(self, groups: Mapping[int, SessionGroup], written: float) -> None:
         """Switches to started groups, given oldest first, and closes those left out. None stops serving."""
-        before = self._groups
+        before, (counted, counting) = self._groups, self._unknown_ids
+        self._unknown_ids = counted, counting | set(groups.values())
         self._groups = {**groups, None: groups[max(groups)]} if groups else {}  # type: ignore[dict-item]
         if groups:
             self._served_at, self._updates = time.time(), self._updates + 1
@@ -120,7 +123,8 @@ class Model:
         self.settled = True
         for group in set(before.values()) - set(groups.values()):
             group.close()
-            self._earlier_unknown_ids = self._earlier_unknown_ids + group.unknown_ids()
+            counted = counted + group.unknown_ids()
+        self._unknown_ids = counted, set(groups.values())
 
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
