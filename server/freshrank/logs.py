@@ -43,5 +43,11 @@ def configure_logging(form: str = "text", level: str = "info") -> None:
     logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("uvicorn").setLevel(logging.ERROR)  # it warns once for each malformed request, without bound
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_lost_caller)
     for package in ("freshrank", "session_group"):
         logging.getLogger(package).setLevel(number)
+
+
+def _is_not_a_lost_caller(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a call ends just as its reply is sent, which any caller can bring about."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
