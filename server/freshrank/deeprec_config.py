@@ -1,10 +1,11 @@
 """DeepRec's Processor configuration, as model settings. Every key is either mapped or named with the reason."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from freshrank import notation
 from freshrank.model_settings import MAX_CONFIG_BYTES, ModelSettings
@@ -51,21 +52,18 @@ _WARMUP_SUFFIXES = (".npz", ".json", ".jsonl", ".csv", ".parquet")
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + r"|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMA = re.compile(_STRING + r"|,(?=\s*+[}\]])")
+_log = logging.getLogger(__name__)
 
 
-class Translation(NamedTuple):
-    overrides: list[str]  # as `--set` takes them
-    notes: list[str]  # a line for each key; they show no value of a key that is not mapped, as some are secrets
-
-
-def translate(path: Path, settings: ServerSettings) -> Translation:
+def translate(path: Path, settings: ServerSettings) -> list[str]:
+    """The settings as `--set` takes them. Each key is logged, but only mapped ones with values: some are secrets."""
     try:
         return _translate(_read(path), max(1, usable_cores() - settings.gateway_count))
     except SettingsError as error:
         raise SettingsError(f"--deeprec-config {quote(str(path))}: {error}") from None
 
 
-def _translate(config: dict[str, Any], cores: int) -> Translation:
+def _translate(config: dict[str, Any], cores: int) -> list[str]:
     config = {key: value for key, value in config.items() if value not in (None, "")}
     if not config.keys() & (MAPPED.keys() | UNUSED.keys()):
         raise SettingsError("it holds none of DeepRec's settings, such as session_num")
@@ -86,8 +84,12 @@ def _translate(config: dict[str, Any], cores: int) -> Translation:
             pool = values["threads"] * (sessions if config.get("use_per_session_threads") in (True, "true") else 1)
             values["threads"] = max(1, min(pool, cores) // sessions)
     texts = {setting: f"{setting}={json.dumps(value, ensure_ascii=False)}" for setting, value in values.items()}
-    notes = [f"{key} becomes {texts[setting]}" for key, setting in MAPPED.items() if setting in texts]
-    return Translation(list(texts.values()), notes + [f"{key} does not apply: {why}" for key, why in unused.items()])
+    for key, setting in MAPPED.items():
+        if setting in texts:
+            _log.info("--deeprec-config: %s becomes %s", key, texts[setting])
+    for key, why in unused.items():
+        _log.warning("--deeprec-config: %s does not apply: %s", key, why)
+    return list(texts.values())
 
 
 def _unused(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -23,11 +23,13 @@ TEXT = json.dumps(CONFIG, indent=1)
 
 
 @pytest.fixture
-def translate(tmp_path, monkeypatch):
+def translate(tmp_path, monkeypatch, caplog):
     def run(content):
         content = json.dumps(content) if isinstance(content, dict) else content
         (tmp_path / "config.json").write_bytes(content.encode() if isinstance(content, str) else content)
-        overrides, notes = deeprec_config.translate(tmp_path / "config.json", ServerSettings(gateways=0))
+        with caplog.at_level("INFO", "freshrank"):
+            overrides = deeprec_config.translate(tmp_path / "config.json", ServerSettings(gateways=0))
+        notes = [message.removeprefix("--deeprec-config: ") for message in caplog.messages]
         return ModelSettings.of(parse_overrides(overrides)), notes
 
     monkeypatch.setattr(deeprec_config, "usable_cores", lambda: 16)
@@ -92,13 +94,16 @@ def test_a_bad_file_is_refused_with_the_cause(translate, content, cause):
         translate(content)
 
 
-def test_serve_takes_the_file_under_its_own_set_flags(start, tmp_path):
+def test_serve_takes_the_file_under_its_own_set_flags_and_logs_in_the_chosen_form(start, tmp_path):
     repository = models.write_repository(tmp_path / "models", ranker=models.ranker())
     config = {"session_num": 3, "use_per_session_threads": True, "intra_op_parallelism_threads": 1, "redis_url": "x"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with start(repository, f"--deeprec-config={tmp_path / 'config.json'}", overrides=["threads=2"]) as server:
+    flags = f"--deeprec-config={tmp_path / 'config.json'}", "--log-format=json"
+    with start(repository, *flags, overrides=["threads=2"]) as server:
         assert [session.threads for session in server.status()[0].sessions] == [2, 2, 2]
-        assert "redis_url does not apply" in server.log()
+        events = [json.loads(line) for line in server.log().splitlines() if "--deeprec-config" in line]
+    levels = {event["message"].split()[1]: event["level"] for event in events}
+    assert (levels["session_num"], levels["redis_url"]) == ("info", "warning")
 
 
 def test_the_manual_names_every_mapped_key():

@@ -3,7 +3,6 @@
 import inspect
 import os
 import socket
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,10 +40,10 @@ def serve(
     settings = ServerSettings.from_flags(**flags)
     if deeprec_config is not None:
         from freshrank.deeprec_config import translate
+        from freshrank.logs import configure_logging
 
-        translation = translate(deeprec_config, settings)
-        print(*(f"--deeprec-config: {note}" for note in translation.notes), sep="\n", file=sys.stderr)
-        overrides = [*translation.overrides, *(overrides or ())]
+        configure_logging(settings.log_format, settings.log_level)
+        overrides = [*translate(deeprec_config, settings), *(overrides or ())]
     launcher = None
     if launcher_fd is not None:
         launcher = socket.socket(fileno=launcher_fd)
