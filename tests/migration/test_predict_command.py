@@ -88,6 +88,17 @@ def test_a_mistake_is_named(predict, model, text, cause):
         predict(model, text)
 
 
+def test_a_token_given_in_place_of_its_file_is_not_shown(predict):
+    with pytest.raises(FreshrankError, match=r"--token-file.*No such file") as raised:
+        predict("ranker", "item_id\n1\n", "--token-file=a-secret")
+    assert "a-secret" not in str(raised.value)
+
+
+def test_an_empty_token_variable_means_no_token(predict, monkeypatch):
+    monkeypatch.setenv("FRESHRANK_TOKEN", "")
+    assert len(predict("ranker", "item_id\n1\n").splitlines()) == 2
+
+
 def test_it_works_in_a_pipe_and_fails_with_one_line(server):
     command = [sys.executable, "-m", "freshrank", "predict", "ranker", "-", "--json", "--target"]
     answer = json.loads(subprocess.check_output([*command, server.grpc], input=b'{"item_id": [3]}'))

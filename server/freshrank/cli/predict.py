@@ -7,11 +7,7 @@ from typing import Annotated
 
 import typer
 
-from freshrank.text import decode_text
-from session_group.errors import FreshrankError, SettingsError
-from session_group.tensors import quote
-
-_MAX_TOKEN_BYTES = 2**13
+from session_group.errors import FreshrankError
 
 
 def predict(
@@ -37,13 +33,17 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each request, not CSV.")] = False,
 ) -> None:
     """Send the requests or rows in a file to a server, and print the answers in the same order."""
+    from freshrank.access import read_token
     from freshrank.file_predictions import CsvPrinter, print_json, read_for
     from freshrank_client import Client, ClientError, Tls
 
+    # To a server an empty variable is a mistake; to a caller it means no token.
+    found = read_token("token", token_file) if token_file or os.environ.get("FRESHRANK_TOKEN") else None
+    token = found.secret.decode() if found else None
     security = Tls(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else tls
     show, where = print_json if as_json else CsvPrinter().print, f"{target}: "
     try:
-        with Client(target, timeout_s=timeout_s, connections=1, token=_token(token_file), tls=security) as client:
+        with Client(target, timeout_s=timeout_s, connections=1, token=token, tls=security) as client:
             requests = read_for(client.metadata(model, version=version), file, batch_rows)
             for number, inputs in enumerate(requests, 1):
                 where = f"request {number} of {len(requests)}: "
@@ -52,16 +52,3 @@ def predict(
     except ClientError as error:
         raise FreshrankError(f"{where}{error}") from None
     sys.stdout.flush()  # here, a reader that has gone is no traceback
-
-
-def _token(path: Path | None) -> str | None:
-    if path is None:
-        return os.environ.get("FRESHRANK_TOKEN") or None
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(_MAX_TOKEN_BYTES + 1)
-        if len(data) > _MAX_TOKEN_BYTES:
-            raise ValueError(f"it is over the limit of {_MAX_TOKEN_BYTES} bytes")
-        return decode_text(data)
-    except (OSError, ValueError) as error:
-        raise SettingsError(f"--token-file {quote(str(path))} cannot be read: {error}") from None
