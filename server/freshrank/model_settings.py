@@ -1,5 +1,6 @@
 """One model's settings: `config.yaml` in its folder, under the server's `--set` flags."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -167,13 +168,13 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
         raise SettingsError(f"{where} is over the limit of {MAX_CONFIG_BYTES} bytes")
     try:
         values = yaml.load(decode_text(data), _Loader)
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+    except notation.YAML_ERRORS as error:
         hint = "; put quotes round a value that starts with *" if "alias" in str(error) else ""
         raise SettingsError(f"{where} is not YAML: {' '.join(str(error).split())[:300]}{hint}") from None
     if not isinstance(values, dict | None):
         raise SettingsError(f"{where} must hold lines of the form `key: value`")
     keys = [notation.word(str(key)) for key in values or {}]
-    if repeated := [key for key in set(keys) if keys.count(key) > 1]:
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise SettingsError(f"{where} sets {quote(repeated[0])} more than once")
     return dict(zip(keys, (values or {}).values(), strict=True))
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import yaml
 
+# PyYAML lets Python's own errors out for a value that does not fit its type, such as the date 2024-13-45.
+YAML_ERRORS = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, RecursionError)
 _MAX_CPU = 4095
 _RANGE = re.compile(r"(\d+)(?:\s*-\s*(\d+))?")
 _ITEM = re.compile(r"(?:\[(?:\[[^\[\]]*\]|[^\[\]])*\]|[^,])+")  # up to a comma that is outside brackets
-_QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e\+?[0-9]+)?)\s*([a-zµ]*)")
+_QUANTITY = re.compile(r"([0-9][0-9_]*\.?[0-9]*(?:e[+-]?[0-9]+)?)\s*([a-zµ]*)")
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -22,7 +24,7 @@ def flag_value(text: str) -> Any:
     if "*" not in text or text.lstrip().startswith(("{", "[", '"', "'")):
         try:
             return yaml.safe_load(text)
-        except (yaml.YAMLError, RecursionError):
+        except YAML_ERRORS:
             pass
     text = text.strip()
     return text[1:-1] if text.startswith("[") and text.endswith("]") else text

@@ -74,7 +74,7 @@ def _limits(config: Message) -> dict[str, Any]:
                 queue.pop("timeout_action", None)
                 values["latency_target_ms"] = _number(queue, "default_timeout_microseconds") / 1000
     for parameter in _messages(config, "parameters"):
-        key, value = parameter.pop("key", [""])[0], (_messages(parameter, "value") or [{}])[0]
+        key, value = (parameter.pop("key", None) or [""])[0], (_messages(parameter, "value") or [{}])[0]
         parameter.clear()
         if key == "intra_op_thread_count":
             values["threads"] = _number({key: value.get("string_value", [])}, key)
@@ -110,7 +110,7 @@ def _reshapes(config: Message, role: str, batch_axis: Shape) -> dict[str, Reshap
     """Otherwise names, types and shapes come from the export."""
     found = {}
     for port in _messages(config, role):
-        name, dims = str(port.pop("name", [""])[0]), port.pop("dims", [])
+        name, dims = str((port.pop("name", None) or [""])[0]), port.pop("dims", [])
         port.pop("data_type", None)
         for inner in _messages(port, "reshape"):
             found[name] = Reshape(batch_axis + _shape(dims), batch_axis + _shape(inner.pop("shape", [])))

@@ -63,6 +63,14 @@ def test_a_bad_keys_file_is_explained(folder, export, tmp_path, content, cause):
         text("publish", export, "--to", folder, "--keys", tmp_path / "keys")
 
 
+def test_a_damaged_archive_of_keys_is_explained(folder, export, tmp_path):
+    np.savez_compressed(path := tmp_path / "keys.npz", item_id=np.arange(5000))
+    data = path.read_bytes()
+    path.write_bytes(data[:70] + b"\xff" * 40 + data[110:])
+    with pytest.raises(FreshrankError, match="not a JSON or"):
+        text("publish", export, "--to", folder, "--keys", path)
+
+
 def test_a_failure_is_one_line_and_a_non_zero_exit(folder, export):
     export.write_bytes(export.read_bytes()[:200])
     command = [sys.executable, "-m", "freshrank", "publish", export, "--to", folder]

@@ -27,7 +27,12 @@ def test_changed_settings_take_effect_with_no_failed_request(serve, folder, publ
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [("sesions: 3", 'did you mean "sessions"'), ("[", "is not YAML"), ("unknown_ids: {di: zeros}", 'matches "di"')],
+    [
+        ("sesions: 3", 'did you mean "sessions"'),
+        ("[", "is not YAML"),
+        ("label: 2024-13-45", "is not YAML"),
+        ("unknown_ids: {di: zeros}", 'matches "di"'),
+    ],
 )
 def test_bad_settings_leave_the_earlier_ones_until_they_are_mended(serve, folder, publisher, text, reason):
     served = serve(folder)

@@ -104,6 +104,10 @@ def test_a_damaged_file_is_read_or_refused(start, length, text, gpu_usable):
         assert read(CONFIG[:start] + text + CONFIG[start + length :], (), gpu_usable).describe().startswith("took")
 
 
+def test_an_empty_list_in_place_of_a_name_is_read_as_no_name():
+    assert read("input { name: [] } parameters { key: [] }").ignored == ['parameters.""']
+
+
 def test_it_is_served_with_its_settings_under_ours_and_follows_edits(start, tmp_path):
     folder = tmp_path / "ranker"
     (export := folder / "1/model.onnx").mkdir(parents=True)

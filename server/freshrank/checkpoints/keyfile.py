@@ -2,7 +2,9 @@
 
 import json
 import zipfile
+import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ def read_keys(path: Path) -> dict[str, Any]:
         keys = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)  # takes a BOM, and UTF-16
     except OSError as error:
         raise SettingsError(f"cannot read the keys in {path}: {error.strerror or error}") from error
-    except (ValueError, RecursionError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error, TokenError) as error:
         raise SettingsError(f"{path} is not a JSON or .npz file of keys: {error}") from error
     if not isinstance(keys, dict) or not all(isinstance(value, list | dict) for value in keys.values()):
         raise SettingsError(f'{path} must give each input its keys in row order, as in {{"item_id": [null, 17, 42]}}')
