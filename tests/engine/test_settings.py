@@ -36,6 +36,8 @@ def test_case_line_ends_units_and_lone_values(encoding):
         ("unknown_ids.item_id=Zeros", {"item_id": "zeros"}),
         ("precision=INT8", "int8"),
         ("cpusets=0,2", ((0, 2),)),
+        ("latency_target_ms=5e-2s", 50),
+        ("label=2024-13-45", "2024-13-45"),
     ],
 )
 def test_set_flags(flag, value):
@@ -49,6 +51,9 @@ def test_set_flags(flag, value):
         ("sessions: 0", "setting sessions"),
         ("sessions: 1\nsessions: 2", "repeats the key"),
         ("shared_inputs: *_id", "put quotes"),
+        ("max-queue-s: 1\nmax_queue_s: 2", "more than once"),
+        ("label: 2024-13-45", "is not YAML"),
+        ("batching: !!bool maybe", "is not YAML"),
         ("- sessions", "key: value"),
         ("latency_target_ms: soon", "such as 50ms"),
         ("cpusets: 3-1", "rising ranges"),
@@ -80,6 +85,15 @@ def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
     assert "int8 by row" in report["precision"]["layers"].values()
     assert len(report["placement"]["sessions"]) == 3
     assert "Tables: 2 of 2 lifted" in inspect(tmp_path / "ctr").stdout
+
+
+def test_inspect_sweeps_what_a_killed_run_left_and_is_silent_about_a_missing_driver(tmp_path, monkeypatch):
+    (left := tmp_path / "tmp" / "freshrank-scratch-killed" / "original").mkdir(parents=True)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    text = inspect(save(ranker(), tmp_path / "model.onnx"), "--set", "max_batch_rows=1").stdout
+    assert not left.parent.exists()
+    assert "up to 1 row a batch" in text
+    assert "no NVIDIA driver" not in text
 
 
 def test_inspect_names_what_is_wrong(tmp_path):

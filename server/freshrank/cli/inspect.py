@@ -1,10 +1,8 @@
 """`freshrank inspect`."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -27,6 +25,7 @@ def inspect(
 ) -> None:
     """Show how a model would be served: its tables, what sharing saves, batching, precision and placement."""
     from freshrank.builder import Builder
+    from freshrank.checkpoints.scratch import scratch_folder, sweep_scratch
     from freshrank.inspection import inspect_model
     from freshrank.loader import Loader
     from freshrank.model_settings import parse_overrides
@@ -34,9 +33,10 @@ def inspect(
     from freshrank.settings import ServerSettings
 
     settings = ServerSettings.from_flags(device=device, state_dir=state_dir)
-    with tempfile.TemporaryDirectory(prefix="freshrank-") as scratch, closing(Loader(settings.cache_dir)) as loader:
+    sweep_scratch()
+    with scratch_folder() as scratch, closing(Loader(settings.cache_dir)) as loader:
         builder = Builder(loader, parse_overrides(overrides or ()), settings)
-        with open_newest(path, model, builder, Path(scratch)) as opened:
+        with open_newest(path, model, builder, scratch) as opened:
             report = inspect_model(opened, builder)
     print(msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(report)))
 
@@ -67,7 +67,7 @@ def _lines(report: "Report") -> Iterable[str]:
     else:
         saved = 1 - sharing.multiplies_per_candidate / sharing.multiplies_before if sharing.multiplies_before else 0
         yield f"Sharing: {_plain(', '.join(report.shared))}"
-        yield f"  {sharing.user_nodes} nodes run once for each user; {sharing.split_products} matrix products are split"
+        yield f"  nodes run once for each user: {sharing.user_nodes}; matrix products split: {sharing.split_products}"
         yield (
             f"  multiplications for each candidate: {sharing.multiplies_before:,} -> "
             f"{sharing.multiplies_per_candidate:,} ({saved:.0%} saved), "
@@ -76,11 +76,12 @@ def _lines(report: "Report") -> Iterable[str]:
     if report.fused:
         yield "Fused: " + ", ".join(f"{count} {name}" for name, count in report.fused.items())
     if precision := report.precision:
-        counts = f"{precision.calibration_requests} requests calibrate and {precision.judging_requests} judge"
+        counts = f"requests: {precision.calibration_requests} to calibrate, {precision.judging_requests} to judge"
         yield from _section(f"Precision: {precision.summary}; {counts}", list(precision.layers.items()))
 
     placement = report.placement
-    title = f"Placement: {placement.backend}, {placement.selection}, up to {placement.max_batch_rows} rows a batch"
+    most = placement.max_batch_rows
+    title = f"Placement: {placement.backend}, {placement.selection}, up to {most} row{'s' * (most != 1)} a batch"
     seats = Counter((seat.device, seat.threads, seat.cpuset) for seat in placement.sessions)
     rows_of_seats = [
         (f"{count} x {device}", f"threads: {threads}", f"CPUs {','.join(map(str, cpus))}" if cpus else "not pinned")
@@ -89,12 +90,14 @@ def _lines(report: "Report") -> Iterable[str]:
     yield from _section(title, rows_of_seats)
     if split := report.tensorrt:
         counts_of = [Counter(node.operator for node in nodes) for nodes in split.partitions]
-        rows_of_parts = [(f"{c.total()} nodes", ", ".join(f"{n} {op}" for op, n in c.items())) for c in counts_of]
+        rows_of_parts = [(f"nodes: {c.total()}", ", ".join(f"{n} {op}" for op, n in c.items())) for c in counts_of]
         title = f"TensorRT partitions: {len(counts_of) or 'none, so it would not load'}, according to {split.parser}"
         yield from _section(title, rows_of_parts)
         if split.left_out:
             yield from _section("Left on CUDA", [(node.name, node.operator, node.reason) for node in split.left_out])
-    if notes := [note for note in (placement.note, *report.notes) if note]:
+    # On a machine with no driver, nobody wonders why the model is on the CPU.
+    why_cpu = "" if placement.note.startswith("there is no NVIDIA driver") else placement.note
+    if notes := [note for note in (why_cpu, *report.notes) if note]:
         yield from _section("Notes", [(note,) for note in notes])
 
 
