@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from freshrank.checkpoints.repository import find_models
 from freshrank.checkpoints.store import open_store
+from freshrank.processor import Processor
 from freshrank.settings import ServerSettings
 from freshrank_client import ClientError, ModelMetadata, Prediction, TensorMetadata
 from freshrank_client._codec import as_array
@@ -44,10 +45,6 @@ class EmbeddedProcessor:
         device: Literal["auto", "cpu", "cuda"] | None = None,
         load_timeout_s: float = 600,
     ) -> None:
-        # Without this, importing ONNX Runtime starts its telemetry.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        from freshrank.processor import Processor
-
         overrides = [f"{key}={_flag_text(key, value)}" for key, value in (settings or {}).items()]
         self._processor = Processor(os.fspath(path), ServerSettings.from_flags(gateways=0, device=device), overrides)
         store = open_store(os.fspath(path))

@@ -18,7 +18,7 @@ from freshrank.checkpoints.snapshot import SNAPSHOTS, Base, export_id, read_mani
 from freshrank.checkpoints.store import Stat, Store, require_space
 from session_group.errors import DeltaError, ModelError
 
-__all__ = ["Base", "Chain", "Commit", "Header", "Listing", "ModelFolder", "export_id", "find_models"]
+__all__ = ["Base", "Chain", "Listing", "ModelFolder", "export_id", "find_models"]
 
 DAMAGE = (CheckpointError, DeltaError, ModelError)  # what reading a version raises if the fault is its own
 _FIRST_READ_BYTES = 32 * 2**10
@@ -98,6 +98,17 @@ class ModelFolder:
         with self.open_base(listing, version) as base:
             return base.content_id
 
+    def confirm_parent(self, listing: Listing, child: int, parent: int, wanted_id: str | None) -> str:
+        """The parent's content id. Raises unless it is the one that the child was made from."""
+        if parent not in listing.commits and parent not in listing.dropped:
+            raise CheckpointError(f"the parent of version {child}, version {parent}, is missing")
+        if (found := self.content_id(listing, parent)) != wanted_id:
+            raise CheckpointError(
+                f"version {child} is from another history: it follows a version {parent} with content {wanted_id}, "
+                f"and version {parent} here has {found}"
+            )
+        return found
+
     def chain(self, listing: Listing, version: int, *, longest: bool = False) -> Chain:
         """The nearest whole model behind a version, or with `longest` the furthest, and the deltas from there."""
         content_id = self.content_id(listing, version)
@@ -113,7 +124,8 @@ class ModelFolder:
                 if header.kind == "full" or header.parent is None:
                     raise CheckpointError(f"the snapshot of version {version}, {content_id}, is not in {self.store}")
                 deltas.append(version)
-                version, content_id = header.parent, self._parent_id(listing, header, header.parent)
+                content_id = self.confirm_parent(listing, version, header.parent, header.parent_id)
+                version = header.parent
         except (CheckpointError, MissingError):
             if found is None:
                 raise
@@ -223,16 +235,6 @@ class ModelFolder:
         if version not in listing.commits and version not in listing.dropped:
             held = f"versions {listing.versions[0]} to {listing.versions[-1]}" if listing.versions else "no version"
             raise CheckpointError(f"version {version} is not in {self.store}, which holds {held}")
-
-    def _parent_id(self, listing: Listing, child: Header, parent: int) -> str:
-        if parent not in listing.commits and parent not in listing.dropped:
-            raise CheckpointError(f"the parent of version {child.version}, version {parent}, is missing")
-        if (found := self.content_id(listing, parent)) != child.parent_id:
-            raise CheckpointError(
-                f"version {child.version} is from another history: its parent is version {parent} with content "
-                f"{child.parent_id}, and version {parent} here has {found}"
-            )
-        return found
 
 
 @contextmanager

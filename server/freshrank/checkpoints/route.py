@@ -40,7 +40,7 @@ def find_route(
             if snapshot and version <= newest:
                 return snapshot
             if wanted_id:
-                _confirm(folder, listing, version, wanted_id, deltas[-1])
+                folder.confirm_parent(listing, deltas[-1], version, wanted_id)
             header = None if version in listing.dropped else folder.header(listing, version)
             if header is None or header.kind == "full" or header.parent is None:
                 return Route(version, False, deltas[::-1])
@@ -66,13 +66,3 @@ def find_route(
     if exported and fault.cause in VERDICTS:
         return exported
     return DeadEnd(deltas[::-1] or [version], fault)
-
-
-def _confirm(folder: ModelFolder, listing: Listing, parent: int, wanted_id: str, child: int) -> None:
-    if parent not in listing.commits and parent not in listing.dropped:
-        raise CheckpointError(f"the parent of version {child}, version {parent}, is missing")
-    if (found := folder.content_id(listing, parent)) != wanted_id:
-        raise CheckpointError(
-            f"version {child} is from another history: it follows a version {parent} with content {wanted_id}, "
-            f"and version {parent} here has {found}"
-        )

@@ -7,11 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
-from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreError
 from session_group.errors import CapacityError, SettingsError
 from session_group.tensors import quote
-
-__all__ = ["CheckpointError", "MissingError", "Store", "StoreError", "open_store"]
 
 BLOCK_BYTES = 8 * 2**20
 Bytes: TypeAlias = bytes | memoryview

@@ -31,6 +31,7 @@ from session_group.tensors import quote
 
 MAX_DELTA_BYTES = 2 * 2**30
 _POLICY_INTERVAL = 32  # versions between two looks at whether compaction is due
+_ROLLBACK_ATTEMPTS = 32
 _log = logging.getLogger("freshrank.publisher")
 
 
@@ -138,7 +139,7 @@ class Writer:
         listing = self.folder.list()
         content_id = self._open(listing, target).content_id
         # Listed again, since a trainer may be publishing faster than the target could be verified.
-        for _ in range(_POLICY_INTERVAL):
+        for _ in range(_ROLLBACK_ATTEMPTS):
             with suppress(ConflictError):
                 self.folder.chain(listing := self.folder.list(), target)
                 version = self._write_delta(listing, target, content_id, Delta()).version

@@ -1,6 +1,6 @@
 // Rates and percentiles, from the difference between two readings of the server's counters.
 
-export const WINDOW_S = 120;
+const WINDOW_S = 120;
 
 // As Prometheus estimates it: linear within a bucket.
 function percentile(bounds, counts, share) {
