@@ -1,6 +1,7 @@
 """Each kind of client against one real server behind mutual TLS and a token."""
 
 import asyncio
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from onnx import TensorProto, helper
 
 import freshrank_client as fc
 from freshrank import Publisher
+from freshrank_client._causes import plain_cause
 from tests.wire import models
 from tests.wire.client_peers import connector
 
@@ -115,11 +117,43 @@ def test_the_token_and_both_certificates_are_needed(connect, tls):
         with pytest.raises(fc.AuthenticationError):
             connect(token=token).predict("ranker", inputs)
     misnamed = fc.Tls(tls.ca, tls.cert, tls.key, "other.test")
-    for wrong in False, fc.Tls(tls.ca), fc.Tls(stranger, tls.cert, tls.key), misnamed:
-        with pytest.raises(fc.UnavailableError):
+    for wrong, cause in (
+        (False, "want TLS"),
+        (fc.Tls(tls.ca), None),  # which error arrives first is a race
+        (fc.Tls(stranger, tls.cert, tls.key), "certificate is not trusted"),
+        (misnamed, "certificate is for another name"),
+    ):
+        with pytest.raises(fc.UnavailableError, match=cause):
             connect(tls=wrong, retries=0).predict("ranker", inputs)
     named = fc.Tls(tls.ca.read_bytes(), tls.cert.read_bytes(), tls.key.read_bytes(), "ranker.test")
     assert "score" in connect(tls=named, token=f"{TOKEN}\n").predict("ranker", inputs)
+
+
+@pytest.mark.parametrize("kind", ["blocking", "asyncio"])
+def test_a_failure_to_connect_has_a_plain_cause(kind, start, folder):
+    with (
+        start(folder / "models/pairs", "--drain-delay-s=0") as server,
+        socket.socket() as closed,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        connector(kind) as connect,
+    ):
+        closed.bind(("127.0.0.1", 0))
+        nobody, mute = (f"127.0.0.1:{one.getsockname()[1]}" for one in (closed, silent))
+        for address, secure, cause in (
+            (nobody, False, "nothing is listening there"),
+            (server.http, False, "it speaks HTTP/1.1"),
+            (server.grpc, True, "it does not use TLS"),
+        ):
+            with pytest.raises(fc.UnavailableError, match=f"^cannot connect to {address}: {cause}"):
+                connect(address, tls=secure, retries=0).metadata("pairs")
+        with pytest.raises(fc.DeadlineExceededError, match=f"^{mute} did not answer before the deadline$"):
+            connect(mute, timeout_s=0.2).metadata("pairs")
+
+
+def test_a_servers_own_text_and_an_unknown_cause_are_kept():
+    assert plain_cause("the bucket timed out", "a:1") == "the bucket timed out"
+    assert plain_cause("failed to connect to all addresses; last error: odd", "a:1") == "cannot connect to a:1: odd"
+    assert "could not be looked up" in plain_cause("errors resolving a:1: [field:hostname lookup]", "a:1")
 
 
 def test_the_shell_command_takes_the_same_files(secured, folder):

@@ -16,6 +16,7 @@ import grpc
 import numpy.typing as npt
 
 from freshrank_client import _messages as messages
+from freshrank_client._causes import plain_cause
 from freshrank_client._codec import decode_metadata, decode_reply, encode_request
 from freshrank_client._errors import (
     ConfigurationError,
@@ -248,8 +249,9 @@ class Calls:
         tried.add(connection.address)
         try:
             return (yield Send(connection, method, request, timeout_s))
-        except (UnavailableError, DeadlineExceededError):
+        except (UnavailableError, DeadlineExceededError) as error:
             pool.shun(connection.address)
+            error.args = (plain_cause(str(error), connection.address),)
             raise
         finally:
             pool.give_back(connection)
