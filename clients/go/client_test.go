@@ -60,6 +60,14 @@ func TestAShapeThatDoesNotFitNamesTheInput(t *testing.T) {
 	}
 }
 
+func TestNamesThatAreNotTextAreTheCallersFault(t *testing.T) {
+	_, asModel := (&Client{}).ModelReady(context.Background(), "\xff")
+	_, asInput := encodeRequest("ranker", Tensors{"\xff": NewTensor([]int64{1})}, nil)
+	if !errors.Is(asModel, ErrInvalidRequest) || !errors.Is(asInput, ErrInvalidRequest) {
+		t.Error(asModel, asInput)
+	}
+}
+
 func TestTargetsAreTakenAsPeoplePasteThem(t *testing.T) {
 	for _, text := range []string{"ranker:8001", " ranker:8001\r\n", "GRPC://ranker:8001/", "dns:///ranker:8001"} {
 		if plain, err := plainTarget(text, false); plain != "ranker:8001" {

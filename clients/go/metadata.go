@@ -42,6 +42,9 @@ func (c *Client) ServerReady(ctx context.Context) (bool, error) {
 
 // ModelReady is like [Client.ServerReady], for one model.
 func (c *Client) ModelReady(ctx context.Context, model string) (bool, error) {
+	if err := checkName(model); err != nil {
+		return false, err
+	}
 	return c.ready(ctx, "ModelReady", &wire.ModelReadyRequest{Name: model}, &wire.ModelReadyResponse{})
 }
 

@@ -32,7 +32,7 @@ func WithMinVersion(version int64) CallOption { return withInteger("min_version"
 // WithPriority orders the request among those that wait; 1 is the highest.
 func WithPriority(priority int) CallOption { return withInteger("priority", int64(priority)) }
 
-// RankBy names the output whose values order the candidates. The default is the first.
+// RankBy names the output whose values order the candidates. The default is the first of floats.
 func RankBy(output string) CallOption {
 	return CallOption{func(request *wire.ModelInferRequest) {
 		request.Parameters["top_k_output"] = &wire.InferParameter{

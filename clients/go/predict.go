@@ -93,6 +93,9 @@ func encodeRequest(model string, inputs Tensors, options []CallOption) (*wire.Mo
 	// The server decodes fastest when the inputs always come in one order.
 	for _, name := range slices.Sorted(maps.Keys(inputs)) {
 		tensor := inputs[name]
+		if !utf8.ValidString(name) {
+			return nil, failure(ErrInvalidRequest, "the input's name %q is not UTF-8", name)
+		}
 		if err := tensor.checkShape(); err != nil {
 			return nil, failure(ErrInvalidRequest, "input %q: %v", name, err)
 		}

@@ -49,7 +49,7 @@ public final class RequestOptions {
     return withInteger("priority", priority);
   }
 
-  /** Names the output whose values order the candidates in a ranking. The default is the first. */
+  /** Names the output whose values order the candidates in a ranking. The default is the first of floats. */
   public RequestOptions withRankBy(String output) {
     InferParameter parameter = InferParameter.newBuilder().setStringParam(output).build();
     return changed(request -> request.putParameters("top_k_output", parameter));
