@@ -143,6 +143,8 @@ def test_workloads_run_on_onnx_runtime(tmp_path, name):
     [
         ("localhost:8001/ctr", ("grpc", "localhost:8001", "ctr")),
         ("HTTP://[::1]:8000/v2/models/my%20model/infer", ("http", "[::1]:8000", "my model")),
+        ("https://localhost/ctr", ("http", "localhost:443", "ctr")),
+        ("grpcs://localhost:8001/ctr", ("grpc", "localhost:8001", "ctr")),
         ("http://localhost/ctr/", ("http", "localhost:80", "ctr")),
     ],
 )
@@ -150,7 +152,7 @@ def test_urls(text, expected):
     assert parse_url(text, None, None) == expected
 
 
-@pytest.mark.parametrize("text", ["https://localhost/ctr", "grpc://localhost/ctr", "localhost:1", "localhost:99999/a"])
+@pytest.mark.parametrize("text", ["ftp://localhost:21/ctr", "grpc://localhost/ctr", "localhost:1", "localhost:99999/a"])
 def test_bad_urls(text):
     with pytest.raises(SettingsError):
         parse_url(text, None, None)

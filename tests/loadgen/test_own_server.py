@@ -58,6 +58,7 @@ def test_an_invalid_run_exits_non_zero_and_says_why():
         (["nothing.onnx"], "no file, folder, URL or workload"),
         (["small", "--qps", "0"], "qps is 0.0; it must be from"),
         (["small", "--scenario", "sever"], 'did you mean "server"'),
+        (["small", "--tls-ca", "ca.pem"], "--tls-ca is for a running server's URL"),
         (["small", "--id-range", "many"], "--id-range takes"),
     ],
 )
@@ -80,7 +81,18 @@ def test_no_process_outlives_an_interrupted_run(export, ending, monkeypatch, tmp
             process.send_signal(ending)
     assert len(children) >= 4
     assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(children, 5)[1])
-    assert ending == signal.SIGKILL or not list(tmp_path.glob("freshrank-bench-*"))
+    if ending == signal.SIGKILL:
+        assert list(tmp_path.glob("freshrank-scratch-*/payloads"))
+        command("nothing.onnx")  # any later run sweeps
+    assert not list(tmp_path.glob("freshrank-scratch-*/*"))
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "in-process"])
+def test_tables_go_on_disk_with_a_state_folder(export, tmp_path, protocol):
+    flags = [export, "--accuracy", "--samples=8", "--set=table_tiers={item: disk}", f"--protocol={protocol}"]
+    assert "only if --state-dir is given" in command(*flags).stderr
+    done = command(*flags, "--state-dir", tmp_path / "state")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("protocol", ["http", "in-process"])

@@ -166,9 +166,10 @@ def test_it_works_under_mutual_tls_and_tokens_and_ends_with_the_server(repositor
 
         assert until(admin, start(admin, **LONG), lambda one: one["progress"]["answered"])["state"] == "running"
         children = psutil.Process(server.pid).children(recursive=True)
+        assert list(tmp_path.glob("freshrank-scratch-*/**/payloads"))
         server.process.kill()
         assert not still_running(children)
-        assert not list(tmp_path.glob("freshrank-job-*"))
+        assert not list(tmp_path.glob("freshrank-scratch-*/**/payloads"))
 
 
 def test_a_server_that_is_asked_to_stop_cancels_its_benchmark(tmp_path):

@@ -51,7 +51,7 @@ def test_a_stopped_sweep_keeps_its_points_and_leaves_no_process(folder, tmp_path
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 128 + signal.SIGTERM
     assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(children, 60)[1])
-    assert not list(scratch.glob("freshrank-job-*"))
+    assert not list(scratch.glob("freshrank-scratch-*"))
     found = json.loads((tmp_path / "out" / "sweep.json").read_bytes())
     assert [record["state"] for record in found["records"]] == ["failed"]
     assert "interrupted" in found["notes"][0]

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,10 +17,11 @@ if TYPE_CHECKING:
     from freshrank.loadgen.spec import Spec
 
 _RUN, _REQUESTS, _CHECKS, _SERVER, _URL = "The run", "Requests", "Checks", "A model's path", "A running server"
+_OWN = ("as_json", "state_dir", "token_file", "tls", "tls_ca", "tls_cert", "tls_key")
 _LOGGED_EVERY_S = 2
 
 
-def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+def option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
@@ -32,66 +34,76 @@ def bench(
             "small, rank or dcn, the last two also with -dlrmv2 or -dlrmv3."
         ),
     ],
-    scenario: Annotated[str | None, _option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
-    qps: Annotated[float | None, _option(_RUN, "Requests a second. Without it, the peak is searched for.")] = None,
-    latency_ms: Annotated[float | None, _option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
-    duration_s: Annotated[float | None, _option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
-    warmup_s: Annotated[float | None, _option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
-    timeout_s: Annotated[float | None, _option(_RUN, "Seconds until an answer is lost.", "--timeout")] = None,
-    reset_s: Annotated[float | None, _option(_RUN, "Seconds between resets of the live average.", "--reset")] = None,
-    protocol: Annotated[str | None, _option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
-    model: Annotated[str | None, _option(_RUN, "The model's name, in a repository or on a server.")] = None,
-    concurrency: Annotated[int | None, _option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
-    processes: Annotated[int | None, _option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
-    seed: Annotated[int | None, _option(_RUN, "For the requests and the schedule. Default: 0.")] = None,
-    logs: Annotated[str | None, _option(_RUN, "Where LoadGen's logs and result.json go.", metavar="FOLDER")] = None,
-    as_json: Annotated[bool, _option(_RUN, "Print the result as JSON.", "--json")] = False,
-    requests: Annotated[str | None, _option(_REQUESTS, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
-    label: Annotated[str | None, _option(_REQUESTS, "The file's labels, 0 or 1.", metavar="COLUMN")] = None,
-    group_by: Annotated[str | None, _option(_REQUESTS, "What tells its requests apart.", metavar="COLUMN")] = None,
-    samples: Annotated[int | None, _option(_REQUESTS, "How many different requests to use.")] = None,
-    candidates: Annotated[str | None, _option(_REQUESTS, "For each request: 128, 100-700 or 100-700:270.")] = None,
-    ids: Annotated[str | None, _option(_REQUESTS, "How ids are drawn: uniform (default) or zipf.")] = None,
-    zipf_exponent: Annotated[float | None, _option(_REQUESTS, "Default: 1.05.")] = None,
+    scenario: Annotated[str | None, option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
+    qps: Annotated[float | None, option(_RUN, "Requests a second. Without it, the peak is searched for.")] = None,
+    latency_ms: Annotated[float | None, option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
+    duration_s: Annotated[float | None, option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
+    warmup_s: Annotated[float | None, option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
+    timeout_s: Annotated[float | None, option(_RUN, "Seconds until an answer is lost.", "--timeout")] = None,
+    reset_s: Annotated[float | None, option(_RUN, "Seconds between resets of the live average.", "--reset")] = None,
+    protocol: Annotated[str | None, option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
+    model: Annotated[str | None, option(_RUN, "The model's name, in a repository or on a server.")] = None,
+    concurrency: Annotated[int | None, option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
+    processes: Annotated[int | None, option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
+    seed: Annotated[int | None, option(_RUN, "For the requests and the schedule. Default: 0.")] = None,
+    logs: Annotated[str | None, option(_RUN, "Where LoadGen's logs and result.json go.", metavar="FOLDER")] = None,
+    as_json: Annotated[bool, option(_RUN, "Print the result as JSON.", "--json")] = False,
+    requests: Annotated[str | None, option(_REQUESTS, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
+    label: Annotated[str | None, option(_REQUESTS, "The file's labels, 0 or 1.", metavar="COLUMN")] = None,
+    group_by: Annotated[str | None, option(_REQUESTS, "What tells its requests apart.", metavar="COLUMN")] = None,
+    samples: Annotated[int | None, option(_REQUESTS, "How many different requests to use.")] = None,
+    candidates: Annotated[str | None, option(_REQUESTS, "For each request: 128, 100-700 or 100-700:270.")] = None,
+    ids: Annotated[str | None, option(_REQUESTS, "How ids are drawn: uniform (default) or zipf.")] = None,
+    zipf_exponent: Annotated[float | None, option(_REQUESTS, "Default: 1.05.")] = None,
     id_ranges: Annotated[
-        list[str] | None, _option(_REQUESTS, "Ids are below N. May be repeated.", "--id-range", metavar="GLOB=N")
+        list[str] | None, option(_REQUESTS, "Ids are below N. May be repeated.", "--id-range", metavar="GLOB=N")
     ] = None,
-    shared_inputs: Annotated[str | None, _option(_REQUESTS, "The user's inputs.", metavar="GLOB,...")] = None,
-    length: Annotated[int | None, _option(_REQUESTS, "The size of free axes such as a history's.")] = None,
-    tile: Annotated[bool, _option(_REQUESTS, "Repeat one-row inputs for each candidate.", "--tile")] = False,
-    table_rows: Annotated[int | None, _option(_REQUESTS, "Of a workload's tables. Default: 100,000.")] = None,
-    accuracy: Annotated[bool, _option(_CHECKS, "Judge the answers, not the speed.", "--accuracy")] = False,
-    accuracy_target: Annotated[float | None, _option(_CHECKS, "The share of FP32's AUC. Default: 0.99.")] = None,
-    score: Annotated[str | None, _option(_CHECKS, "What labels are compared with.", metavar="OUTPUT")] = None,
-    audit: Annotated[bool, _option(_CHECKS, "Look for caching and for other answers under load.", "--audit")] = False,
-    tolerance: Annotated[float | None, _option(_CHECKS, "How far answers may differ. Default: 0.001.")] = None,
+    shared_inputs: Annotated[str | None, option(_REQUESTS, "The user's inputs.", metavar="GLOB,...")] = None,
+    length: Annotated[int | None, option(_REQUESTS, "The size of free axes such as a history's.")] = None,
+    tile: Annotated[bool, option(_REQUESTS, "Repeat one-row inputs for each candidate.", "--tile")] = False,
+    table_rows: Annotated[int | None, option(_REQUESTS, "Of a workload's tables. Default: 100,000.")] = None,
+    accuracy: Annotated[bool, option(_CHECKS, "Judge the answers, not the speed.", "--accuracy")] = False,
+    accuracy_target: Annotated[float | None, option(_CHECKS, "The share of FP32's AUC. Default: 0.99.")] = None,
+    score: Annotated[str | None, option(_CHECKS, "What labels are compared with.", metavar="OUTPUT")] = None,
+    audit: Annotated[bool, option(_CHECKS, "Look for caching and for other answers under load.", "--audit")] = False,
+    tolerance: Annotated[float | None, option(_CHECKS, "How far answers may differ. Default: 0.001.")] = None,
     overrides: Annotated[
-        list[str] | None, _option(_SERVER, "A model setting. May be repeated.", "--set", metavar="KEY=VALUE")
+        list[str] | None, option(_SERVER, "A model setting. May be repeated.", "--set", metavar="KEY=VALUE")
     ] = None,
-    gateways: Annotated[int | None, _option(_SERVER, "As for serve.")] = None,
-    device: Annotated[str | None, _option(_SERVER, "As for serve.")] = None,
-    updates_per_second: Annotated[float | None, _option(_SERVER, "Deltas applied to a copy of the model.")] = None,
-    update_rows: Annotated[int | None, _option(_SERVER, "Rows in each delta. Default: 1,000.")] = None,
-    reference: Annotated[str | None, _option(_URL, "The export that it serves.", metavar="PATH")] = None,
-    admin: Annotated[str | None, _option(_URL, "A Freshrank's admin port.", metavar="HOST:PORT")] = None,
+    gateways: Annotated[int | None, option(_SERVER, "As for serve.")] = None,
+    device: Annotated[str | None, option(_SERVER, "As for serve.")] = None,
+    state_dir: Annotated[Path | None, option(_SERVER, "As for serve.", metavar="FOLDER")] = None,
+    updates_per_second: Annotated[float | None, option(_SERVER, "Deltas applied to a copy of the model.")] = None,
+    update_rows: Annotated[int | None, option(_SERVER, "Rows in each delta. Default: 1,000.")] = None,
+    reference: Annotated[str | None, option(_URL, "The export that it serves.", metavar="PATH")] = None,
+    admin: Annotated[str | None, option(_URL, "A Freshrank's admin port.", metavar="HOST:PORT")] = None,
     parameters: Annotated[
-        list[str] | None, _option(_URL, "Of every request. May be repeated.", "--parameter", metavar="KEY=VALUE")
+        list[str] | None, option(_URL, "Of every request. May be repeated.", "--parameter", metavar="KEY=VALUE")
     ] = None,
     headers: Annotated[
-        list[str] | None, _option(_URL, "Of every request. May be repeated.", "--header", metavar="KEY=VALUE")
+        list[str] | None, option(_URL, "Of every request. May be repeated.", "--header", metavar="KEY=VALUE")
     ] = None,
+    token_file: Annotated[
+        Path | None, option(_URL, "Holds its token; by default FRESHRANK_TOKEN does.", metavar="FILE")
+    ] = None,
+    tls: Annotated[bool, option(_URL, "Use TLS, trusting the public authorities.", "--tls")] = False,
+    tls_ca: Annotated[Path | None, option(_URL, "Use TLS, trusting this authority.", metavar="FILE")] = None,
+    tls_cert: Annotated[Path | None, option(_URL, "The certificate for mutual TLS.", metavar="FILE")] = None,
+    tls_key: Annotated[Path | None, option(_URL, "The key for mutual TLS.", metavar="FILE")] = None,
 ) -> None:
     """Measure a model or a running server with MLPerf's LoadGen. An invalid run exits with status 1."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import msgspec
 
     from freshrank.loadgen.benchmark import run_benchmark
+    from freshrank.loadgen.security import Security
     from freshrank.loadgen.summary import summary
 
-    spec = spec_from_flags({name: value for name, value in context.params.items() if name != "as_json"})
+    spec = spec_from_flags({name: value for name, value in context.params.items() if name not in _OWN})
+    use_state_dir(state_dir)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
     try:
-        result = run_benchmark(spec, progress=_printer())
+        result = run_benchmark(spec, progress=_printer(), security=Security(token_file, tls, tls_ca, tls_cert, tls_key))
     finally:
         if sys.stderr.isatty():
             print("\r\033[K", end="", file=sys.stderr, flush=True)
@@ -102,6 +114,12 @@ def bench(
     if not result.valid:
         print(f"invalid run: {'; '.join(result.reasons)}", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def use_state_dir(folder: Path | None) -> None:
+    """The planner, and each process that holds the model, read it from the environment."""
+    if folder:
+        os.environ["FRESHRANK_STATE_DIR"] = str(folder)
 
 
 def spec_from_flags(flags: dict[str, Any]) -> "Spec":

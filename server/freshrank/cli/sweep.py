@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from freshrank.cli.bench import spec_from_flags
+from freshrank.cli.bench import option, spec_from_flags, use_state_dir
 from session_group.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -17,55 +17,52 @@ if TYPE_CHECKING:
 
 _GRID, _SWEEP, _RUN = "The grid: each flag takes values with commas between", "The sweep", "Every run, as for bench"
 _AXES = ("gpus", "sessions", "max_batch_rows", "precision", "backend", "candidates", "qps")
-_OWN = ("file", "vary", "out", "best", "studies", "budget_s", "retry_failed", "as_json")
-
-
-def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+_OWN = ("file", "vary", "out", "best", "studies", "budget_s", "retry_failed", "as_json", "state_dir")
 
 
 def sweep(
     context: typer.Context,
     target: Annotated[str, typer.Argument(help="An .onnx file, a model's folder, or a workload's name.")],
-    file: Annotated[Path | None, _option(_GRID, "Axes and options in YAML or JSON. Flags win over it.")] = None,
-    gpus: Annotated[list[str] | None, _option(_GRID, "How many GPUs; 0 is the CPU.")] = None,
-    sessions: Annotated[list[str] | None, _option(_GRID, "Such as 1,2,4.")] = None,
+    file: Annotated[Path | None, option(_GRID, "Axes and options in YAML or JSON. Flags win over it.")] = None,
+    gpus: Annotated[list[str] | None, option(_GRID, "How many GPUs; 0 is the CPU.")] = None,
+    sessions: Annotated[list[str] | None, option(_GRID, "Such as 1,2,4.")] = None,
     max_batch_rows: Annotated[
-        list[str] | None, _option(_GRID, "The most rows in a batch.", "--batch-size", "--max-batch-rows")
+        list[str] | None, option(_GRID, "The most rows in a batch.", "--batch-size", "--max-batch-rows")
     ] = None,
-    precision: Annotated[list[str] | None, _option(_GRID, "Such as fp32,int8.")] = None,
-    backend: Annotated[list[str] | None, _option(_GRID, "Such as cpu,cuda.")] = None,
-    candidates: Annotated[list[str] | None, _option(_GRID, "For each request, such as 64,100-700.")] = None,
-    qps: Annotated[list[str] | None, _option(_GRID, "Fixed rates. Without them, each peak is searched for.")] = None,
-    vary: Annotated[list[str] | None, _option(_GRID, "Any other model setting.", metavar="KEY=A,B")] = None,
-    out: Annotated[Path | None, _option(_SWEEP, "Where results go. Default: sweep.", metavar="FOLDER")] = None,
-    best: Annotated[bool, _option(_SWEEP, "Choose settings, write config.yaml and confirm it.", "--best")] = False,
-    studies: Annotated[int | None, _option(_SWEEP, "Runs of each point. Default: 1, or 3 with --best.")] = None,
+    precision: Annotated[list[str] | None, option(_GRID, "Such as fp32,int8.")] = None,
+    backend: Annotated[list[str] | None, option(_GRID, "Such as cpu,cuda.")] = None,
+    candidates: Annotated[list[str] | None, option(_GRID, "For each request, such as 64,100-700.")] = None,
+    qps: Annotated[list[str] | None, option(_GRID, "Fixed rates. Without them, each peak is searched for.")] = None,
+    vary: Annotated[list[str] | None, option(_GRID, "Any other model setting.", metavar="KEY=A,B")] = None,
+    out: Annotated[Path | None, option(_SWEEP, "Where results go. Default: sweep.", metavar="FOLDER")] = None,
+    best: Annotated[bool, option(_SWEEP, "Choose settings, write config.yaml and confirm it.", "--best")] = False,
+    studies: Annotated[int | None, option(_SWEEP, "Runs of each point. Default: 1, or 3 with --best.")] = None,
     budget_s: Annotated[
-        float | None, _option(_SWEEP, "Seconds for the grid. Default: none, or 1,800 with --best.", "--budget")
+        float | None, option(_SWEEP, "Seconds for the grid. Default: none, or 1,800 with --best.", "--budget")
     ] = None,
-    retry_failed: Annotated[bool, _option(_SWEEP, "Run failed points again.", "--retry-failed")] = False,
-    as_json: Annotated[bool, _option(_SWEEP, "Print the result as JSON.", "--json")] = False,
-    scenario: Annotated[str | None, _option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
-    latency_ms: Annotated[float | None, _option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
-    duration_s: Annotated[float | None, _option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
-    warmup_s: Annotated[float | None, _option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
-    protocol: Annotated[str | None, _option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
-    model: Annotated[str | None, _option(_RUN, "The model's name, in a repository.")] = None,
-    concurrency: Annotated[int | None, _option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
-    processes: Annotated[int | None, _option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
-    seed: Annotated[int | None, _option(_RUN, "Of the first study. Default: 0.")] = None,
-    requests: Annotated[str | None, _option(_RUN, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
-    group_by: Annotated[str | None, _option(_RUN, "What tells its requests apart.", metavar="COLUMN")] = None,
-    samples: Annotated[int | None, _option(_RUN, "How many different requests to use.")] = None,
-    ids: Annotated[str | None, _option(_RUN, "How ids are drawn: uniform (default) or zipf.")] = None,
-    length: Annotated[int | None, _option(_RUN, "The size of free axes such as a history's.")] = None,
-    table_rows: Annotated[int | None, _option(_RUN, "Of a workload's tables. Default: 100,000.")] = None,
+    retry_failed: Annotated[bool, option(_SWEEP, "Run failed points again.", "--retry-failed")] = False,
+    as_json: Annotated[bool, option(_SWEEP, "Print the result as JSON.", "--json")] = False,
+    scenario: Annotated[str | None, option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
+    latency_ms: Annotated[float | None, option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
+    duration_s: Annotated[float | None, option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
+    warmup_s: Annotated[float | None, option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
+    protocol: Annotated[str | None, option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
+    model: Annotated[str | None, option(_RUN, "The model's name, in a repository.")] = None,
+    concurrency: Annotated[int | None, option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
+    processes: Annotated[int | None, option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
+    seed: Annotated[int | None, option(_RUN, "Of the first study. Default: 0.")] = None,
+    requests: Annotated[str | None, option(_RUN, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
+    group_by: Annotated[str | None, option(_RUN, "What tells its requests apart.", metavar="COLUMN")] = None,
+    samples: Annotated[int | None, option(_RUN, "How many different requests to use.")] = None,
+    ids: Annotated[str | None, option(_RUN, "How ids are drawn: uniform (default) or zipf.")] = None,
+    length: Annotated[int | None, option(_RUN, "The size of free axes such as a history's.")] = None,
+    table_rows: Annotated[int | None, option(_RUN, "Of a workload's tables. Default: 100,000.")] = None,
     overrides: Annotated[
-        list[str] | None, _option(_RUN, "A fixed model setting. May be repeated.", "--set", metavar="KEY=VALUE")
+        list[str] | None, option(_RUN, "A fixed model setting. May be repeated.", "--set", metavar="KEY=VALUE")
     ] = None,
-    gateways: Annotated[int | None, _option(_RUN, "As for serve.")] = None,
-    device: Annotated[str | None, _option(_RUN, "As for serve.")] = None,
+    gateways: Annotated[int | None, option(_RUN, "As for serve.")] = None,
+    device: Annotated[str | None, option(_RUN, "As for serve.")] = None,
+    state_dir: Annotated[Path | None, option(_RUN, "As for serve.", metavar="FOLDER")] = None,
 ) -> None:
     """Benchmark a grid of settings, and find the best. Exits with status 1 if no point is valid."""
     if sys.platform != "linux":
@@ -80,6 +77,7 @@ def sweep(
     axes |= _axes_from_flags(context.params)
     flags = {name: value for name, value in context.params.items() if name not in _AXES + _OWN and value is not None}
     plan = Plan(spec_from_flags(options | flags), axes, out or Path("sweep"), best, studies, budget_s, retry_failed)
+    use_state_dir(state_dir)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the reports are written
     found = run_sweep(plan, _tell)
     sys.stdout.buffer.write(

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 import onnx
 
 from freshrank.checkpoints.publisher import Publisher
+from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.demo.export import to_onnx
 from freshrank.demo.ranker import DEFAULT_ROW, Ranker
 from freshrank.demo.ratings import Ratings
@@ -53,11 +53,11 @@ class Workspace:
 @contextlib.contextmanager
 def open_workspace(folder: Path | None) -> Iterator[Workspace]:
     """`folder` is kept only if the workspace is marked finished. Otherwise it is left as it was found."""
-    with tempfile.TemporaryDirectory(prefix="freshrank-demo-") as scratch:
+    with scratch_folder() as scratch:
         if folder is None:
-            yield Workspace(Path(scratch), Path(scratch))
+            yield Workspace(scratch, scratch)
             return
-        workspace = Workspace(folder, Path(scratch))
+        workspace = Workspace(folder, scratch)
         made = _claim(workspace)
         try:
             yield workspace

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 import freshrank
+from freshrank.checkpoints.scratch import scratch_folder, sweep_scratch
 from freshrank.launch import launch
 from freshrank.loadgen import result as facts
 from freshrank.loadgen.accuracy import assess, outputs_of
@@ -25,6 +26,7 @@ from freshrank.loadgen.result import BenchmarkError, Progress, Result
 from freshrank.loadgen.rig import Observer, Rig
 from freshrank.loadgen.samples import Samples, describe, gather
 from freshrank.loadgen.scenarios import Measurement, Runner, seeds
+from freshrank.loadgen.security import Security
 from freshrank.loadgen.spec import Scenario, Spec
 from freshrank.loadgen.stages import Reading, stage_means
 from freshrank.loadgen.target import Target, open_target
@@ -57,6 +59,7 @@ def run_benchmark(
     progress: Callable[[Progress], None] | None = None,
     cancel: threading.Event | None = None,
     counters: Callable[[], Reading | None] | None = None,
+    security: Security | None = None,
 ) -> Result:
     """Blocks until the benchmark ends. An invalid run is a result; what prevents a run raises a FreshrankError.
 
@@ -66,6 +69,7 @@ def run_benchmark(
         progress: Called on this thread, about twice a second during a run.
         cancel: Setting it, from any thread, stops the load and raises CancelledError.
         counters: Reads a running server's time per stage, in place of its admin port.
+        security: For a running server. Without it, no token is taken from the environment.
     """
     if sys.platform != "linux":
         raise BenchmarkError("benchmarks run on Linux only")
@@ -74,8 +78,9 @@ def run_benchmark(
     observer = Observer(progress, cancel)
     observer.tell(Progress("preparing"))
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-bench-")))
-        target = stack.enter_context(open_target(spec, scratch))
+        sweep_scratch()
+        scratch = stack.enter_context(scratch_folder())
+        target = stack.enter_context(open_target(spec, scratch, security))
         observer.check()
         samples = gather(spec, target, requests, labels)
         if spec.accuracy and samples.labels is None and target.original is None:
@@ -84,7 +89,7 @@ def run_benchmark(
         sample_facts, notes = describe(samples, target, hardware.cache_bytes)
         observer.check()
 
-        updater, route, admin = None, target.route, spec.admin and spec.admin.removeprefix("http://").rstrip("/")
+        updater, route, admin = None, target.route, spec.admin and spec.admin.rpartition("://")[2].rstrip("/")
         if spec.updates_per_second and target.original:
             from freshrank.loadgen.updates import Updater
 
@@ -102,7 +107,7 @@ def run_benchmark(
         else:
             auditor = Auditor(runner, samples, route.protocol, first) if spec.audit else None
             found = _performance(spec, runner, auditor, updater)
-    found.notes += notes
+    found.notes += notes + ["requests went over TLS"] * bool(route.tls)
     result = _result(spec, target, samples, found, rig.processes, sample_facts, hardware, logs)
     (logs / "result.json").write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     return result

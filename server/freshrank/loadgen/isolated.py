@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
+from freshrank.checkpoints.scratch import scratch_folder
 from freshrank.loadgen.child import Link, link_to_parent, spawn
 from freshrank.loadgen.messages import Failed, Read
 from freshrank.loadgen.result import BenchmarkError, CancelledError, Progress, Result
@@ -49,10 +50,10 @@ def run_isolated(
 ) -> Result:
     """Blocks as `run_benchmark` does, and returns only once the child has ended."""
     deadline = time.monotonic() + limit_s
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory(prefix="freshrank-job-") as scratch:
+    with tempfile.TemporaryFile() as log, scratch_folder() as scratch:
         process, link = spawn("freshrank.loadgen.isolated", log)
         try:
-            link.send((job, scratch, counters is not None))
+            link.send((job, str(scratch), counters is not None))
             while not (cancel and cancel.is_set()):
                 if time.monotonic() > deadline:
                     raise OutOfTimeError(f"the benchmark was stopped at its limit of {limit_s:.0f} s")

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from freshrank.loadgen.spec import Protocol
+from freshrank_client import Tls
 from freshrank_client import _messages as messages
 from freshrank_client._codec import encode_request
 from session_group.tensors import DTYPES, Array, Entry, Tensor, datatype_of, decode, encode, pack
@@ -28,9 +29,10 @@ class Route:
     model: str
     timeout_s: float = 5
     parameters: Mapping[str, bool | int | str] = field(default_factory=dict)
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # with names in lower case
     overrides: tuple[str, ...] = ()  # in process only, as is the device
     device: str | None = None
+    tls: Tls | None = None
 
     @property
     def model_path(self) -> str:
@@ -88,7 +90,7 @@ def _http_request(route: Route, request: Mapping[str, Array]) -> bytes:
     headers = {
         "host": route.address,
         "content-type": "application/octet-stream" if binary else "application/json",
-        **{name.lower(): value for name, value in route.headers.items()},
+        **route.headers,
         "content-length": len(body),
         **({"inference-header-content-length": len(document)} if binary else {}),
     }

@@ -85,7 +85,7 @@ class Rig:
     def reading(self) -> Reading | None:
         if self._counters:
             return self._counters()
-        return read_admin(self._admin, self.route.model) if self._admin else self._ask(Read())
+        return read_admin(self._admin, self.route.model, self.route.tls) if self._admin else self._ask(Read())
 
     def _ask(self, command: object, ticked: Callable[[Tick], None] | None = None, silence_s: float = _SILENCE_S) -> Any:
         assert self._child

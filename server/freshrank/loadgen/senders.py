@@ -14,8 +14,8 @@ import uvloop
 from google.protobuf.message import DecodeError
 
 from freshrank.loadgen.payloads import LENGTH, Payloads, Route
+from freshrank.loadgen.security import open_channel, ssl_context
 from freshrank_client import _messages as messages
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD
 
 LOST = "no answer in time"
@@ -98,14 +98,13 @@ class _Grpc:
     limit = _GRPC_IN_FLIGHT
 
     def __init__(self, route: Route) -> None:
-        self._address = route.address
-        self._metadata = grpc.aio.Metadata(*((name.lower(), value) for name, value in route.headers.items()))
+        self._address, self._tls = route.address, route.tls
+        self._metadata = grpc.aio.Metadata(*route.headers.items())
         self._methods: deque[Any] = deque()
 
     async def call(self, payload: bytes, timeout_s: float) -> tuple[str, bytes]:
         while len(self._methods) < _GRPC_CHANNELS:  # a channel belongs to the loop that it is made on
-            options = [*channel_options(self._address), ("grpc.enable_retries", 0)]
-            self._methods.append(grpc.aio.insecure_channel(self._address, options).unary_unary(INFER_METHOD))
+            self._methods.append(open_channel(grpc.aio, self._address, self._tls).unary_unary(INFER_METHOD))
         self._methods.rotate()
         try:
             reply = await self._methods[0](payload, timeout=timeout_s, metadata=self._metadata)
@@ -130,7 +129,7 @@ class _Http:
 
     def __init__(self, route: Route) -> None:
         host, _, port = route.address.rpartition(":")
-        self._host, self._port = host.strip("[]"), int(port)
+        self._host, self._port, self._context = host.strip("[]"), int(port), ssl_context(route.tls)
         self._idle: list[_Connection] = []
         self._decode = msgspec.json.Decoder(_Document).decode
 
@@ -141,7 +140,8 @@ class _Http:
         try:
             async with asyncio.timeout(timeout_s):
                 if connection.transport is None:
-                    await asyncio.get_running_loop().create_connection(lambda: connection, self._host, self._port)
+                    loop = asyncio.get_running_loop()
+                    await loop.create_connection(lambda: connection, self._host, self._port, ssl=self._context)
                 status, length, body = await connection.exchange(payload)
         except OSError as error:
             connection.close()

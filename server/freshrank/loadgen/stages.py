@@ -4,13 +4,16 @@ import http.client
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import quote as quote_url
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from freshrank.loadgen.result import BenchmarkError
+from freshrank.loadgen.security import ssl_context
 from freshrank.status import ModelStatus, SessionStatus
+from freshrank_client import Tls
 from session_group.tensors import quote
 
 _DURATION = "freshrank_request_duration_seconds"
@@ -25,24 +28,25 @@ class Reading:
     sessions: tuple[SessionStatus, ...]
 
 
-def http_get(address: str, path: str, headers: dict[str, str] | None = None) -> bytes:
+def http_get(address: str, path: str, tls: Tls | None, headers: dict[str, str] | None = None) -> bytes:
+    connect = partial(http.client.HTTPSConnection, context=ssl_context(tls)) if tls else http.client.HTTPConnection
     try:
-        with closing(http.client.HTTPConnection(address, timeout=_TIMEOUT_S)) as connection:
+        with closing(connect(address, timeout=_TIMEOUT_S)) as connection:
             connection.request("GET", path, headers=headers or {})
             response = connection.getresponse()
             body = response.read(_MAX_BODY_BYTES)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise BenchmarkError(f"cannot reach {quote(address)} over HTTP: {quote(str(error))}") from None
+        raise BenchmarkError(f"cannot reach {quote(address)} over HTTP{'S' * bool(tls)}: {quote(str(error))}") from None
     if response.status != 200:
         raise BenchmarkError(f"{address}{path} answers {response.status}: {quote(body.decode(errors='replace'))}")
     return body
 
 
-def read_admin(address: str, model: str) -> Reading:
+def read_admin(address: str, model: str, tls: Tls | None) -> Reading:
     sums, counts = dict[str, float](), Counter[str]()
     try:
-        status = msgspec.json.decode(http_get(address, f"/models/{quote_url(model, safe='')}"), type=ModelStatus)
-        lines = http_get(address, "/metrics").decode().split("\n")
+        status = msgspec.json.decode(http_get(address, f"/models/{quote_url(model, safe='')}", tls), type=ModelStatus)
+        lines = http_get(address, "/metrics", tls).decode().split("\n")
         wanted = "\n".join(line for line in lines if line.startswith((f"{_DURATION}_sum", f"{_DURATION}_count")))
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
     except ValueError as error:

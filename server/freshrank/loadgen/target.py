@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
@@ -14,11 +14,12 @@ from google.protobuf.message import DecodeError
 
 from freshrank.loadgen.payloads import Route
 from freshrank.loadgen.result import BenchmarkError
+from freshrank.loadgen.security import Security, open_channel
 from freshrank.loadgen.spec import Protocol, Spec
 from freshrank.loadgen.stages import http_get
 from freshrank.workloads import WORKLOADS, Workload, write_model
 from freshrank_client import _messages as messages
-from freshrank_client._client import channel_options
+from freshrank_client._causes import plain_cause
 from session_group.errors import SettingsError
 from session_group.plan import Port
 from session_group.tensors import DTYPES, quote
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 DEFAULT_BOUND_MS = 100
 _METADATA_TIMEOUT_S = 10
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d+(/.*)?")
+_SCHEMES = {"grpc": None, "grpcs": None, "http": 80, "https": 443}  # with their usual ports
 _MODEL_PATH = re.compile(r"(?:/v2)?(?:/models)?(?:/([^/]+)(?:/infer)?)?/?")
 
 
@@ -47,9 +49,9 @@ class _Metadata(msgspec.Struct):
 
 
 @contextmanager
-def open_target(spec: Spec, scratch: Path) -> Iterator[Target]:
+def open_target(spec: Spec, scratch: Path, security: Security | None = None) -> Iterator[Target]:
     text = spec.target.strip()
-    exists = text.lower().startswith("s3://") or _exists(text)
+    exists = text.lower().startswith("s3://") or path_exists(text)
     running = not exists and ("://" in text or bool(_ADDRESS.fullmatch(text)))
     workload = None if exists or running else WORKLOADS.get(text.lower())
     if not (exists or running or workload):
@@ -62,7 +64,11 @@ def open_target(spec: Spec, scratch: Path) -> Iterator[Target]:
     timeout_s = spec.timeout_s or max(5, (bound_ms or 0) / 100)
     if bound_ms and timeout_s * 1000 <= bound_ms:
         raise SettingsError(f"timeout_s is {timeout_s:g}; it must be longer than the bound of {bound_ms:g} ms")
-    _check_flags(spec, running)
+    _check_flags(spec, running, security or Security())
+    headers, tls = {name.lower(): value for name, value in spec.headers.items()}, None
+    if running:
+        headers = (security.headers() if security else {}) | headers
+        tls = (security or Security()).checked_tls(text.lower().startswith(("grpcs://", "https://")))
 
     overrides, path = spec.overrides, spec.reference if running else text
     if spec.shared_inputs or workload:
@@ -74,14 +80,14 @@ def open_target(spec: Spec, scratch: Path) -> Iterator[Target]:
         if path:
             from freshrank.loadgen.original import open_original
 
-            if not (path.lower().startswith("s3://") or _exists(path)):
+            if not (path.lower().startswith("s3://") or path_exists(path)):
                 raise SettingsError(f"there is no file or folder {quote(path)}")
             original = stack.enter_context(open_original(path, None if running else spec.model, overrides, scratch))
         if original and not running:
             protocol, address, model = spec.protocol or "grpc", original.path, original.name
         else:
             protocol, address, model = parse_url(text, spec.protocol, spec.model)
-        route = Route(protocol, address, model, timeout_s, spec.parameters, spec.headers, overrides, spec.device)
+        route = Route(protocol, address, model, timeout_s, spec.parameters, headers, overrides, spec.device, tls)
         inputs = original.inputs if original and not running else _fetch_inputs(route)
         yield Target(route, inputs, running, original, workload, bound_ms)
 
@@ -90,28 +96,28 @@ def parse_url(text: str, protocol: Protocol | None, model: str | None) -> tuple[
     """The protocol, `host:port` and the model's name."""
     try:
         url = urlsplit(text if "://" in text else f"{'grpc' if protocol in (None, 'grpc') else 'http'}://{text}")
-        port = url.port or (80 if url.scheme == "http" else None)
+        port = url.port or _SCHEMES.get(url.scheme)
     except ValueError as error:
         raise SettingsError(f"{quote(text)} is not a URL: {error}") from None
     path = _MODEL_PATH.fullmatch(url.path)
-    if url.scheme not in ("grpc", "http") or not url.hostname or not port or not path or url.username or url.query:
+    if url.scheme not in _SCHEMES or not url.hostname or not port or not path or url.username or url.query:
         raise SettingsError(
-            "write the target as grpc://HOST:PORT/MODEL or http://HOST:PORT/MODEL; TLS is not supported"
+            "write the target as grpc://HOST:PORT/MODEL or http://HOST:PORT/MODEL, or for TLS with grpcs or https"
         )
     if not (name := model or unquote(path[1] or "")):
         raise SettingsError(f"say which model of {quote(text)} to measure, with --model or at the end of the URL")
     host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
-    return protocol or ("grpc" if url.scheme == "grpc" else "http"), f"{host}:{port}", name
+    return protocol or ("grpc" if url.scheme.startswith("grpc") else "http"), f"{host}:{port}", name
 
 
-def _exists(path: str) -> bool:
+def path_exists(path: str) -> bool:
     try:
         return bool(path) and Path(path).expanduser().exists()
     except (OSError, RuntimeError):
         return False
 
 
-def _check_flags(spec: Spec, running: bool) -> None:
+def _check_flags(spec: Spec, running: bool, security: Security) -> None:
     if running:
         given = {
             "--set": spec.overrides and not spec.reference,
@@ -123,6 +129,7 @@ def _check_flags(spec: Spec, running: bool) -> None:
         why = "needs a model's path, not a running server"
     else:
         given, why = {"--reference": spec.reference, "--admin": spec.admin}, "is for a running server's URL"
+        given |= {f"--{name.replace('_', '-')}": value for name, value in asdict(security).items()}
     if spec.protocol == "in-process" and not running:
         wire = {"--gateways": spec.gateways, "--header": spec.headers, "--parameter": spec.parameters}
         if flag := next((flag for flag, value in (wire | {"--processes": spec.processes}).items() if value), None):
@@ -136,7 +143,7 @@ def _fetch_inputs(route: Route) -> tuple[Port, ...]:
         if route.protocol == "grpc":
             inputs = _grpc_inputs(route)
         else:
-            body = http_get(route.address, route.model_path, dict(route.headers))
+            body = http_get(route.address, route.model_path, route.tls, dict(route.headers))
             inputs = msgspec.json.decode(body, type=_Metadata).inputs
     except (ValueError, DecodeError) as error:
         raise BenchmarkError(f"the metadata of model {quote(route.model)} cannot be read: {error}") from None
@@ -147,15 +154,16 @@ def _fetch_inputs(route: Route) -> tuple[Port, ...]:
 
 def _grpc_inputs(route: Route) -> tuple[Port, ...]:
     request = messages.ModelMetadataRequest(name=route.model).SerializeToString()
-    metadata = [(name.lower(), value) for name, value in route.headers.items()]
-    with grpc.insecure_channel(route.address, channel_options(route.address)) as channel:
+    with open_channel(grpc, route.address, route.tls) as channel:
         try:
             method = channel.unary_unary(f"/{messages.SERVICE}/ModelMetadata")
-            reply = method(request, timeout=_METADATA_TIMEOUT_S, metadata=metadata)
+            reply = method(request, timeout=_METADATA_TIMEOUT_S, metadata=tuple(route.headers.items()))
         except grpc.RpcError as error:
+            if (cause := plain_cause(text := error.details() or "", route.address)) != text:
+                raise BenchmarkError(cause) from None
             raise BenchmarkError(
                 f"{route.address} gives no metadata for model {quote(route.model)} over gRPC: "
-                f"{error.code().name}: {quote(error.details() or '')}"
+                f"{error.code().name}: {quote(text)}"
             ) from None
     tensors = messages.ModelMetadataResponse.FromString(reply).inputs
     return tuple(Port(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in tensors)

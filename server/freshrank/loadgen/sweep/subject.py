@@ -7,6 +7,7 @@ from freshrank.checkpoints.repository import ModelFolder, find_models
 from freshrank.checkpoints.store import open_store
 from freshrank.loadgen.hardware import describe_hardware
 from freshrank.loadgen.spec import Spec
+from freshrank.loadgen.target import path_exists
 from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, parse_config
 from freshrank.text import decode_text
 from freshrank.workloads import WORKLOADS
@@ -25,15 +26,15 @@ class Subject:
 def find_subject(spec: Spec) -> Subject:
     text, hardware = spec.target.strip(), describe_hardware()
     around = hardware.cpu, hardware.cores, hardware.gpus, spec.requests and _stamp(Path(spec.requests).expanduser())
-    remote, path = text.lower().startswith("s3://"), Path(text).expanduser()
-    if not remote and not _exists(path):
+    remote = text.lower().startswith("s3://")
+    if not remote and not path_exists(text):
         if text.lower() not in WORKLOADS:
             raise SettingsError(
                 f"{quote(text)} is no file, folder or workload; a sweep starts a server for each point, so name a "
                 f"model's path or one of {', '.join(WORKLOADS)}"
             )
         return Subject(repr(around), 'shared_inputs: ["user_*"]\n')
-    if not remote and path.is_file():
+    if not remote and (path := Path(text).expanduser()).is_file():
         return Subject(repr((around, _stamp(path))))
     models = find_models(open_store(text))
     name = next(iter(models)) if spec.model is None and len(models) == 1 else spec.model or ""
@@ -46,13 +47,6 @@ def find_subject(spec: Spec) -> Subject:
         config = decode_text(data)
     dropped = [sorted(listing.view.files(folder).items()) for folder in listing.dropped.values()]
     return Subject(repr((around, config, sorted(listing.snapshots), dropped)), config, store.local_path)
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False
 
 
 def _stamp(path: Path) -> tuple[str, int, int]:

@@ -1,0 +1,59 @@
+"""The token and the TLS with which a running server is called. Neither goes into a result."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from freshrank.access import read_token
+from freshrank_client import ConfigurationError, Tls
+from freshrank_client._targets import channel_options, read_credentials
+from session_group.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Security:
+    """The flags of the same names, which `freshrank predict` has too."""
+
+    token_file: Path | None = None
+    tls: bool = False
+    tls_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    def headers(self) -> dict[str, str]:
+        token = read_token("token", self.token_file) if self.token_file or os.environ.get("FRESHRANK_TOKEN") else None
+        return {"authorization": f"Bearer {token.secret.decode()}"} if token else {}
+
+    def checked_tls(self, by_url: bool) -> Tls | None:
+        """A bad file is found here, where it can be named, and not in a sending process."""
+        if not (by_url or self.tls or self.tls_ca or self.tls_cert or self.tls_key):
+            return None
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise SettingsError("mutual TLS needs both --tls-cert and --tls-key")
+        ca, cert, key = (path and path.expanduser() for path in (self.tls_ca, self.tls_cert, self.tls_key))
+        tls = Tls(ca, cert, key)
+        try:
+            read_credentials(tls)
+            ssl_context(tls)
+        except (ConfigurationError, OSError) as error:
+            raise SettingsError(f"--tls-ca, --tls-cert or --tls-key cannot be used: {error}") from None
+        return tls
+
+
+def ssl_context(tls: Tls | None) -> ssl.SSLContext | None:
+    if tls is None:
+        return None
+    context = ssl.create_default_context(cafile=tls.ca)
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key, password="")  # with none, OpenSSL would ask at the terminal
+    return context
+
+
+def open_channel(module: Any, address: str, tls: Tls | None) -> Any:
+    """`module` is `grpc` or `grpc.aio`. A retry would hide a failure from the verdict."""
+    options = [*channel_options(address), ("grpc.enable_retries", 0)]
+    if tls is None:
+        return module.insecure_channel(address, options)
+    return module.secure_channel(address, read_credentials(tls), options)
