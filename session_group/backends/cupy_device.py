@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,7 @@ from session_group.errors import CapacityError, DeviceError, FreshrankError
 from session_group.tensors import Array
 
 _THREADS = 256
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export
 _CUDA_ERRORS = (cuda.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 # Opening a session waits for the whole device, which is an error while any stream is being captured.
 _OPENING_OR_CAPTURING = threading.Lock()
@@ -47,25 +48,21 @@ def check_usable() -> None:
 
 class CupyDevice:
     def __init__(self, gpu: int) -> None:
-        if gpu >= (count := cuda.getDeviceCount()):
-            raise DeviceError(f"setting gpus: there is no GPU {gpu}; this machine has {count}")
         self._gpu = gpu
         with _DeviceErrors():
+            if gpu >= (count := cuda.getDeviceCount()):
+                raise DeviceError(f"setting gpus: there is no GPU {gpu}; this machine has {count}")
             _kernels(gpu)
 
     def allocate(self, size: int) -> Memory:
-        cuda.setDevice(self._gpu)
-        try:
+        with self._allocating(lambda: f"GPU {self._gpu}: {size} bytes are needed, and {self.free_bytes()} are free"):
             memory: Memory = cupy.cuda.Memory(max(size, 1))
-        except (cuda.CUDARuntimeError, MemoryError):
-            raise CapacityError(
-                f"GPU {self._gpu}: {size} bytes are needed, and {cuda.memGetInfo()[0]} are free"
-            ) from None
         return memory
 
     def free_bytes(self) -> int:
-        cuda.setDevice(self._gpu)
-        return int(cuda.memGetInfo()[0])
+        with _DeviceErrors():
+            cuda.setDevice(self._gpu)
+            return int(cuda.memGetInfo()[0])
 
     def identity(self) -> str:
         card = cuda.getDeviceProperties(self._gpu)
@@ -73,15 +70,24 @@ class CupyDevice:
         return repr((card["name"], card["major"], card["minor"], card["totalGlobalMem"], *versions))
 
     def pinned(self, size: int) -> Array:
-        cuda.setDevice(self._gpu)
-        try:  # not from CuPy's pool, which never gives memory back
+        with self._allocating(lambda: f"{size} bytes of pinned memory are needed, and the host cannot give them"):
+            # Not from CuPy's pool, which never gives memory back.
             memory = cupy.cuda.PinnedMemory(max(size, 1), cuda.hostAllocPortable)
-        except cuda.CUDARuntimeError as error:
-            raise CapacityError(f"{size} bytes of pinned memory are needed: {error}") from None
         return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
     def stream(self) -> "_Stream":
-        return _Stream(self._gpu)
+        with _DeviceErrors():
+            return _Stream(self._gpu)
+
+    @contextmanager
+    def _allocating(self, shortage: Callable[[], str]) -> Iterator[None]:
+        """After a fault every call fails, and that must not pass for a lack of memory."""
+        try:
+            cuda.setDevice(self._gpu)
+            yield
+        except cuda.CUDARuntimeError as error:
+            full = error.status == _OUT_OF_MEMORY
+            raise (CapacityError(shortage()) if full else DeviceError(str(error))) from None
 
 
 class _DeviceErrors:  # a class, since a generator would add a microsecond to every launch
@@ -155,7 +161,7 @@ class _Stream:
         return launch
 
     def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None) -> GpuSession:
-        with _OPENING_OR_CAPTURING:
+        with _OPENING_OR_CAPTURING, _DeviceErrors():
             cuda.setDevice(self._gpu)
             return GpuSession(model, self._gpu, self._stream, tensorrt)
 
@@ -167,7 +173,8 @@ class _Stream:
 
     def _launch(self, name: str, word_bytes: int, count: int, arguments: tuple[int, ...]) -> None:
         if count:
-            cuda.setDevice(self._gpu)
-            with _DeviceErrors(), self._stream:
+            with _DeviceErrors():
+                cuda.setDevice(self._gpu)
                 kernel = _kernels(self._gpu)[f"{name}{word_bytes}"]
-                kernel((-(-count // _THREADS),), (_THREADS,), tuple(map(np.int64, arguments)))
+                with self._stream:
+                    kernel((-(-count // _THREADS),), (_THREADS,), tuple(map(np.int64, arguments)))

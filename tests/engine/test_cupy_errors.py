@@ -1,0 +1,57 @@
+"""The real CuPy where there is no GPU, so that every call fails as it does after a fault."""
+
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+from session_group.backends.choice import why_no_gpu
+from session_group.errors import CapacityError, DeviceError
+
+
+@pytest.fixture
+def layer(monkeypatch, tmp_path):
+    if not why_no_gpu():
+        pytest.skip("this machine has a GPU")
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    pytest.importorskip("cupy", reason="the `gpu` extra is not installed")
+    return import_module("session_group.backends.cupy_device")
+
+
+def opened(kind):
+    """As if it had been opened before the fault."""
+    one = kind.__new__(kind)
+    one._gpu = 0
+    return one
+
+
+def test_a_gpu_that_has_gone_is_a_device_error_in_every_call(layer):
+    device, stream = opened(layer.CupyDevice), opened(layer._Stream)
+    for call in (
+        lambda: layer.CupyDevice(0),
+        lambda: device.allocate(8),
+        lambda: device.pinned(8),
+        device.free_bytes,
+        device.stream,
+        lambda: stream.upload(8, np.zeros(1)),
+        lambda: stream.scatter(8, 8, 1, 8),
+        lambda: stream.capture(print),
+        lambda: stream.open_session(b""),
+    ):
+        with pytest.raises(DeviceError, match="cudaError"):
+            call()
+
+
+def test_only_a_lack_of_memory_is_a_capacity_error(layer, monkeypatch):
+    def full(_):
+        raise layer.cuda.CUDARuntimeError(2)
+
+    monkeypatch.setattr(layer.cuda, "setDevice", lambda _: None)
+    monkeypatch.setattr(layer.cuda, "memGetInfo", lambda: (3, 9))
+    with pytest.raises(DeviceError, match="cudaError"):
+        opened(layer.CupyDevice).allocate(8)
+    monkeypatch.setattr(layer.cupy.cuda, "Memory", full)
+    with pytest.raises(layer.cuda.CUDARuntimeError, match="cudaErrorMemoryAllocation"):
+        full(8)
+    with pytest.raises(CapacityError, match="8 bytes are needed, and 3 are free"):
+        opened(layer.CupyDevice).allocate(8)
