@@ -7,6 +7,7 @@ a check failed or did not finish. With `--backend cpu` it tries itself out where
 # ruff: noqa: E402
 import argparse
 import json
+import os
 import queue
 import statistics
 import subprocess
@@ -20,11 +21,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "server")]
+SOURCES = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "server", "clients/python")]
+sys.path[:0] = SOURCES
 
 import numpy as np
 import onnx
 
+from benchmarks.gpu_wire import Wire
 from freshrank import workloads
 from session_group.backends import runtime
 from session_group.backends.choice import why_cpu_only, why_no_gpu, why_no_tensorrt
@@ -32,6 +35,7 @@ from session_group.backends.device import CUDA
 from session_group.delta import Delta, Rows
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
+from session_group.machine import usable_cores
 from session_group.options import GroupOptions
 from session_group.plan import Brief
 from session_group.planning.planner import make_plan
@@ -44,7 +48,7 @@ Checks = Iterator[tuple[str, Callable[[], Result]]]
 TARGET_RATIO = 0.25  # of InferenceSession.run with the CUDA provider, for `rank` with 128 candidates
 MAX_BATCH_ROWS = 2048
 # In the order of their worth, with the most of the whole time that each may take.
-PARTS = {"speed": 0.25, "deltas": 0.15, "tiers": 0.15, "precisions": 0.2, "exports": 0.4, "tensorrt": 1.0}
+PARTS = {"speed": 0.2, "wire": 0.5, "deltas": 0.15, "tiers": 0.15, "precisions": 0.2, "exports": 0.4, "tensorrt": 1.0}
 
 
 class SkippedError(Exception):
@@ -105,6 +109,12 @@ class Bench:
     def speed(self) -> Checks:
         for name in ("rank", "dcn", "small"):
             yield name, partial(self._speed, name, self._backend)
+
+    def wire(self) -> Checks:
+        flags, cores = self._flags, usable_cores()
+        wire = Wire(self._model("rank"), flags.table_rows, self._backend, flags.wire_seconds, self._tolerance)
+        counts = flags.plain_processes or sorted({1, *(max(1, cores * quarters // 4) for quarters in (1, 2, 3))})
+        yield "rank", partial(wire.compare, counts)
 
     def deltas(self) -> Checks:
         yield "rank", partial(self._deltas, self._backend)
@@ -276,11 +286,12 @@ def run_parts(flags: argparse.Namespace, scratch: Path) -> bool:
         import cupy
 
         report["gpu"] = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))}
     for part in flags.only or PARTS:
         limit_s = max(0, min(deadline - time.monotonic(), flags.seconds * (1 if flags.only else PARTS[part])))
         command = [sys.executable, __file__, *sys.argv[1:], "--part", part, "--scratch", str(scratch)]
         try:
-            status: int | str = subprocess.run(command, timeout=limit_s, check=False).returncode
+            status: int | str = subprocess.run(command, env=env, timeout=limit_s, check=False).returncode
         except subprocess.TimeoutExpired:
             status = f"no end in {limit_s:.0f} s"
         lines = scratch / f"{part}.jsonl"
@@ -301,10 +312,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--exports", type=Path, nargs="*", default=[], help="folders of NAME/model.onnx")
     parser.add_argument("--only", choices=list(PARTS), nargs="+")
-    parser.add_argument("--seconds", type=float, default=450, help="the limit for all parts together")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for all parts together")
     parser.add_argument("--table-rows", type=int, default=20_000)
     parser.add_argument("--calls", type=int, default=500, help="for each median; at least 5")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 9, 128, 700, MAX_BATCH_ROWS + 1], help="to check")
+    parser.add_argument("--wire-seconds", type=float, default=3, help="of each trial over gRPC")
+    parser.add_argument("--plain-processes", type=int, nargs="+", help="by default 1, and up to 3/4 of the cores")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     if (flags := parser.parse_args()).part:
