@@ -71,10 +71,12 @@ class CpuGraph:
         self._session = open_session(model, options)
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+        # The Python wrapper repeats checks of the native session, at a cost that grows with the square of the inputs.
+        self._run = getattr(self._session, "_sess", self._session).run
 
     def run(self, feeds: Mapping[str, Array]) -> list[Any]:
         try:
-            results: list[Any] = self._session.run(self.outputs, feeds)
+            results: list[Any] = self._run(self.outputs, feeds, None)
         except Exception as error:
             raise InvalidRequestError(f"the model cannot run this request: {explain(error)}") from None
         return results

@@ -30,7 +30,15 @@ def _write_values(target: int, row: int, form: int, size: int) -> None:
     if not row:
         native.clear(target, size)
     elif form == PLAIN:
-        native.copy(target, row, size)
+        # A copy of a size known to the compiler is a few moves, and no call.
+        if size == 4:
+            native.copy(target, row, 4)
+        elif 32 <= size <= 256:
+            for start in range(0, size - 32, 32):
+                native.copy(target + start, row + start, 32)
+            native.copy(target + size - 32, row + size - 32, 32)
+        else:
+            native.copy(target, row, size)
     elif form == HALF:
         for column in range(size // 4):
             native.store_float(target + column * 4, native.load_half(row + column * 2))
