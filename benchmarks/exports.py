@@ -26,6 +26,8 @@ from session_group.planning.planner import make_plan
 from session_group.request import Request
 from session_group.tensors import pack
 
+_ROUNDS = 25  # short turns, so that a change in the machine's speed falls on all three alike
+
 
 def make_request(folder: Path, about: dict[str, Any], candidates: int, seed: int, tiled: bool) -> Arrays:
     """One of the example rows as the user, and others at random as the candidates."""
@@ -73,10 +75,11 @@ def measure(folder: Path, candidates: int, seconds: float, through_server: bool)
     session = harness.bare_session(path)
     with engine(path, plan, given) as ask, engine(path, unrewritten, tiled) as ask_plainly:
         runs = (lambda n: session.run(None, tiled[n % len(tiled)]), ask, ask_plainly)
-        rounds = [[harness.cpu_per_call(run, seconds / 5) for run in runs] for _ in range(5)]
-    floor, ours, plain = map(harness.median, zip(*rounds, strict=True))
-    row = {"export": folder.name, "bare_us": floor * 1e6, "engine_us": ours * 1e6, "over_bare": ours / floor}
-    row["over_unrewritten"] = ours / plain
+        rounds = [[harness.cpu_per_call(run, seconds / _ROUNDS) for run in runs] for _ in range(_ROUNDS)]
+    floor, ours, _ = map(harness.median, zip(*rounds, strict=True))
+    row = {"export": folder.name, "bare_us": floor * 1e6, "engine_us": ours * 1e6}
+    row["over_bare"] = harness.median([engine / bare for bare, engine, _ in rounds])
+    row["over_unrewritten"] = harness.median([engine / plain for _, engine, plain in rounds])
     if through_server:
         with harness.scratch() as root:
             for file in read_export(path).files:
