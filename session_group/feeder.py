@@ -1,5 +1,6 @@
 """Turns a batch of requests into the dense graph's inputs: assemble, map keys, pool bags, compute ids, look up."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from session_group.assemble import assemble, room_bytes
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.delta import key_codes
 from session_group.errors import TooLargeError, UnknownIdError
+from session_group.id_steps import IdComputer, names_in
 from session_group.ids import NO_SUCH_ROW, KeyedInput, KeyMode
 from session_group.plan import OWNER, USER_PREFIX, Bag, Block, Lookup
 from session_group.program import Program
 from session_group.request import Request
 from session_group.tables import pooling
-from session_group.tables.gather import LENGTH, REFUSE, ZEROS
+from session_group.tables.gather import ADDRESS, LENGTH, REFUSE, ZEROS
 from session_group.tables.keys import map_keys
 from session_group.tables.reader import MAX_LOOKUP_BYTES, Buffer, Read, Reader, Strip
 from session_group.tables.store import View
@@ -52,15 +54,22 @@ class Feeder:
         self._keyed = [(keyed, by_name[name].source) for name, keyed in self._rules.keyed.items() if name in by_name]
         self._bags = [(bag, by_name[bag.name], self._bag_reader(bag)) for bag in plan.bags]
         inputs.append(_Input(OWNER, len(inputs), DTYPES["INT64"], False))
-        self._inputs = {entry.feed: entry for entry in inputs}
-        self._index_inputs, self._dense_inputs = plan.index_inputs, plan.dense_inputs
-        self._source_numbers = {name: n for n, name in enumerate((*self._inputs, *plan.index_outputs))}
-        self._sources = np.zeros((len(self._source_numbers), 2), np.int64)
+        self._index_inputs, self._dense_inputs = plan.index_inputs if self._index else (), plan.dense_inputs
+        computed = names_in(plan.id_steps) if plan.id_steps else plan.index_outputs
+        sources = (*(entry.feed for entry in inputs), *computed)
+        self._source_numbers = {name: n for n, name in enumerate(sources)}
+        self._sources = np.zeros((len(sources), 2), np.int64)
+        self._ids = plan.id_steps and IdComputer(plan.id_steps, self._source_numbers, self._sources)
         strips = [pair for block in plan.blocks for pair in self._strips(block)]
         self._targets = [target for _, target in strips]
         self._reader = Reader([strip for strip, _ in strips], self._tables, place)
         spread = [b for b in plan.blocks if plan.spreads_lists and b.side == "users" and not b.fused]
         self._spread = [(block.lookups[0], block.widths[0] * DTYPES[block.datatype].itemsize) for block in spread]
+        # Most ids reach the lookup kernel by address, and are never needed as arrays.
+        ids = [lookup.ids for lookup, _ in self._spread] + [b.lookups[0].ids for b in plan.blocks if not b.fused]
+        needed = {*self._index_inputs, *plan.dense_inputs, *ids, *(entry.feed for _, entry, _ in self._bags)}
+        self._needed = [entry for entry in inputs if entry.feed in needed]
+        self._computed_sources = self._sources[len(inputs) :]
         self._staged = Buffer()
         self._unknown_key = np.zeros(1, np.int64)
         self.unknown_ids: dict[str, int] = {}  # in the last batch, by input
@@ -83,49 +92,53 @@ class Feeder:
             )
             self._sources[source, LENGTH] = length // 8 * keyed.row_bytes
 
-        known: dict[str, Array] = {}  # pooled bags and computed ids
-
-        def value(name: str) -> Array:
-            return known[name] if name in known else self._array(self._inputs[name], batch, rows, users)
-
+        values = self._staged_arrays(batch, rows, users)
         for bag, entry, reader in self._bags:
-            known[entry.feed] = self._pool(bag, value(entry.feed), reader, view, keys, batch)
-        if self._index:
-            results = self._index.run({name: value(name) for name in self._index_inputs})
-            for name, ids in zip(self._index.outputs, results, strict=True):
-                known[name], self._sources[self._source_numbers[name]] = ids, (ids.ctypes.data, ids.nbytes)
+            values[entry.feed] = self._pool(bag, values[entry.feed], reader, view, keys, batch)
+        if self._ids:
+            self._ids.compute(rows)
+        elif self._index:
+            results = self._index.run({name: values[name] for name in self._index_inputs})
+            values.update(zip(self._index.outputs, results, strict=True))
+            self._computed_sources[:] = [(_address_of(ids), ids.nbytes) for ids in results]
         for lookup, row_bytes in self._spread:  # cheap to look up, but the dense graph would hold every copy
-            if (size := value(lookup.ids).size // users * rows * row_bytes) > MAX_LOOKUP_BYTES:
+            if (size := values[lookup.ids].size // users * rows * row_bytes) > MAX_LOOKUP_BYTES:
                 raise TooLargeError(
                     f"input {' with '.join(map(quote, lookup.inputs))} looks up {size} bytes of rows once broadcast; "
                     f"the limit is {MAX_LOOKUP_BYTES}"
                 )
-        arrays = {name: value(name) for name in self._dense_inputs}
+        arrays = {name: values[name] for name in self._dense_inputs}
         if self._targets:
             places = self._reader.read(view, self._sources, self.unknown_ids)
+            looked_up = self._reader.buffer.bytes
             for (block, parts), (_, start, count) in zip(self._targets, places, strict=True):
-                lead = (count,) if block.fused else value(block.lookups[0].ids).shape
+                lead = (count,) if block.fused else values[block.lookups[0].ids].shape
                 for name, dtype, shape in parts:
-                    arrays[name] = np.ndarray(lead + shape, dtype, self._reader.buffer.bytes, start)
+                    arrays[name] = np.ndarray(lead + shape, dtype, looked_up, start)
         return Feeds(arrays, rows, users)
 
     def trim(self) -> None:
         """Call when the last `Feeds` are no longer needed."""
         self._staged.trim()
         self._reader.buffer.trim()
+        if self._ids:
+            self._ids.buffer.trim()
         for _, _, reader in self._bags:
             reader.buffer.trim()
 
-    def _array(self, entry: _Input, batch: Sequence[Request], rows: int, users: int) -> Array:
-        shape: Shape = () if entry.feed == OWNER else batch[0].binding.row_shapes[entry.source]
-        if not self._whole:
-            shape = (users if entry.shared else rows, *shape)
-        if entry.dtype.kind != "O":
-            start = self._sources.item(entry.source, 0) - self._staged.address
-            return np.ndarray(shape, entry.dtype, self._staged.bytes, start)
-        if self._whole:
-            return batch[0].strings[entry.feed]  # type: ignore[no-any-return]
-        return np.concatenate([np.broadcast_to(r.strings[entry.feed], (r.binding.rows, *shape[1:])) for r in batch])
+    def _staged_arrays(self, batch: Sequence[Request], rows: int, users: int) -> dict[str, Array]:
+        row_shapes, arrays = batch[0].binding.row_shapes, {}
+        staged, base, address = self._staged.bytes, self._staged.address, self._sources.item
+        for feed, source, dtype, shared in self._needed:
+            row: Shape = () if feed == OWNER else row_shapes[source]
+            if not dtype.hasobject:
+                shape = row if self._whole else (users if shared else rows, *row)
+                arrays[feed] = np.ndarray(shape, dtype, staged, address(source, ADDRESS) - base)
+            elif self._whole:
+                arrays[feed] = batch[0].strings[feed]
+            else:
+                arrays[feed] = np.concatenate([np.broadcast_to(r.strings[feed], (r.binding.rows, *row)) for r in batch])
+        return arrays
 
     def _map_keys(self, keyed: KeyedInput, keys: Array, view: View, mode: KeyMode, batch: Sequence[Request]) -> None:
         """Overwrites int64 keys with row numbers of the size that the graph takes."""
@@ -152,7 +165,7 @@ class Feeder:
         pooling.list_ids(bags, ids)
         if keyed := self._rules.keyed.get(bag.ids):
             self._map_keys(keyed._replace(row_bytes=8), ids, view, keys, batch)
-        reader.read(view, np.array([[ids.ctypes.data, ids.nbytes]]), self.unknown_ids)
+        reader.read(view, np.array([[_address_of(ids), ids.nbytes]]), self.unknown_ids)
         addresses, pooled = (
             np.ndarray(len(ids), np.int64, reader.buffer.bytes),
             np.empty((len(bags), bag.width), np.float32),
@@ -182,6 +195,11 @@ class Feeder:
             (Strip(rest, False), _Target(block, [(block.name + HOST_PART, dtype, (width,))])),
         ]
         return [pair for pair in strips if pair[0].reads]
+
+
+def _address_of(array: Array) -> int:
+    """Of a writable array. `array.ctypes` takes three times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
 def _shown_key(name: str, code: int, batch: Sequence[Request]) -> str:

@@ -96,6 +96,11 @@ store_release = _operation(types.void, 2, lambda b, at, value: b.store_atomic(va
 copy = _operation(types.void, 3, lambda b, to, at, size: cgutils.raw_memcpy(b, _at(b, to), _at(b, at), size, 1))
 clear = _operation(types.void, 2, lambda b, at, size: cgutils.memset(b, _at(b, at), size, 0))
 compare = _operation(INT, 3, lambda b, x, y, size: b.sext(_call(b, "memcmp", _I32, _at(b, x), _at(b, y), size), _I64))
+# As ONNX Runtime computes on integers: overflow wraps, and division rounds towards zero.
+add = _operation(INT, 2, lambda b, x, y: b.add(x, y))
+subtract = _operation(INT, 2, lambda b, x, y: b.sub(x, y))
+multiply = _operation(INT, 2, lambda b, x, y: b.mul(x, y))
+divide = _operation(INT, 2, lambda b, x, y: b.sdiv(x, y))
 prefetch = _operation(
     types.void, 1, lambda b, at: _call(b, "llvm.prefetch.p0", ir.VoidType(), _at(b, at), _I32(0), _I32(3), _I32(1))
 )

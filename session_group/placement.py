@@ -1,10 +1,13 @@
-"""Decides how many sessions a group has and where each one runs."""
+"""Decides how many sessions a group has, where each one runs, and how large a batch suits them."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
 from session_group.errors import SettingsError
 from session_group.options import GroupOptions
+
+_CACHE_BYTES = 2**23  # for each thread
+_FEWEST_ROWS = 64  # below this, the fixed cost of each operator outweighs the gain
 
 
 class Seat(NamedTuple):
@@ -30,6 +33,12 @@ def place_sessions(options: GroupOptions, allowed_cpus: Collection[int]) -> tupl
         threads = 1 if gpus else options.threads or max(1, min(len(cpus) // neighbours, options.cores))
         seats.append(Seat(threads, cpus, gpus[number % len(gpus)] if gpus else None))
     return tuple(seats)
+
+
+def rows_in_cache(widest_row_bytes: int, options: GroupOptions) -> int:
+    """On a CPU, a batch whose values outgrow the cache costs more for each row than several smaller ones."""
+    room = _CACHE_BYTES * (options.threads or 1)
+    return min(options.max_batch_rows, max(_FEWEST_ROWS, room // max(1, widest_row_bytes)))
 
 
 def check_cpus(setting: str, cpus: Collection[int], allowed: Collection[int]) -> None:

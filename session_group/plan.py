@@ -74,6 +74,25 @@ class Columns(Struct, frozen=True):
     stop: int
 
 
+class IdStep(Struct, frozen=True):
+    """One pass of id arithmetic, which gives `count` ids for each row or user."""
+
+    operation: str
+    target: str
+    left: str
+    right: str = ""
+    width: int = 1  # of a row of `left`, where rows are copied or columns are taken from them
+    start: int = 0
+    count: int = 1
+
+
+class IdSteps(Struct, frozen=True):
+    """An index graph in the form that the engine's own kernel runs."""
+
+    steps: tuple[IdStep, ...]
+    constants: dict[str, tuple[int, ...]]
+
+
 class Packed(Struct, frozen=True):
     """Named arrays, in a form that can be stored."""
 
@@ -187,10 +206,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     row_inputs: tuple[Port, ...]  # `inputs`, with bags and columns in place of those that they are made from
     shared: tuple[str, ...]  # of the row inputs
     spreads_lists: bool = False  # the dense graph copies a user's looked-up lists to each candidate, as attention does
+    widest_row_bytes: int = 0  # of the largest value that the model computes, for one candidate of the first sample
 
     index_graph: bytes | None
     index_inputs: tuple[str, ...]
     index_outputs: tuple[str, ...]
+    id_steps: IdSteps | None = None  # in place of the index graph
     tables: tuple[str, ...]
     blocks: tuple[Block, ...]
 

@@ -7,10 +7,9 @@ slicing, arithmetic with constants and lookups.
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
 from onnx import NodeProto, helper
 
-from session_group.graph.editor import Editor, setting
+from session_group.graph.editor import Editor, setting, sliced_columns
 from session_group.graph.graph import Graph, attribute, operator
 from session_group.graph.ports import axis_names
 from session_group.plan import Columns
@@ -56,7 +55,7 @@ class _Cutter:
             self._define(node.output[0], [(editor.add(kind, name, **given), width) for name, width in pieces])
         elif kind in _BINARY:
             return self._arithmetic(node, given)
-        elif pieces and kind == "Slice" and (span := self._sliced(node, sum(width for _, width in pieces))):
+        elif pieces and kind == "Slice" and (span := sliced_columns(graph, node, sum(width for _, width in pieces))):
             self._define(node.output[0], self._span(pieces, *span))
         elif pieces and kind == "Split" and given.get("axis") in (1, -1):
             if (sizes := setting(graph, node, "split", 1)) is None:
@@ -88,21 +87,6 @@ class _Cutter:
             start += width
         self._define(node.output[0], results)
         return True
-
-    def _sliced(self, node: NodeProto, total: int) -> tuple[int, int] | None:
-        """The columns that a Slice takes, if it takes every row."""
-        names = ("starts", "ends", "axes", "steps")
-        values = [setting(self._graph, node, name, position) for position, name in enumerate(names, 1)]
-        starts, ends, axes, steps = values
-        if starts is None or ends is None or any(v is None and n for v, n in zip(values, node.input[1:], strict=False)):
-            return None
-        span = (0, total)
-        for axis, start, end in zip(np.arange(len(starts)) if axes is None else axes, starts, ends, strict=True):
-            if axis % 2:
-                span = slice(int(start), int(end)).indices(total)[:2]
-            elif start != 0 or end < 2**31 - 1:
-                return None
-        return span if span[0] < span[1] and (steps is None or (steps == 1).all()) else None
 
     def _span(self, pieces: _Pieces, start: int, stop: int) -> _Pieces:
         taken, editor = [], self._editor

@@ -1,6 +1,6 @@
 """Builds a rewritten graph, node by node, from an existing one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from session_group.delta import TensorType
 from session_group.derived import Step
 from session_group.graph.graph import Graph, attribute
 from session_group.tensors import Array, Shape
+
+TO_THE_END = 2**31 - 1  # a Slice that ends here or later takes the rest of any axis
 
 
 class Editor:
@@ -27,6 +29,13 @@ class Editor:
         output = output or self._name()
         self._nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
+
+    def copy(self, node: NodeProto, renamed: Mapping[str, str]) -> str:
+        """Adds a twin of a node with one output, which reads other values."""
+        twin = NodeProto.FromString(node.SerializeToString())
+        twin.input[:], twin.output[:] = [renamed.get(name, name) for name in node.input], [self._name()]
+        self._nodes.append(twin)
+        return twin.output[0]
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         self._constants[name := self._name()] = np.array(value, dtype)
@@ -52,6 +61,27 @@ class Editor:
     def _name(self) -> str:
         self._count += 1
         return f"freshrank/{self._label}/{self._count}"
+
+
+def slice_spans(graph: Graph, node: NodeProto) -> list[tuple[int, int, int]] | None:
+    """(axis, start, end) for each axis that a Slice shortens, if these are constants and its steps are 1."""
+    values = [setting(graph, node, name, n) for n, name in enumerate(("starts", "ends", "axes", "steps"), 1)]
+    starts, ends, axes, steps = values
+    if starts is None or ends is None or any(v is None and n for v, n in zip(values, node.input[1:], strict=False)):
+        return None
+    if steps is not None and (steps != 1).any():
+        return None
+    spans = zip(range(len(starts)) if axes is None else axes.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    return [(axis, start, end) for axis, start, end in spans if start or end < TO_THE_END]
+
+
+def sliced_columns(graph: Graph, node: NodeProto, total: int) -> tuple[int, int] | None:
+    """The columns that a Slice takes from a value of rank 2, if it takes every row."""
+    spans = slice_spans(graph, node)
+    if spans is None or any(axis % 2 == 0 for axis, _, _ in spans):
+        return None
+    start, stop, _ = slice(*spans[0][1:]).indices(total) if spans else (0, total, 1)
+    return (start, stop) if start < stop else None
 
 
 def setting(graph: Graph, node: NodeProto, name: str, position: int) -> Array | None:

@@ -1,5 +1,6 @@
 """Runs graphs while planning. Weights are fed from their files as inputs, so tables are never copied."""
 
+import ctypes
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,9 +14,10 @@ from session_group.graph.export import Export
 from session_group.graph.facts import Fact
 from session_group.graph.graph import Graph
 from session_group.graph.lift import Lifted
-from session_group.plan import Side
+from session_group.id_steps import IdComputer, names_in
+from session_group.plan import IdSteps, Side
 from session_group.planning.samples import Arrays, Batch
-from session_group.tensors import Array
+from session_group.tensors import Array, quote
 
 
 class Weights:
@@ -41,7 +43,7 @@ class Weights:
 
 class Trial:
     def __init__(self, graph: Graph, weights: Weights, *, optimise: bool = True) -> None:
-        self._inputs = tuple(graph.inputs)
+        self.inputs = tuple(graph.inputs)
         self._weights = {name: weights.get(graph.recipe(name)) for name in graph.weights}
         self._graph = CpuGraph(graph.serialised(weights_as_inputs=True), optimise=optimise)
 
@@ -56,10 +58,10 @@ class Trial:
     def values(self, feeds: Mapping[str, Array]) -> Arrays:
         """The inputs, and those outputs that are tensors."""
         results = zip(self._graph.outputs, self._run(feeds), strict=True)
-        return {name: feeds[name] for name in self._inputs} | {n: v for n, v in results if isinstance(v, np.ndarray)}
+        return {name: feeds[name] for name in self.inputs} | {n: v for n, v in results if isinstance(v, np.ndarray)}
 
     def _run(self, feeds: Mapping[str, Array]) -> list[object]:
-        return self._graph.run({name: feeds[name] for name in self._inputs} | self._weights)
+        return self._graph.run({name: feeds[name] for name in self.inputs} | self._weights)
 
 
 class LiftedTrial:
@@ -75,6 +77,20 @@ class LiftedTrial:
         return self._dense.run(
             values | block_views(self._blocks, values, lambda t, ids: self._weights.original(t)[ids])
         )
+
+
+def check_id_steps(steps: IdSteps, index: Trial, samples: Sequence[Arrays]) -> None:
+    """Raises unless the kernel gives the index graph's ids."""
+    for feeds in samples:
+        given = {name: np.ascontiguousarray(feeds[name]) for name in index.inputs}
+        numbers = {name: n for n, name in enumerate((*given, *names_in(steps)))}
+        sources = np.zeros((len(numbers), 2), np.int64)
+        sources[: len(given)] = [(array.ctypes.data, array.nbytes) for array in given.values()]
+        computer = IdComputer(steps, numbers, sources)
+        computer.compute(max(map(len, given.values())))
+        for name, ids in index.run(feeds).items():
+            if ctypes.string_at(*sources[numbers[name]].tolist()) != ids.tobytes():
+                raise ValueError(f"{quote(name)} has other values")
 
 
 def observe(graph: Graph, weights: Weights, batches: Sequence[Batch], shared: Collection[str] = ()) -> dict[str, Fact]:

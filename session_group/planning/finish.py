@@ -1,0 +1,150 @@
+"""From a rewritten model to its plan: low precision, shapes for TensorRT, and all that the sessions must know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from msgspec import structs
+
+from session_group.errors import SettingsError
+from session_group.graph.graph import Graph
+from session_group.graph.id_arithmetic import translate_index
+from session_group.graph.lift import Lifted
+from session_group.plan import Block, Brief, Engine, IdSteps, Lowering, Plan, Port, Sharing
+from session_group.planning.cases import make_cases
+from session_group.planning.lowering import Lowerer
+from session_group.planning.profiles import plan_engine
+from session_group.planning.subject import Subject
+from session_group.planning.trial import Trial, check_id_steps, observe
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The model after some rewrites."""
+
+    pieces: Lifted
+    shared: tuple[str, ...] = ()
+    spreads_lists: bool = False
+    widest_row_bytes: int = 0
+    sharing: Sharing = field(default_factory=Sharing)
+    fused: dict[str, int] = field(default_factory=dict)
+    relied_on: frozenset[str] = frozenset()
+
+
+class Finisher:
+    def __init__(self, subject: Subject, brief: Brief) -> None:
+        self._subject, self._brief = subject, brief
+        self._study, self._weights, self._notes = subject.study, subject.weights, subject.notes
+
+    def finish(self, draft: Draft) -> Plan:
+        draft = replace(draft, pieces=replace(draft.pieces, dense=draft.pieces.dense.with_used_inputs()))
+        subject, index, exact = self._subject, draft.pieces.index, draft.pieces.dense
+        dense, lowering = self._lower(draft)
+        baked = {*subject.original.constants, *draft.relied_on}
+        if index:
+            baked.update(index.weights)
+            values = {name: np.array(self._weights.original(name)) for name in index.weights}
+            index = replace(index, weights={}, constants=index.constants | values)
+        blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), subject.form.bags
+        tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))
+        views = {view for block in blocks for view in block.views}
+        return Plan(
+            inputs=subject.inputs,
+            outputs=tuple(map(self._observed_output, subject.outputs)),
+            unbatched=self._study.unbatched,
+            min_rows=self._study.min_rows,
+            bags=bags,
+            columns=subject.form.columns,
+            row_inputs=tuple(
+                Port(port.name, "INT64", (-1, 3)) if any(bag.name == port.name for bag in bags) else port
+                for port in subject.ports
+            ),
+            shared=draft.shared,
+            spreads_lists=draft.spreads_lists,
+            widest_row_bytes=draft.widest_row_bytes,
+            index_graph=index.serialised(weights_as_inputs=True) if index else None,
+            index_inputs=tuple(index.inputs) if index else (),
+            index_outputs=tuple(index.outputs) if index else (),
+            id_steps=self._id_steps(index, draft) if index else None,
+            tables=tuple(dict.fromkeys(tables)),
+            blocks=blocks,
+            dense=dense.as_dense(),
+            dense_supplied=dense.serialised(weights_as_inputs=False),
+            dense_inputs=tuple(name for name in dense.inputs if name not in views),
+            weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights},
+            lowering=lowering,
+            engine=self._engine(draft, dense),
+            baked=frozenset(baked),
+            fixed_sizes=subject.fixed_sizes,
+            keyed_tables=subject.keyed_tables,
+            samples=tuple(subject.samples),
+            sharing=draft.sharing,
+            fused={name: count for name, count in draft.fused.items() if count},
+            tables_left=self._tables_left(tables, exact),
+            notes=tuple(self._notes),
+        )
+
+    def _engine(self, draft: Draft, served: Graph) -> Engine | None:
+        if not (self._brief.tensorrt_rows and self._study.checks):
+            return None
+        try:
+            return plan_engine(self._subject, draft.pieces, served, draft.shared, self._brief.tensorrt_rows)
+        except Exception as error:  # the backend reports it, and `inspect` still works
+            self._notes.append(f"its shapes for TensorRT could not be found: {error}")
+            return None
+
+    def _lower(self, draft: Draft) -> tuple[Graph, Lowering | None]:
+        if self._brief.precision == self._brief.table_precision == "fp32":
+            return draft.pieces.dense, None
+        try:
+            if not self._study.probes:
+                raise ValueError("no request is known that could judge it")
+            cases = make_cases(self._subject, draft.pieces, draft.shared, self._brief)
+            return Lowerer(
+                draft.pieces, self._weights, self._brief, *cases, {bag.table for bag in self._subject.form.bags}
+            ).lower()
+        except SettingsError:
+            raise
+        except Exception as error:  # as for any other rewrite
+            self._notes.append(f"low precision was dropped: {error}")
+            return draft.pieces.dense, None
+
+    def _id_steps(self, index: Graph, draft: Draft) -> IdSteps | None:
+        """Only where the lookup kernel alone reads the ids, since it takes them by address and needs no shape."""
+        unfused = {block.lookups[0].ids for block in draft.pieces.blocks if not block.fused}
+        if not index.outputs.keys().isdisjoint({*draft.pieces.dense.inputs, *unfused}):
+            return None
+        try:
+            if steps := translate_index(index, observe(index, self._weights, self._study.probes, draft.shared)):
+                check_id_steps(steps, Trial(index, self._weights), [b.feeds(draft.shared) for b in self._study.checks])
+        except Exception as error:  # as for any other rewrite
+            self._notes.append(f"computing ids in the lookup kernel was dropped: {error}")
+            return None
+        return steps
+
+    def _with_given_inputs(self, block: Block) -> Block:
+        """Errors and settings speak of the export's inputs, not of the pieces that they were cut into."""
+        given = [tuple(dict.fromkeys(map(self._subject.form.sources, one.inputs))) for one in block.lookups]
+        lookups = (structs.replace(one, inputs=inputs) for one, inputs in zip(block.lookups, given, strict=True))
+        return structs.replace(block, lookups=tuple(lookups))
+
+    def _observed_output(self, declared: Port) -> Port:
+        if self._study.unbatched:
+            return declared
+        shapes = [answer[declared.name].shape for answer in self._subject.answers]
+        known = declared.shape if declared.shape and len(declared.shape) == len(shapes[0]) else (-1,) * len(shapes[0])
+        untried = len(self._study.probes) < 3 and any(-1 in (port.shape or ())[1:] for port in self._subject.ports)
+        sizes = (
+            seen[0] if len(set(seen)) == 1 and (size == seen[0] or not untried) else -1
+            for size, *seen in zip(known, *shapes, strict=False)
+        )
+        return Port(declared.name, declared.datatype, (-1, *list(sizes)[1:]))
+
+    def _tables_left(self, lifted: Sequence[str], dense: Graph) -> dict[str, str]:
+        lookups = self._subject.lookups
+        left = {name: f"it is looked up inside a {holder}" for name, holder in lookups.nested_tables.items()}
+        for name, sites in lookups.tables.items():
+            otherwise = "the graph also uses it whole" if name in lifted else "lifting was not possible"
+            left[name] = next((site.stays for site in sites if site.stays), otherwise)
+        used = {dense.recipe(name).source for name in dense.weights}
+        return {name: reason for name, reason in left.items() if name in used}
