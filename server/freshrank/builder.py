@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,7 +25,7 @@ from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.machine import allowed_cpus, usable_cores
 from session_group.options import BackendName, GroupOptions
-from session_group.placement import check_cpus
+from session_group.placement import check_cpus, rows_in_cache
 from session_group.plan import Brief, Packed, Plan
 from session_group.tensors import Array, quote
 
@@ -115,7 +115,7 @@ class Builder:
             settings.backend if settings.backend != "auto" else "cuda" if settings.gpus or half else self._server.device
         )
         if wanted == "cpu":
-            return self.group_options(settings, "cpu"), ""
+            return self._cpu_options(plan, settings), ""
         if wanted != "auto":
             require_gpu(wanted)
         reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
@@ -123,7 +123,13 @@ class Builder:
             raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
         if reason and half:
             raise SettingsError(f"setting precision: {settings.precision} needs a GPU, but {reason}")
-        return self.group_options(settings, "cpu" if reason else settings.gpu_backend), reason or ""
+        if reason:
+            return self._cpu_options(plan, settings), reason
+        return self.group_options(settings, settings.gpu_backend), ""
+
+    def _cpu_options(self, plan: Plan, settings: ModelSettings) -> GroupOptions:
+        options = self.group_options(settings, "cpu")
+        return replace(options, max_batch_rows=settings.max_batch_rows or rows_in_cache(plan.widest_row_bytes, options))
 
     def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
         cores = max(1, usable_cores() - self._server.gateway_count)

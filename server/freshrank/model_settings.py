@@ -67,7 +67,11 @@ class ModelSettings(BaseModel):
     )
     batching: bool = Field(True, description="Whether requests may be batched, when the model's rows are independent.")
     max_batch_rows: int | None = Field(
-        None, ge=1, le=2**20, description="The most rows in a batch: 1,024 on a CPU, 4,096 on a GPU. More are split."
+        None,
+        ge=1,
+        le=2**20,
+        description="The most rows in a batch; more are split. By default 4,096 on a GPU, and 1,024 on a CPU, or "
+        "down to 64 if the model's values would outgrow the cache.",
     )
     max_request_rows: int = Field(2**20, ge=1, le=2**24, description="The most rows in a request.")
     max_queued_requests: int = Field(
