@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freshrank.builder import Builder, Setup
-from freshrank.checkpoints.follower_file import lone_base
 from freshrank.checkpoints.repository import Base, ModelFolder, find_models
 from freshrank.checkpoints.store import Store, open_store
+from freshrank.following.follower_file import lone_base
 from session_group.delta import nearest
 from session_group.errors import ModelError, SettingsError
 from session_group.plan import Plan

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Self
 
 from freshrank.builder import Builder
-from freshrank.checkpoints.follower import Follower
-from freshrank.checkpoints.follower_file import FileFollower
 from freshrank.checkpoints.repository import ModelFolder, find_models
 from freshrank.checkpoints.scratch import sweep_scratch
 from freshrank.checkpoints.store import Store, open_store
-from freshrank.checkpoints.watch import FileEvents, Poller
+from freshrank.following.follower import Follower
+from freshrank.following.follower_file import FileFollower
+from freshrank.following.watch import FileEvents, Poller
 from freshrank.loader import Loader
 from freshrank.model import Model
 from freshrank.model_settings import parse_overrides

@@ -18,10 +18,7 @@ def encoder(pick, length=5, opset=17, also_pooled=False, positions=False):
         x = net.Add(x, net.weight("positions", length, 4))
     wide = net.Relu(net.Add(net.MatMul(x, net.weight("up", 4, 32)), net.weight("bias", 32)))
     y = net.Add(x, net.MatMul(wide, net.weight("down", 32, 4)))
-    if opset >= 17:
-        y = net.LayerNormalization(y, net.weight("gain", 4))
-    else:
-        y = net.Sub(y, net.ReduceMean(y, axes=[-1]))
+    y = net.LayerNormalization(y, net.weight("gain", 4)) if opset >= 17 else net.Sub(y, net.ReduceMean(y, axes=[-1]))
     return net.model(kept=pick(net, y), **({"pooled": net.ReduceMax(y, axes=[1])} if also_pooled else {}))
 
 

@@ -1,1 +1,1 @@
-"""A model's versions: their format, the stores that hold them, and those who write and follow them."""
+"""A model's versions: their format, the stores that hold them, and those who write them."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from freshrank.builder import Builder, Setup
 from freshrank.checkpoints.errors import CheckpointError
-from freshrank.checkpoints.refusals import VERDICTS, Fault, Refusals, is_outage
 from freshrank.checkpoints.repository import Base, Listing, ModelFolder
-from freshrank.checkpoints.route import DeadEnd, Route, find_route
 from freshrank.checkpoints.scratch import scratch_folder
+from freshrank.following.refusals import VERDICTS, Fault, Refusals, is_outage
+from freshrank.following.route import DeadEnd, Route, find_route
 from freshrank.model import Model
 from session_group.errors import DeltaError, FreshrankError, ReplanError, UnavailableError
 from session_group.group import SessionGroup

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 
 from freshrank.builder import Builder, Setup
 from freshrank.checkpoints.errors import StoreError
-from freshrank.checkpoints.lineage import Lineage
-from freshrank.checkpoints.refusals import FIRST_RETRY_S
 from freshrank.checkpoints.repository import Listing, ModelFolder
+from freshrank.following.lineage import Lineage
+from freshrank.following.refusals import FIRST_RETRY_S
 from freshrank.model import Model
 from session_group.errors import FreshrankError
 from session_group.machine import pin_thread, return_free_memory

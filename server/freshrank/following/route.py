@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from freshrank.checkpoints.errors import CheckpointError, StoreError
-from freshrank.checkpoints.refusals import VERDICTS, Fault, Refusals, is_outage
 from freshrank.checkpoints.repository import Listing, ModelFolder
+from freshrank.following.refusals import VERDICTS, Fault, Refusals, is_outage
 
 
 class Route(NamedTuple):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from freshrank.builder import Builder
 from freshrank.checkpoints.errors import CheckpointError
-from freshrank.checkpoints.refusals import FIRST_RETRY_S, LAST_RETRY_S, Fault
 from freshrank.checkpoints.repository import Base, export_id
+from freshrank.following.refusals import FIRST_RETRY_S, LAST_RETRY_S, Fault
 from freshrank.loader import file_stamp
 from freshrank.model import Model
 from session_group.errors import FreshrankError, UnavailableError
