@@ -81,7 +81,7 @@ class Builder:
         else:
             raise SettingsError(f"setting warmup_file: {quote(name)} is not a file in the model's folder")
         lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
-        requests = read_requests(data, where)[: _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS]
+        requests = read_requests(data, where, _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS)
         labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
@@ -146,14 +146,14 @@ class Builder:
         )
         group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
         summary = [
-            f"{len(group.sessions)} sessions on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
-            f"{len(plan.tables)} tables lifted",
-            f"{len(plan.shared)} inputs shared",
+            f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
+            f"tables lifted: {len(plan.tables)}",
+            f"inputs shared: {len(plan.shared)}",
             f"unbatched, since {plan.unbatched}" if plan.unbatched else "batched",
         ]
         if plan.lowering:
             summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
-        _log.info("model %s version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
+        _log.info("model %s is built from version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
         return group
 
 

@@ -9,9 +9,15 @@ SWITCH_INTERVAL_S = 0.0002
 YOUNG_OBJECTS = 20_000
 
 
+def pause_collection() -> None:
+    """Until `tune_for_serving`. Imports make little garbage, and collections would be a sixth of their time."""
+    gc.disable()
+
+
 def tune_for_serving() -> None:
     """Call once the imports are done: what is alive by then is left out of every later collection."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+    gc.enable()

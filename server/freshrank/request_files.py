@@ -7,6 +7,8 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
 from tokenize import TokenError
 from typing import IO, Any, TypeAlias
 
@@ -20,6 +22,7 @@ from session_group.tensors import Array, quote
 Arrays: TypeAlias = dict[str, Array]
 Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
 MAX_FILE_BYTES = 2**28
+_MAX_HEADER_BYTES = 2**16
 # What may stand before, between and after requests: space, comments, and the fences of a Markdown code block.
 _GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
 _SKIP_GAP = re.compile(_GAP)
@@ -27,8 +30,8 @@ _SKIP_GAP = re.compile(_GAP)
 _JSON_START = re.compile(rf"\s*\[|{_GAP}(?:\[\s*)?\{{")
 
 
-def read_requests(data: bytes, where: str) -> list[Arrays]:
-    """The format is told from the content.
+def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arrays]:
+    """The first `most` requests. The format is told from the content.
 
     NPZ holds one request, or several under names such as `0/user_id`. JSON and JSON Lines hold requests that are
     either bodies of the inference protocol or mappings from input names to nested lists.
@@ -36,9 +39,10 @@ def read_requests(data: bytes, where: str) -> list[Arrays]:
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
-        requests = (
-            npz_requests(io.BytesIO(data))[0] if data.startswith(b"PK") else list(json_requests(decode_text(data)))
-        )
+        if data.startswith(b"PK"):
+            requests, _ = npz_requests(io.BytesIO(data), most=most)
+        else:
+            requests = list(islice(json_requests(decode_text(data)), most))
     except (ValueError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile) as error:
         raise SettingsError(f"cannot read requests from {where}: {error}") from None
     if not any(requests):
@@ -46,7 +50,9 @@ def read_requests(data: bytes, where: str) -> list[Arrays]:
     return requests
 
 
-def npz_requests(file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set) -> tuple[list[Arrays], bool]:
+def npz_requests(
+    file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set, most: int | None = None
+) -> tuple[list[Arrays], bool]:
     """Raises ValueError. With `cut_rows`, equally long arrays over the limit give their first rows, and True."""
     with zipfile.ZipFile(file) as archive:
         members = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
@@ -58,7 +64,7 @@ def npz_requests(file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set) -
             number, _, rest = name.partition("/") if numbered else ("0", "", name)
             groups.setdefault(int(number), {})[rest] = entry
         chosen = []
-        for _, group in sorted(groups.items()):
+        for _, group in sorted(groups.items())[:most]:
             kept = keep(list(group))
             chosen.append({name: entry for name, entry in group.items() if name in kept})
         share = MAX_FILE_BYTES / max(1, sum(entry.file_size for group in chosen for entry in group.values()))
@@ -95,8 +101,8 @@ def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
 def _npy(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, share: float) -> Array:
     """The first `share` of an array's rows, without reading the rest into memory."""
     with archive.open(entry) as file:
-        first_version = npy.read_magic(file) == (1, 0)
-        shape, by_column, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)
+        length = file.read(2 if npy.read_magic(file) == (1, 0) else 4)
+        shape, by_column, dtype = _header(length, file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES)))
         if dtype.hasobject or dtype.names:
             raise ValueError(
                 f"array {quote(entry.filename[:-4])} holds objects or records; "
@@ -115,6 +121,12 @@ def _npy(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, share: float) -> Arra
             data = file.read(math.prod(wanted) * dtype.itemsize)
     array = np.frombuffer(data, dtype).reshape(wanted, order="F" if by_column else "C")
     return array.astype(dtype.newbyteorder("="), order="C")
+
+
+@lru_cache(256)
+def _header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Parsing one costs more than reading a small array, and the arrays of many requests have few between them."""
+    return (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(io.BytesIO(length + text))
 
 
 def _request(body: Any, keep: Keep) -> Arrays:

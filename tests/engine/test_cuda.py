@@ -154,4 +154,4 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error(serve):
 def test_left_to_choose_it_says_which_device_it_took_and_why(tmp_path, caplog, monkeypatch):
     monkeypatch.setenv("FRESHRANK_CACHE_DIR", str(tmp_path / "cache"))
     with caplog.at_level(logging.INFO), EmbeddedProcessor(save(echo(), tmp_path / "echo.onnx")):
-        assert (f"sessions on cpu ({why_no_gpu()})" if why_no_gpu() else "sessions on cuda") in caplog.text
+        assert (f", on cpu ({why_no_gpu()})" if why_no_gpu() else ", on cuda") in caplog.text

@@ -138,3 +138,9 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, text, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(SettingsError, match=message):
         check(tmp_path / "file")
+
+
+def test_requests_beyond_those_wanted_are_not_read(tmp_path):
+    np.savez(tmp_path / "many.npz", **{"0/x": [1], "1/x": [2], "10/x": np.array([None])})
+    for data in ((tmp_path / "many.npz").read_bytes(), b'{"x": [1]}\n{"x": [2]}\n{"x": [null]}'):
+        assert [request["x"].item() for request in request_files.read_requests(data, "many", 2)] == [1, 2]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
+from session_group.backends.runtime import CpuGraph
 from tests.support.calls import until
-from tests.support.models import echo, ranker, ranking_request
+from tests.support.models import Net, assert_close, echo, ranker, ranking_request, reference
 from tests.updates.serving import rows, traffic
 
 
@@ -109,3 +110,15 @@ def test_a_warm_up_request_may_read_rows_that_deltas_added(serve, folder, publis
     write_warmup(folder / "warmup.json", {"id": [1, 20]})
     served = serve(folder)
     assert (served.values(20), served.status().refusals) == ([5], ())
+
+
+@pytest.mark.parametrize(("overrides", "pieces"), [((), 64), (("max_batch_rows=500",), 500)])
+def test_batches_of_a_wide_model_fit_the_cache_unless_a_size_is_set(serve, export, monkeypatch, overrides, pieces):
+    net = Net()
+    wide = net.Relu(net.MatMul(net.input("x", np.float32, "batch", 2), net.weight("up", 2, 2**15)))
+    served = serve(export(model := net.model(y=net.ReduceMax(wide, axes=[1]))), *overrides)
+    sizes, run = [], CpuGraph.run
+    monkeypatch.setattr(CpuGraph, "run", lambda graph, feeds: sizes.append(len(feeds["x"])) or run(graph, feeds))
+    request = {"x": np.random.default_rng(0).random((501, 2), np.float32)}
+    assert_close(served.ask(request, "model"), reference(model, request))
+    assert (max(sizes), sum(sizes)) == (pieces, 501)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from freshrank.interpreter import pause_collection
 from freshrank.settings import ServerSettings
 
 _METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N", "connections": "N"}
@@ -49,10 +50,9 @@ def serve(
         launcher = socket.socket(fileno=launcher_fd)
         launcher.set_inheritable(False)
 
-    # Without this, importing ONNX Runtime starts its telemetry, which leaves a file in the temporary folder.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # gRPC would write a line of its own form for each failed handshake, without bound.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    pause_collection()
     from freshrank import serve as lifecycle
 
     lifecycle.serve(path, settings, overrides or (), launcher)
