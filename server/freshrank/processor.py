@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ from freshrank.model import Model
 from freshrank.model_settings import parse_overrides
 from freshrank.settings import ServerSettings
 from freshrank.status import ModelMetadata, ModelStatus
+from freshrank.triton_config import TRITON_CONFIG
 from session_group.backends.choice import require_gpu
 from session_group.delta import nearest
 from session_group.errors import NotFoundError, SettingsError, UnavailableError
@@ -130,6 +131,8 @@ class Processor:
         if self._single:
             return
         found = {self._file.stem: self._store} if self._file else find_models(self._store)
+        if self._problem and not self._file:
+            self._report_foreign(found)
         models = {name: Model(name) for name in found if name not in self._models}
         pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
         self._models, self._pollers = self._models | models, self._pollers | pollers
@@ -137,6 +140,12 @@ class Processor:
         for poller in pollers.values():
             poller.start()
         self._unload_removed(set(self._models) - set(found))
+
+    def _report_foreign(self, found: Collection[str]) -> None:
+        view = self._store.view()
+        for name in view.names():
+            if name not in found and view.stat(f"{name}/{TRITON_CONFIG}"):
+                _log.warning("folder %s has a %s but no ONNX version, so it is not served", quote(name), TRITON_CONFIG)
 
     def _poller(self, model: Model, store: Store) -> Poller:
         def ended(problem: str) -> None:

@@ -114,3 +114,14 @@ def test_a_device_that_fails_at_a_start_is_tried_again_without_a_load_for_each_d
         assert "fallen off the bus" in served.processor.why_not_ready()
         assert len(starts) < 5
     served.reach(51)
+
+
+def test_the_log_names_the_version_that_serves_and_the_folders_that_do_not(serve, folder, publisher, caplog):
+    publisher.update(rows=rows({1: 5}))
+    (folder.parent / "scripted" / "1").mkdir(parents=True)
+    (folder.parent / "scripted" / "1" / "model.py").touch()
+    (folder.parent / "scripted" / "config.pbtxt").write_text('backend: "python"')
+    with caplog.at_level("INFO", "freshrank"):
+        serve(folder.parent)
+        until(lambda: 'model "m" serves version 2' in caplog.messages)
+    assert caplog.text.count('folder "scripted" has a config.pbtxt but no ONNX version') == 1

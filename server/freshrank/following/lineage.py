@@ -62,7 +62,7 @@ class Lineage:
 
     def catch_up(self, listing: Listing) -> None:
         """A `StoreError` means: try again later."""
-        loads = self.loads
+        loads, served = self.loads, self.newest
         # A limit on drift compares each version with the one before, so none may be skipped.
         stepwise = self.setup.settings.max_score_drift is not None
         while listing.versions:
@@ -75,6 +75,8 @@ class Lineage:
             else:
                 if self.live or self.newest < max(self._floor, 0) or self._go_live():
                     break
+        if self.live and self.loads != loads and self.newest != served:
+            _log.info("model %s serves version %d", self._name, self.newest)
         if self.loads != loads and self.last_reason:
             gc.collect()  # a failure's frames can hold a group in a cycle, which a request's thread would else free
             return_free_memory()
@@ -210,7 +212,7 @@ class Lineage:
     def _serve(self, written: float) -> None:
         self._model.serve({number: entry.group for number, entry in self._held.items()}, written)
         self._refusals.served()
-        _log.debug("model %s serves version %d", self._name, self.newest)
+        _log.debug("model %s has switched to version %d", self._name, self.newest)
 
     def _refuse(self, listing: Listing, versions: Collection[int], fault: Fault) -> None:
         last = max(versions)
