@@ -103,7 +103,7 @@ def test_failures_of_the_store_are_told_apart(url, monkeypatch):
         with pytest.raises(MissingError):
             open_store(url).read("absent", limit)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(StoreError, match="403") as caught:
+    with pytest.raises(StoreError, match=r"SignatureDoesNotMatch; check AWS_SECRET_ACCESS_KEY[^<]*$") as caught:
         opened(url).list()
     assert not isinstance(caught.value, MissingError)
 

@@ -1,6 +1,7 @@
 """A store in an S3-compatible bucket, configured by the usual `AWS_*` variables."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,12 @@ from session_group.tensors import quote
 _INSTANCE_CREDENTIALS = "FRESHRANK_S3_INSTANCE_CREDENTIALS"
 _MAX_OBJECTS = 1_000_000
 _MAX_PARTS = 9_000  # S3 allows 10,000
+_FIXES = {
+    "AccessDenied": "check what these credentials may do in the bucket",
+    "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID",
+    "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY and AWS_REGION",
+    "NoSuchBucket": "create the bucket, or check its name and AWS_ENDPOINT_URL",
+}
 
 
 class S3Store(Store):
@@ -135,7 +142,7 @@ class S3Store(Store):
         except (FileNotFoundError, NotFoundError) as error:
             raise MissingError(f"{self}/{name}: no such object") from error
         except (BaseError, OSError, ValueError) as error:
-            raise StoreError(f"{self}/{name}: {_first_line(error)}") from error
+            raise StoreError(f"{self}/{name}: {_explained(error)}") from error
 
 
 class _ListedView:
@@ -174,6 +181,13 @@ def _has_credentials() -> bool:
     )
     switches = (os.getenv(name, "").lower() for name in ("AWS_SKIP_SIGNATURE", _INSTANCE_CREDENTIALS))
     return any(all(map(os.getenv, names)) for names in sources) or not {"1", "true", "yes", "on"}.isdisjoint(switches)
+
+
+def _explained(error: Exception) -> str:
+    """The store's own code for the fault, in place of the document that carries it."""
+    if not (found := re.search(r"<Code>(\w{1,64})</Code>", str(error))):
+        return _first_line(error)
+    return f"the store answered {found[1]}" + (f"; {_FIXES[found[1]]}" if found[1] in _FIXES else "")
 
 
 def _first_line(error: Exception) -> str:
