@@ -99,6 +99,8 @@ def test_the_example_serves_deeprec_arrays_by_their_raw_keys(tmp_path):
 
     wrong = subprocess.run([*command, "embedding"], cwd=tmp_path, capture_output=True, text=True)
     assert (wrong.returncode, "emb/part_1" in wrong.stderr, (tmp_path / "ctr").exists()) == (1, True, False)
+    wrong = subprocess.run([*command[:-1], "item", "emb"], cwd=tmp_path, capture_output=True, text=True)
+    assert ('did you mean "items"' in wrong.stderr, (tmp_path / "ctr").exists()) == (True, False)
 
     assert subprocess.check_output([*command, "emb"], cwd=tmp_path, text=True) == "version 2 holds all 5 rows\n"
     with EmbeddedProcessor(tmp_path / "ctr", {"unknown_ids": "default"}) as processor:
