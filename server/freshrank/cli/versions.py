@@ -66,7 +66,7 @@ def compact(
     from freshrank.checkpoints.store import open_store
 
     result = compaction.compact(ModelFolder(open_store(folder)), keep, newest=True)
-    written = ", ".join(map(str, result.snapshots)) or "none needed"
+    written = ", ".join(f"version {number}" for number in result.snapshots) or "none needed"
     print(json.dumps(asdict(result)) if as_json else f"new snapshots: {written}; versions pruned: {len(result.pruned)}")
 
 
