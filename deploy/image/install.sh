@@ -13,7 +13,8 @@ esac
 prefix=$1
 
 python3 -m venv "$prefix"
-"$prefix/bin/python" -m pip install --disable-pip-version-check --constraint constraints.txt "$package"
+"$prefix/bin/python" -m pip install --disable-pip-version-check "$package" \
+    --constraint constraints.txt --constraint deploy/image/constraints-cuda.txt
 "$prefix/bin/python" -m pip uninstall --yes pip
 
 if [ "$2" = cpu ]; then
