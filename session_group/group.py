@@ -72,6 +72,7 @@ class SessionGroup:
             Budget(options.memory_budget_bytes),
             Disk(options.state_dir) if options.state_dir else None,
             self._backend.mirrors,
+            options.load_threads,
         )
         types = {name: TensorType(source.tensors[name].dtype, source.tensors[name].shape) for name in plan.tables}
         self.tables = lay_out_tables(plan, types, options, memory.ram.free_bytes(), self._backend.free_device_bytes())

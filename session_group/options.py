@@ -25,6 +25,7 @@ class GroupOptions:
     cpusets: tuple[tuple[int, ...], ...] = ()
     gpus: tuple[int, ...] = ()
     cores: int = 1  # what the defaults above may fill
+    load_threads: int = 1  # that copy the tables in
     selection: Selection = "least_busy"
     max_batch_rows: int = 1024
     max_request_rows: int = 2**20

@@ -1,7 +1,7 @@
 """From a whole export and a model's settings to a session group."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -32,6 +32,7 @@ from session_group.tensors import Array, quote
 _log = logging.getLogger(__name__)
 _WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
 _MAX_WARMUP_REQUESTS, _MAX_JUDGED_REQUESTS = 64, 4000
+_MAX_LOAD_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Setup:
 class Builder:
     def __init__(self, loader: Loader, overrides: Mapping[str, Any], server: ServerSettings) -> None:
         self._loader, self._overrides, self._server = loader, overrides, server
+        self.is_serving: Callable[[], bool] = lambda: False  # whether a load would take cores from requests
 
     def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
         """Changes when a file that `read_setup` reads does."""
@@ -141,6 +143,8 @@ class Builder:
         """The group has its own copy of everything, and is not yet started."""
         plan = self.plan(base, setup)
         options, why_cpu = self.options(plan, setup.settings)
+        if not self.is_serving():
+            options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
         source = Source(
             number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS]
         )

@@ -17,7 +17,8 @@ def pause_collection() -> None:
 def tune_for_serving() -> None:
     """Call once the imports are done: what is alive by then is left out of every later collection."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    gc.collect()
+    if gc.isenabled():  # else it was paused for the imports, whose garbage is not worth the time
+        gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
     gc.enable()

@@ -50,6 +50,7 @@ class Processor:
         self._file: Path | None = local if local and local.is_file() else None
         self._loader = Loader(settings.cache_dir)
         self._builder = make_builder(self._loader, settings, overrides)
+        self._builder.is_serving = lambda: any(model.serving for model in self._models.values())
         # Both are replaced whole, by the discovery thread alone.
         self._models: dict[str, Model] = {}
         self._pollers: dict[str, Poller] = {}

@@ -43,7 +43,7 @@ class Pool:
 
     def first_rows(self, count: int) -> Array:
         """Slots 0 to `count` as one run of bytes, to be filled and then passed to `mirror_first_rows`."""
-        rows = self._grow(count)
+        rows = self._grow(count, written=count * self.row_bytes)
         self._used = count
         return rows[: count * self.row_bytes]
 
@@ -77,14 +77,14 @@ class Pool:
         for mirror, directory in zip(self._mirrors, self.directories[1:], strict=True):
             mirror.scatter(directory[slots >> self.shift] + (slots & ((1 << self.shift) - 1)) * self.row_bytes, rows)
 
-    def _grow(self, count: int) -> Array:
+    def _grow(self, count: int, written: int = 0) -> Array:
         first, chunks = self._capacity >> self.shift, -(-count >> self.shift)
         slots, what = chunks << self.shift, f"tables with rows of {self.row_bytes} bytes"
         if first + chunks > MAX_CHUNKS or self._capacity + slots > _MAX_SLOTS:
             raise CapacityError(f"{what}: the limit is {min(MAX_CHUNKS << self.shift, _MAX_SLOTS)} rows")
         self._budget.check(slots * (self.row_bytes + 8), what)
         bases = [mirror.allocate(slots * self.row_bytes) for mirror in self._mirrors]
-        memory = self._budget.allocate(slots * (self.row_bytes + 8), what)
+        memory = self._budget.allocate(slots * (self.row_bytes + 8), what, written)
         self._memory.append(memory)
         starts = np.arange(chunks) << self.shift
         for directory, base in zip(self.directories, (memory.ctypes.data, *bases), strict=True):

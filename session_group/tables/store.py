@@ -7,20 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from session_group.delta import Rows, count_bad_values
+from session_group.delta import Rows
 from session_group.errors import ReplanError
 from session_group.stored import Stored
 from session_group.tables import rows as kernels
 from session_group.tables.budget import Budget
-from session_group.tables.disk import Disk, unmap
+from session_group.tables.disk import Disk
+from session_group.tables.filling import FIRST_EPOCH, Filling, fill_pool
 from session_group.tables.formats import RowFormat
 from session_group.tables.keys import KeyMap, rows_of
 from session_group.tables.pool import Mirror, Pool
 from session_group.tables.tiers import Home
 from session_group.tensors import Array
-
-_FIRST_EPOCH = 1
-_PIECE_BYTES = 2**20
 
 
 class KeyRows(NamedTuple):
@@ -59,6 +57,7 @@ class Memory(NamedTuple):
     ram: Budget
     disk: Disk | None = None
     mirrors: Sequence[Mirror] = ()
+    load_threads: int = 1
 
 
 class Store:
@@ -82,15 +81,19 @@ class Store:
         self._pools = [pools[kind] for kind in kinds]
         self._indexes = [self._allocator(table.home.index_on_disk) for table in tables.values()]
         self._heads = [self._new_head(table.number, values[name].shape[0]) for name, table in tables.items()]
-        for pool in pools.values():
-            self._load(
-                pool, [(table, values[name]) for name, table in tables.items() if self._pools[table.number] is pool]
-            )
+        for (_, on_gpu, on_disk), pool in pools.items():
+            own = [
+                Filling(values[name], table.format, self._heads[table.number])
+                for name, table in tables.items()
+                if self._pools[table.number] is pool
+            ]
+            # A device is written from one thread, and a disk gains nothing from more.
+            self.bad_values += fill_pool(pool, own, on_disk, 1 if on_gpu or on_disk else memory.load_threads)
         self._keys = {name: KeyMap(name, budget) for name in keys}
         for name, (codes, rows) in keys.items():
-            self._keys[name].assign(_FIRST_EPOCH, codes, rows)
+            self._keys[name].assign(FIRST_EPOCH, codes, rows)
 
-        self._epoch = self._committed = _FIRST_EPOCH
+        self._epoch = self._committed = FIRST_EPOCH
         self._written: list[_Written] = []
         self._assigned: list[tuple[KeyMap, Array, Array]] = []
         self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
@@ -177,25 +180,6 @@ class Store:
 
     def _allocator(self, on_disk: bool) -> Budget | Disk:
         return self.memory.disk if on_disk and self.memory.disk else self.memory.ram
-
-    def _load(self, pool: Pool, tables: Sequence[tuple[Table, Stored | Array]]) -> None:
-        """In pieces, so that a table far larger than memory can pass through."""
-        memory, slot = pool.first_rows(sum(source.shape[0] for _, source in tables)), 0
-        for table, source in tables:
-            step = max(1, _PIECE_BYTES * source.shape[0] // source.nbytes)
-            for start in range(0, source.shape[0], step):
-                count = min(step, source.shape[0] - start)
-                values = (
-                    source.rows(start, count).read() if isinstance(source, Stored) else source[start : start + count]
-                )
-                self.bad_values += count_bad_values(values)
-                target = memory[slot * pool.row_bytes : (slot + count) * pool.row_bytes]
-                target[:] = table.format.encode(values).reshape(-1)
-                pool.mirror_first_rows(slot, target)
-                if table.home.on_disk:
-                    unmap(target)
-                self._heads[table.number][start : start + count] = np.arange(slot, slot + count) | _FIRST_EPOCH << 32
-                slot += count
 
     def _make_room(self, table: int, size: int) -> None:
         """Earlier views keep the old array of heads, which no longer changes."""

@@ -85,3 +85,10 @@ def test_a_delta_refused_before_it_is_written_frees_no_row_of_a_retained_version
     assert (call(group.submit, EVERY, version=2)["rows"] == 2).all()
     group.apply(6, 2, Delta())
     assert (call(group.submit, EVERY)["rows"] == 2).all()
+
+
+def test_a_large_table_is_whole_when_several_threads_copy_it_in(serve):
+    rows = 2**20 + 70_001  # over one task's share, with a short last piece
+    group = serve(echo(rows), load_threads=3)
+    ids = np.concatenate([np.arange(0, rows, 997), [rows - 1]])
+    np.testing.assert_array_equal(call(group.submit, {"id": ids})["rows"][:, 0], (4 * ids).astype(np.float32))
