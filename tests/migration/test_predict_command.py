@@ -108,4 +108,4 @@ def test_it_works_in_a_pipe_and_fails_with_one_line(server):
         target = f"127.0.0.1:{ours.getsockname()[1]}"
         failed = subprocess.run([*command, target], input="", capture_output=True, text=True)
     assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
-    assert failed.stderr.startswith(f"error: {target}")
+    assert failed.stderr.startswith(f"error: cannot connect to {target}: nothing")

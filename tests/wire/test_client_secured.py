@@ -153,6 +153,8 @@ def test_a_failure_to_connect_has_a_plain_cause(kind, start, folder):
 def test_a_servers_own_text_and_an_unknown_cause_are_kept():
     assert plain_cause("the bucket timed out", "a:1") == "the bucket timed out"
     assert plain_cause("failed to connect to all addresses; last error: odd", "a:1") == "cannot connect to a:1: odd"
+    refused = "failed to connect to all addresses; last error: ipv6:%5B::1%5D:1: Connection refused"
+    assert "both ends agree on TLS" in plain_cause(refused, "localhost:1")
     assert "could not be looked up" in plain_cause("errors resolving a:1: [field:hostname lookup]", "a:1")
 
 

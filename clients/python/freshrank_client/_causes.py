@@ -26,5 +26,8 @@ def plain_cause(text: str, address: str) -> str:
         return f"cannot connect to {address}: its name could not be looked up; check the spelling"
     if not _NOT_CONNECTED.match(text):
         return text
+    if "Connection refused" in text and address not in text:
+        # gRPC reports only the last of a name's addresses, and an earlier one may have failed in another way.
+        return f"cannot connect to {address}: check that the server is running there, and that both ends agree on TLS"
     cause = next((words for sign, words in _CAUSES.items() if re.search(sign, text)), None)
     return f"cannot connect to {address}: {cause or text.rpartition('last error: ')[2]}"

@@ -50,5 +50,5 @@ def predict(
                 answer = client.predict(model, inputs, outputs=output or (), version=version, min_version=min_version)
                 show(number, answer)
     except ClientError as error:
-        raise FreshrankError(f"{where}{error}") from None
+        raise FreshrankError(str(error) if target in str(error) else f"{where}{error}") from None
     sys.stdout.flush()  # here, a reader that has gone is no traceback
