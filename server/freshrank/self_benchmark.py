@@ -32,6 +32,7 @@ from session_group.errors import FreshrankError, InvalidRequestError, NotFoundEr
 from session_group.tensors import quote
 
 KEPT_BENCHMARKS = 20
+_SHORTEST_MOMENT_S = 0.1  # the remainder at the end of a run is too short to have a rate
 LIMIT_S = 1200  # from start to end, with any search. Progress comes twice a second, so this bounds the series too.
 _PARAMETERS = {"traffic": "benchmark", "priority": 255}
 _NO_TLS = "requests came in through a private loopback port, so the cost of TLS is not in these figures"
@@ -127,7 +128,7 @@ class SelfBenchmarks:
         def note(progress: Progress) -> None:
             nonlocal began
             benchmark.progress = progress
-            if now := progress.current:
+            if (now := progress.current) and now.seconds >= _SHORTEST_MOMENT_S:
                 began = began or time.monotonic() - progress.elapsed_s
                 benchmark.series.append(Moment(round(time.monotonic() - began, 3), now.qps, now.p50_ms, now.p99_ms))
 

@@ -92,7 +92,6 @@ def bench(
     tls_key: Annotated[Path | None, option(_URL, "The key for mutual TLS.", metavar="FILE")] = None,
 ) -> None:
     """Measure a model or a running server with MLPerf's LoadGen. An invalid run exits with status 1."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import msgspec
 
     from freshrank.loadgen.benchmark import run_benchmark

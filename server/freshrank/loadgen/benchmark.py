@@ -87,6 +87,8 @@ def run_benchmark(
             raise SettingsError("accuracy mode needs labels (--requests with --label) or the export (--reference)")
         logs, hardware = _log_folder(spec.logs), describe_hardware()
         sample_facts, notes = describe(samples, target, hardware.cache_bytes)
+        if spec.accuracy:  # the other notes are about speed
+            notes = list(samples.notes)
         observer.check()
 
         updater, route, admin = None, target.route, spec.admin and spec.admin.rpartition("://")[2].rstrip("/")
