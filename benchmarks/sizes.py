@@ -18,8 +18,8 @@ from benchmarks import harness
 from benchmarks.harness import Arrays
 from freshrank import Publisher
 from freshrank.launch import launch
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, _to_wire, encode_request
+from freshrank_client._targets import channel_options
 
 _MODEL = "sizes"
 _ROWS, _WIDTH, _DENSE = 4096, 16, 13

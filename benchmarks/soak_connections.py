@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import Arrays
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, decode_reply, encode_request
+from freshrank_client._targets import channel_options
 from session_group.tensors import Array
 
 LONGEST_CALL_S = 60

@@ -13,8 +13,8 @@ import numpy as np
 import uvloop
 
 from benchmarks.harness import Arrays
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, encode_request
+from freshrank_client._targets import channel_options
 
 _LONGEST_CALL_S = 60
 

@@ -13,8 +13,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from freshrank_client import _messages as messages
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, decode_reply, encode_request
+from freshrank_client._targets import channel_options
 from session_group.tensors import DTYPES, datatype_of
 
 TIMEOUT_S = 60

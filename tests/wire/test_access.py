@@ -18,7 +18,7 @@ from starlette.responses import PlainTextResponse
 from freshrank.access import Token, read_tls, read_token
 from freshrank.api.admin_guard import AdminGuard
 from freshrank_client import _messages as messages
-from freshrank_client._client import channel_options
+from freshrank_client._targets import channel_options
 from session_group.errors import SettingsError
 from tests.wire import calls
 from tests.wire.calls import gateways_of, infer_message, rank_body

@@ -11,8 +11,8 @@ import pytest
 
 from freshrank_client import TooLargeError
 from freshrank_client import _messages as messages
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD, encode_request
+from freshrank_client._targets import channel_options
 from tests.wire import models
 from tests.wire.calls import channel, connect, gateways_of, grpc_refusal, post, rank_body, read_reply, tensor
 

@@ -12,8 +12,8 @@ import grpc
 import numpy as np
 import pytest
 
-from freshrank_client._client import channel_options
 from freshrank_client._codec import INFER_METHOD
+from freshrank_client._targets import channel_options
 from tests.wire import calls, models
 from tests.wire.calls import STREAM_METHOD, Scrape, check_health, get, infer, infer_message, tensor, wait_until
 

@@ -13,9 +13,6 @@ import grpc
 from freshrank_client import _stream
 from freshrank_client._calls import Calls, Close, Pause, Send, Steps
 from freshrank_client._errors import ClientError, from_rpc_error
-from freshrank_client._targets import channel_options
-
-__all__ = ["AsyncClient", "Client", "channel_options"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
