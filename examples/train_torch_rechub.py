@@ -1,6 +1,7 @@
 """Trains a torch-rechub DeepFM on generated clicks and publishes it as it learns.
 
-pip install "freshrank[torch]" torch-rechub
+pip install ".[torch]" torch-rechub
+mkdir -p models/ctr
 python examples/train_torch_rechub.py models/ctr &
 freshrank serve models/ctr
 """
