@@ -18,6 +18,7 @@ from session_group.request import Request
 
 _USABLE_SLACK = 0.65  # of the time to a deadline; the rest is for error in the estimate and for the way back
 _SMALLEST_SHARE_ROWS = 128  # less than this is not worth spreading over sessions
+_SHORT_BATCH_S = 0.002
 
 
 class ClosedError(UnavailableError):
@@ -76,8 +77,7 @@ class Batcher:
                     self.pace.record(running[1], now - running[0], now)
                     self._running[session], desk.free = None, desk.free + 1
                 if lane.count:
-                    share = min(self._max_rows, max(_SMALLEST_SHARE_ROWS, lane.work // desk.free))
-                    batch = lane.form_batch(share, now, self.pace.seconds_per_row)
+                    batch = lane.form_batch(self._share(desk), now, self.pace.seconds_per_row)
                     self.queued -= len(batch.requests) + len(batch.dropped)
                     if batch.requests:
                         self._running[session] = now, batch.rows + REQUEST_ROWS * len(batch.requests)
@@ -98,6 +98,17 @@ class Batcher:
             for desk in self._desks:
                 while desk.asleep:
                     desk.asleep.pop().release()
+
+    def _share(self, desk: _Desk) -> int:
+        """A short batch takes a free session's part of the lane. A long one also leaves the busy sessions theirs.
+
+        They will come free before it ends, and would idle while its first request waited for its last.
+        """
+        work, pace = desk.lane.work, self.pace.seconds_per_row
+        share = work // desk.free
+        if share * pace > _SHORT_BATCH_S:
+            share = max(work // len(desk.sessions), int(_SHORT_BATCH_S / pace))
+        return min(self._max_rows, max(_SMALLEST_SHARE_ROWS, share))
 
     def _admit(self, desk: _Desk, request: Request, now: float) -> None:
         if self.queued >= self._options.max_queued_requests:

@@ -100,11 +100,13 @@ def test_a_batch_is_bounded_by_rows_by_shape_and_by_the_nearest_deadline():
     assert queue.take()[0] == ["hurried", 0]
 
 
-def test_a_burst_is_spread_over_the_free_sessions():
+@pytest.mark.parametrize(("request_s", "second"), [(0.0005, [3, 4, 5]), (0.010, [3])])
+def test_a_burst_is_spread_over_the_sessions_and_a_long_batch_leaves_work_for_the_busy_ones(request_s, second):
     queue = Queue(sessions=2)
+    queue.batcher.pace.seconds_per_row = request_s / 100
     for number in range(6):
         queue.put(number)
-    assert [queue.take(0, session)[0] for session in (0, 1)] == [[0, 1, 2], [3, 4, 5]]
+    assert [queue.take(0, session)[0] for session in (0, 1)] == [[0, 1, 2], second]
 
 
 def test_one_slow_batch_does_not_make_an_idle_group_refuse_for_ever():
