@@ -114,6 +114,8 @@ class Finisher:
         unfused = {block.lookups[0].ids for block in draft.pieces.blocks if not block.fused}
         if not index.outputs.keys().isdisjoint({*draft.pieces.dense.inputs, *unfused}):
             return None
+        if any(bag.name in index.inputs for bag in self._subject.form.bags):
+            return None  # the kernel reads inputs as they were staged, which for a bag is before it is pooled
         try:
             if steps := translate_index(index, observe(index, self._weights, self._study.probes, draft.shared)):
                 check_id_steps(steps, Trial(index, self._weights), [b.feeds(draft.shared) for b in self._study.checks])

@@ -10,7 +10,7 @@ from tests.support.calls import call
 from tests.support.models import Net, assert_close, reference, weights_of, with_weights
 
 
-def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangular=False, twist=None):
+def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangular=False, twist=None, then=None):
     net = Net()
     table, zero, one = net.weight("table", 30, 4), net.constant([0]), net.constant([1])
     if rectangular:
@@ -43,6 +43,7 @@ def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangul
         [value("more", TensorProto.BOOL, []), value("pooled", TensorProto.FLOAT, None)],
     )
     bags = net.Loop(net.Sub(net.Size(bounds), net.constant(1)), net.constant(True, bool), body=body)
+    bags = then(net, bags) if then else bags
     return net.model(y=net.Add(net.Tanh(bags), net.input("x", np.float32, "batch", 1)))
 
 
@@ -142,3 +143,15 @@ def test_rows_that_start_as_zeros_do_not_hide_what_a_bag_does(serve, rectangular
     ids = np.array([17, 3, 5, 17, 6])
     arrays = {"ids": ids[None], "x": np.ones((1, 1), np.float32)} if rectangular else request([2, 3]) | {"ids": ids}
     assert_close(call(group.submit, arrays), reference(trained, arrays, broadcast=False))
+
+
+def test_ids_that_are_computed_from_a_pooled_bag(serve):
+    def codes(net, bags):
+        ids = net.Mod(net.Cast(bags, to=TensorProto.INT64), net.constant(7))
+        return net.Flatten(net.Gather(net.weight("codes", 7, 2), ids), axis=1)
+
+    model = bag_model("ReduceSum", then=codes)
+    group = serve(model := with_weights(model, table=np.rint(weights_of(model)["table"] * 10)))
+    assert (group.plan.fused, group.plan.tables) == ({"EmbeddingBag": 1}, ("codes", "table"))
+    arrays = request([2, 1, 5, 3])
+    assert_close(call(group.submit, arrays), reference(model, arrays, broadcast=False))
