@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from session_group.graph.graph import VIEWS, Graph, attribute, operator
+from session_group.graph.ports import has_free_length
 from session_group.plan import Side
 from session_group.tensors import Shape
 
@@ -23,6 +24,12 @@ class Fact:
 
 
 Facts: TypeAlias = Mapping[str, Fact]
+
+
+def is_fixed(graph: Graph, facts: Facts, name: str) -> bool:
+    """Static for every request. A window or a stride over a free length can have one size in all the samples."""
+    inputs = (graph.inputs[source] for source in graph.sources.get(name, ()))
+    return name in facts and facts[name].static and not any(map(has_free_length, inputs))
 
 
 def flat_parts(graph: Graph, facts: Facts, name: str) -> list[str]:

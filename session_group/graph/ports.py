@@ -65,6 +65,10 @@ def axis_names(value: ValueInfoProto) -> list[int | str | None]:
     ]
 
 
+def has_free_length(value: ValueInfoProto) -> bool:
+    return any(dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim[1:])
+
+
 def with_first_axis(value: ValueInfoProto, name: str, axis: str) -> ValueInfoProto:
     renamed = ValueInfoProto.FromString(value.SerializeToString())
     renamed.name = name

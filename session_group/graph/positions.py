@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from session_group.graph.editor import TO_THE_END, Editor, setting, slice_spans
-from session_group.graph.facts import Facts
+from session_group.graph.facts import Facts, is_fixed
 from session_group.graph.graph import Graph, attribute, operator
 from session_group.graph.split import is_linear_layer
 from session_group.tensors import Shape
@@ -27,6 +27,7 @@ class _Pick(NamedTuple):
     node: NodeProto
     axis: int  # from the end, as broadcasting counts; never the last axis or the first
     position: int
+    may_be_empty: bool  # a Slice takes nothing from an empty sequence, which a Gather refuses
 
 
 def narrow_positions(graph: Graph, facts: Facts) -> tuple[Graph, int]:
@@ -44,7 +45,7 @@ def narrow_positions(graph: Graph, facts: Facts) -> tuple[Graph, int]:
             for name in filter(None, member.input):
                 if name not in narrow and _has_positions(graph, facts, member, name, pick):
                     axis = len(_shape(graph, facts, name) or ()) + pick.axis
-                    narrow[name] = editor.add("Gather", name, editor.constant([pick.position]), axis=axis)
+                    narrow[name] = _take(editor, name, axis, pick)
             narrow[member.output[0]] = editor.copy(member, narrow)
         source = narrow[node.input[0]]
         if len(facts[node.output[0]].shape) == (rank := len(facts[node.input[0]].shape)):
@@ -55,6 +56,13 @@ def narrow_positions(graph: Graph, facts: Facts) -> tuple[Graph, int]:
     return editor.finish(), count
 
 
+def _take(editor: Editor, name: str, axis: int, pick: _Pick) -> str:
+    if pick.may_be_empty:
+        end = pick.position + 1 or TO_THE_END
+        return editor.add("Slice", name, *(editor.constant([n]) for n in (pick.position, end, axis)))
+    return editor.add("Gather", name, editor.constant([pick.position]), axis=axis)
+
+
 def _picks(graph: Graph, facts: Facts) -> Iterator[_Pick]:
     for node in graph.nodes:
         if operator(node) not in ("Gather", "Slice") or not (data := facts.get(node.input[0])):
@@ -62,10 +70,10 @@ def _picks(graph: Graph, facts: Facts) -> Iterator[_Pick]:
         found, rank = _position(graph, node), len(data.shape)
         if found is None or node.output[0] not in facts or rank < 3:
             continue
-        axis, position = found[0] % rank, found[1]
+        axis, position, fixed = found[0] % rank, found[1], is_fixed(graph, facts, node.input[0])
         # An input of length 1 may be broadcast along a free axis. Only its first and last positions always exist.
-        if 0 < axis < rank - 1 and data.shape[axis] > 1 and (data.static or position in (0, -1)):
-            yield _Pick(node, axis - rank, position)
+        if 0 < axis < rank - 1 and data.shape[axis] > 1 and (fixed or position in (0, -1)):
+            yield _Pick(node, axis - rank, position, operator(node) == "Slice" and not fixed)
 
 
 def _position(graph: Graph, node: NodeProto) -> tuple[int, int] | None:
@@ -119,7 +127,7 @@ def _has_positions(graph: Graph, facts: Facts, node: NodeProto, name: str, pick:
     if operator(node) not in _ELEMENTWISE:
         return name == node.input[0]
     shape = _shape(graph, facts, name) or ()
-    may_grow = name in facts and not facts[name].static and pick.position in (0, -1)
+    may_grow = name in facts and not is_fixed(graph, facts, name) and pick.position in (0, -1)
     return len(shape) >= -pick.axis and (shape[pick.axis] > 1 or may_grow)
 
 

@@ -6,7 +6,7 @@ from onnx import NodeProto
 
 from session_group.derived import Transpose
 from session_group.graph.editor import Editor, setting
-from session_group.graph.facts import Facts
+from session_group.graph.facts import Facts, is_fixed
 from session_group.graph.graph import Graph, attribute, operator
 
 
@@ -26,7 +26,7 @@ def _column_product(editor: Editor, graph: Graph, facts: Facts, node: NodeProto)
     if operator(node) != "MatMul" or node.input[0] in graph.sources:
         return False
     column, result = facts.get(node.input[1]), facts.get(node.output[0])
-    if not (column and result and column.static and result.static) or len(result.shape) != 3:
+    if not (column and result and is_fixed(graph, facts, node.output[0])) or len(result.shape) != 3:
         return False
     if column.shape[2:] != (1,) or column.side != result.side:
         return False
@@ -43,7 +43,7 @@ def _column_product(editor: Editor, graph: Graph, facts: Facts, node: NodeProto)
 def _sum_of_scalars(editor: Editor, graph: Graph, facts: Facts, node: NodeProto) -> bool:
     """A sum over the fields of [rows, fields, 1], as in a factorisation machine's linear term."""
     data = facts.get(node.input[0]) if operator(node) in ("ReduceSum", "ReduceMean") else None
-    if not (data and data.static and len(data.shape) == 3 and data.shape[2] == 1 and math.prod(data.shape)):
+    if not (data and is_fixed(graph, facts, node.input[0]) and data.shape[2:] == (1,) and math.prod(data.shape)):
         return False
     if (axes := setting(graph, node, "axes", 1)) is None or axes.ravel().tolist() not in ([1], [-2]):
         return False

@@ -14,6 +14,7 @@ from session_group.graph.export import Export
 from session_group.graph.facts import Fact
 from session_group.graph.graph import Graph
 from session_group.graph.lift import Lifted
+from session_group.graph.ports import has_free_length
 from session_group.id_steps import IdComputer, names_in
 from session_group.plan import IdSteps, Side
 from session_group.planning.samples import Arrays, Batch
@@ -101,7 +102,7 @@ def observe(graph: Graph, weights: Weights, batches: Sequence[Batch], shared: Co
     if shared:
         sizes["users"] = [len(batch.counts) for batch in batches]
     # With no second length to try, nothing that depends on a free axis can be called static.
-    untried = set() if len(batches) > 2 else {name for name, value in graph.inputs.items() if _has_free_length(value)}
+    untried = set() if len(batches) > 2 else {name for name, value in graph.inputs.items() if has_free_length(value)}
 
     facts = {}
     for name, first in runs[0].items():
@@ -115,10 +116,6 @@ def observe(graph: Graph, weights: Weights, batches: Sequence[Batch], shared: Co
         steady = side == "rows" and all(_steady(run[name], b.counts) for run, b in zip(runs, batches, strict=True))
         facts[name] = Fact(first.dtype, first.shape, side, static, steady)
     return facts
-
-
-def _has_free_length(value: ValueInfoProto) -> bool:
-    return any(dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim[1:])
 
 
 def _steady(value: Array, counts: tuple[int, ...]) -> bool:

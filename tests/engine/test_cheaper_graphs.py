@@ -80,3 +80,36 @@ def test_column_products_and_sums_become_matrices_and_follow_deltas(serve, stack
     changed = random.random((2, 3, 6) if stacked else (3, 6), np.float32)
     group.apply(2, 1, Delta(weights={"w": changed}))
     assert_close(call(group.submit, request), reference(with_weights(model, w=changed), request))
+
+
+def history():
+    net = Net()
+    return net, net.input("x", np.float32, "batch", "length", 4)
+
+
+@pytest.mark.parametrize("pick", [cut(-1, END), cut(0, 1)])
+def test_a_slice_of_an_empty_history_is_empty(serve, pick):
+    group = serve(model := encoder(lambda net, y: net.ReduceSum(pick(net, y), net.constant([1])), "length"))
+    assert group.plan.fused == {"one-position layer": 2}
+    for length in (0, 1, 7):
+        assert_close(call(group.submit, sequences(length)), reference(model, sequences(length)))
+
+
+@pytest.mark.parametrize(("pick", "positions"), [(gather(1), True), (cut(2, 3), False)])
+def test_a_history_shorter_than_the_window_that_is_cut_from_it(serve, pick, positions):
+    net, x = history()
+    recent = cut(-3, END)(net, x)
+    recent = net.Add(recent, net.weight("positions", 3, 4)) if positions else recent
+    group = serve(model := net.model(y=pick(net, net.MatMul(recent, net.weight("w", 4, 4)))))
+    for length in (1, 3, 9):
+        assert_close(call(group.submit, sequences(length)), reference(model, sequences(length)))
+
+
+@pytest.mark.parametrize("product", [False, True])
+def test_an_axis_that_has_one_place_only_for_short_histories_is_not_flattened(serve, product):
+    net, x = history()
+    windows = net.MaxPool(net.Transpose(x, perm=[0, 2, 1]), kernel_shape=[4], strides=[4])
+    y = net.MatMul(net.weight("w", 3, 4), windows) if product else net.ReduceSum(windows, net.constant([1]))
+    group = serve(model := net.model(y=net.ReduceMax(y, axes=[2])))
+    for length in (4, 20):
+        assert_close(call(group.submit, sequences(length)), reference(model, sequences(length)))
