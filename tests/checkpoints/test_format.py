@@ -106,3 +106,13 @@ def test_a_repository_in_format_1_still_opens():
         weights, keys = state(FIXTURE / "ctr", each["version"])
         assert {name: values.tolist() for name, values in weights.items()} == each["weights"]
         assert {name: list(map(list, rows.items())) for name, rows in keys.items()} == each["keys"]
+
+
+def test_deltas_still_get_the_tensor_bytes_and_content_ids_of_format_1():
+    stored = [(int(path.stem), path.read_bytes()) for path in (FIXTURE / "ctr").glob("*.safetensors")]
+    deltas = [(c, data) for n, data in stored if (c := decode_commit(data, n, "file")).kind == "delta"]
+    assert any(commit.delta.rows and commit.delta.keys for commit, _ in deltas)
+    for commit, data in deltas:
+        header, parts = encode_delta(commit.version, commit.parent, commit.parent_id, commit.time, commit.delta)
+        assert header.content_id == commit.content_id
+        assert b"".join(parts[1:]) == data[8 + int.from_bytes(data[:8], "little") :]

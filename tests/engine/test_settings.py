@@ -104,3 +104,11 @@ def test_inspect_names_what_is_wrong(tmp_path):
         True,
         False,
     )
+
+
+@pytest.mark.parametrize(
+    ("hidden", "flags", "rows"), [(16, (), 1024), (2**14, (), 128), (2**14, ("--set", "max_batch_rows=512"), 512)]
+)
+def test_a_wide_model_gets_smaller_batches_unless_they_are_set(tmp_path, hidden, flags, rows):
+    path = save(ranker(hidden=hidden), tmp_path / "model.onnx")
+    assert f"up to {rows} rows a batch" in inspect(path, "--set", "threads=1", "--set", "backend=cpu", *flags).stdout
