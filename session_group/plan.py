@@ -18,6 +18,7 @@ TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
 OWNER = "freshrank/owner"  # for each row, the number of its user
 USER_PREFIX = "freshrank/user/"  # before the name of an input or value that has one row for each user
+BY_POSITION = "its ids come from the request's shape, as positions do"  # why a table stays a dense weight
 
 
 class Port(Struct, frozen=True):

@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from session_group.errors import ModelError
 from session_group.graph.graph import VIEWS, Graph, all_nodes, attribute, operator, reads, subgraphs
+from session_group.plan import BY_POSITION
 from session_group.tensors import quote
 
 _ID_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -82,6 +83,8 @@ class Lookups:
                 stays = None
                 if not inputs:
                     stays = "its ids do not come from the request"
+                elif ids not in self._contents:
+                    stays = BY_POSITION
                 elif ids in trained:
                     stays = "its ids are computed from the values or shapes of trained weights"
                 elif graph.weights[table].dtype.kind != "f":
@@ -94,6 +97,15 @@ class Lookups:
                         trained.update(node.output)
             if not trained.isdisjoint(reads(node)):
                 trained.update(node.output)
+
+    @cached_property
+    def _contents(self) -> set[str]:
+        """The values that depend on what is in an input, and not just on its shape."""
+        names = set(self._graph.inputs)
+        for node in self._graph.nodes:
+            if operator(node) not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
+                names.update(node.output)
+        return names
 
     def unsqueezed(self, ids: str) -> str | None:
         """The ids that Gather would take, if these GatherND indices only add a last axis to them."""

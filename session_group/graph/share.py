@@ -19,11 +19,11 @@ from session_group.plan import OWNER, USER_PREFIX
 
 def user_values(graph: Graph, facts: Facts, shared: Collection[str]) -> set[str]:
     """The values whose rows can be computed once for each user."""
-    return {name for name in _copyable(graph, shared) if name in facts and facts[name].steady}
+    return {name for name in _copyable(graph, facts, shared) if name in facts and facts[name].steady}
 
 
 def share(graph: Graph, facts: Facts, shared: Collection[str]) -> Graph:
-    copyable, gathered = _copyable(graph, shared), user_values(graph, facts, shared)
+    copyable, gathered = _copyable(graph, facts, shared), user_values(graph, facts, shared)
 
     def spread(name: str) -> NodeProto:
         return helper.make_node("Gather", [USER_PREFIX + name, OWNER], [name], axis=0)
@@ -36,6 +36,8 @@ def share(graph: Graph, facts: Facts, shared: Collection[str]) -> Graph:
             twin.name = node.name and USER_PREFIX + node.name  # errors name the node
             for names in (twin.input, twin.output):
                 names[:] = [USER_PREFIX + name if name in copyable else name for name in names]
+            if node.input[0] not in copyable and _counts_rows(graph, node):
+                twin.input[0] = USER_PREFIX + min(graph.consumers.keys() & shared)
             nodes.append(twin)
         nodes.extend(map(spread, outputs) if gathered.issuperset(outputs) else [node])
 
@@ -64,12 +66,23 @@ def multiplies(graph: Graph, facts: Facts, *, user_side: bool) -> int:
     return total
 
 
-def _copyable(graph: Graph, shared: Collection[str]) -> set[str]:
-    names = set(shared)
+def _copyable(graph: Graph, facts: Facts, shared: Collection[str]) -> set[str]:
+    names, any_read = set(shared), not graph.consumers.keys().isdisjoint(shared)
     for node in graph.nodes:
         varying = [name for name in node.input if name in graph.sources]
-        # A Squeeze with no axes would drop the axis of a lone user.
-        bare_squeeze = operator(node) == "Squeeze" and not any(node.input[1:]) and attribute(node, "axes") is None
-        if varying and names.issuperset(varying) and not bare_squeeze and not any(subgraphs(node)):
+        own = varying and names.issuperset(varying) and not _drops_lone_user(facts, node) and not any(subgraphs(node))
+        if own or (any_read and _counts_rows(graph, node)):
             names.update(filter(None, node.output))
     return names
+
+
+def _counts_rows(graph: Graph, node: NodeProto) -> bool:
+    """PyTorch's newer exporter reads the batch size once, from whichever input, for all of a graph's reshapes."""
+    span = attribute(node, "start", 0), attribute(node, "end")
+    return operator(node) == "Shape" and node.input[0] in graph.inputs and span == (0, 1)
+
+
+def _drops_lone_user(facts: Facts, node: NodeProto) -> bool:
+    """A Squeeze with no axes does, unless it only makes a size into a scalar."""
+    bare = operator(node) == "Squeeze" and not any(node.input[1:]) and attribute(node, "axes") is None
+    return bare and not (node.input[0] in facts and facts[node.input[0]].shape == (1,))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from session_group.delta import TensorType
 from session_group.options import GroupOptions, check_patterns, choice_for
-from session_group.plan import Plan
+from session_group.plan import BY_POSITION, Plan
 from session_group.tables.formats import CODES, RowFormat
 from session_group.tables.store import Table
 from session_group.tables.tiers import Demand, place_tables
@@ -18,7 +18,8 @@ _CANDIDATES_PER_USER, _IDS_PER_LIST = 100, 10
 def lay_out_tables(
     plan: Plan, types: Mapping[str, TensorType], options: GroupOptions, ram_bytes: int, free_gpu_bytes: int | None
 ) -> dict[str, Table]:
-    check_patterns("table_tiers", options.table_tiers, "lifted table", plan.tables)
+    positions = [name for name, reason in plan.tables_left.items() if reason == BY_POSITION]  # named to no effect
+    check_patterns("table_tiers", options.table_tiers, "lifted table", (*plan.tables, *positions))
     precisions = plan.lowering.tables if plan.lowering else {}
     formats = {
         name: RowFormat(CODES[precisions.get(name, "fp32")], TensorType(types[name].dtype, types[name].shape[1:]))

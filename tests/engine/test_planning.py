@@ -180,3 +180,28 @@ def test_an_export_that_is_already_quantised_gets_onnx_runtimes_answers(serve, t
     group = serve(path, shared_inputs=USER)
     assert bool(group.plan.unbatched) == (kind == "dynamic")  # its scales come from the whole batch
     assert_close(call(group.submit, request), reference(path, request))
+
+
+@pytest.mark.parametrize("counted", ["history", "item"])
+def test_sizes_that_the_exporter_reads_once_do_not_stop_sharing(serve, counted):
+    net = Net()
+    history, item = net.input("history", np.int64, "batch", "length"), net.input("item", np.float32, "batch", 4)
+    rows, length = net.Squeeze(net.Shape(counted, start=0, end=1)), net.Squeeze(net.Shape(history, start=1, end=2))
+    places = net.Gather(net.weight("positions", 8, 4), net.Range(net.constant(0), length, net.constant(1)))
+    encoded = net.Tanh(
+        net.MatMul(net.Add(net.Gather(net.weight("items", 20, 4), history), places), net.weight("w", 4, 4))
+    )
+    shape = net.Concat(net.Reshape(rows, net.constant([1])), net.constant([-1, 4]), axis=0)
+    user = net.ReduceMax(net.Reshape(encoded, shape), axes=[1], keepdims=0)
+    group = serve(
+        model := net.model(score=net.Mul(user, item)), shared_inputs=("history",), table_tiers={"positions": "ram"}
+    )
+    assert (group.plan.sharing.multiplies_per_candidate, group.plan.notes) == (0, ())
+    assert group.plan.tables == ("items",) and "shape" in group.plan.tables_left["positions"]
+    random = np.random.default_rng(0)
+    for users, candidates, steps in ((1, 1, 1), (1, 6, 8), (5, 5, 3)):
+        request = {
+            "history": random.integers(20, size=(users, steps)),
+            "item": random.random((candidates, 4), np.float32),
+        }
+        assert_close(call(group.submit, request), reference(model, request))
