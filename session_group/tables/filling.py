@@ -1,7 +1,9 @@
 """Copies whole tables into a new pool. It goes in pieces, so that a table far larger than memory can pass through."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from session_group.tensors import Array
 FIRST_EPOCH = 1
 _PIECE_BYTES = 2**20
 _PIECES_A_TASK = 16  # so that threads seldom fault on the same huge page
+_LARGE_LOAD = threading.Lock()
 
 
 class Filling(NamedTuple):
@@ -28,8 +31,13 @@ class Filling(NamedTuple):
 def fill_pool(pool: Pool, tables: Sequence[Filling], on_disk: bool, threads: int) -> int:
     """Returns how many values are bad. Most of the time goes on page faults, which threads can share."""
     *first_slots, total = accumulate((table.source.shape[0] for table in tables), initial=0)
-    memory = pool.first_rows(total)
+    # Memory shows as used only once it is touched, so two large loads at once could both pass the check for room.
+    large = not on_disk and total * pool.row_bytes >= _PIECE_BYTES * _PIECES_A_TASK
+    with _LARGE_LOAD if large else nullcontext():
+        return _fill(pool, pool.first_rows(total), zip(tables, first_slots, strict=True), on_disk, threads * large)
 
+
+def _fill(pool: Pool, memory: Array, places: Iterable[tuple[Filling, int]], on_disk: bool, threads: int) -> int:
     def copy(table: Filling, first_slot: int, starts: range) -> int:
         source, bad = table.source, 0
         for start in starts:
@@ -45,11 +53,11 @@ def fill_pool(pool: Pool, tables: Sequence[Filling], on_disk: bool, threads: int
         return bad
 
     tasks = []
-    for table, first_slot in zip(tables, first_slots, strict=True):
+    for table, first_slot in places:
         rows = table.source.shape[0]
         starts = range(0, rows, max(1, _PIECE_BYTES * rows // table.source.nbytes))
         tasks += [(table, first_slot, starts[n : n + _PIECES_A_TASK]) for n in range(0, len(starts), _PIECES_A_TASK)]
-    if threads == 1 or memory.nbytes < _PIECE_BYTES * _PIECES_A_TASK:
+    if threads <= 1:
         return sum(copy(*task) for task in tasks)
     with ThreadPoolExecutor(threads, "load") as workers:
         return sum(workers.map(copy, *zip(*tasks, strict=True)))
