@@ -155,3 +155,15 @@ def test_real_exports_need_no_request_file(bench, case):
     assert result.valid, result.reasons
     assert result.accuracy.fp32_max_difference < 1e-4
     assert result.samples.distinct == 256
+
+
+def test_a_table_of_rows_for_a_model_that_shares_some_columns(tmp_path):
+    net = models.Net()
+    export = models.save(
+        net.model(y=net.linear("head", net.input("x", np.float32, "batch", 4), 4, 1)), tmp_path / "m.onnx"
+    )
+    np.savez(tmp_path / "rows.npz", x=np.random.default_rng(0).random((300, 4), np.float32))
+    flags = ["--requests", tmp_path / "rows.npz", "--accuracy", "--protocol", "in_process", "--json"]
+    done = command(export, *flags, "--set", 'shared_inputs=["x[:, 0:2]"]')
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["requests"]["answered"] > 0

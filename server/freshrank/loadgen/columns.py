@@ -142,7 +142,7 @@ def _parquet(file: IO[bytes], wanted: Wanted) -> tuple[Arrays, bool]:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise ValueError("Parquet needs pyarrow; run `pip install 'freshrank[parquet]'`") from None
+        raise ValueError("Parquet needs pyarrow; install Freshrank with its `parquet` extra") from None
     try:
         source = parquet.ParquetFile(file)
         names = source.schema_arrow.names

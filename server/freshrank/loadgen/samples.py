@@ -51,7 +51,8 @@ def gather(
 ) -> Samples:
     original = target.original
     shared = _matching("--shared-inputs", spec.shared_inputs, target.inputs) if target.inputs else set()
-    shared |= set(original.plan.shared) if original else set()
+    if original:  # some columns of a packed input cannot be sent as one row
+        shared |= set(original.plan.shared) - {piece.name for piece in original.plan.columns}
     if given is not None:
         samples = Samples(
             "given", [dict(request) for request in given[: spec.samples]], labels and labels[: spec.samples]
