@@ -203,3 +203,8 @@ def test_streams_lose_no_request_when_a_replica_stops(start, folder):
     with start(folder / "models/pairs", "--drain-delay-s=0") as first, start(folder / "models/pairs") as second:
         assert asyncio.run(main(first, second)) > 100
         assert first.process.returncode == 0
+
+
+def test_a_key_given_as_the_authority_is_named():
+    with pytest.raises(fc.ConfigurationError, match="TLS ca holds no certificate"):
+        fc.Client("127.0.0.1:1", tls=fc.Tls(b"-----BEGIN PRIVATE KEY-----"))

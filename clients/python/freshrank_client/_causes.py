@@ -9,6 +9,7 @@ _LATE = re.compile(r"(Stream removed \()?Deadline Exceeded\)?")
 _CAUSES = {
     "Connection refused|No such file": "nothing is listening there; start the server, or check the address",
     r"http1\.x server": "it speaks HTTP/1.1; give the gRPC port, which is 8001 by default",
+    "missing selected ALPN": "it does not speak gRPC; give the gRPC port, which is 8001 by default",
     "WRONG_VERSION_NUMBER": "it does not use TLS; turn TLS off, or give the server a certificate",
     "certificate has expired": "its certificate has expired; renew it",
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; give the authority that signed it",

@@ -94,4 +94,6 @@ def _pem(field: str, source: Pem | None) -> bytes | None:
         raise ConfigurationError(f"TLS {field}: {error}") from None
     if b"-----BEGIN" not in data:
         raise ConfigurationError(f"TLS {field} is not PEM: it has no -----BEGIN line; convert it with openssl")
+    if (wanted := "PRIVATE KEY" if field == "key" else "CERTIFICATE").encode() + b"-----" not in data:
+        raise ConfigurationError(f"TLS {field} holds no {wanted.lower()}; check which file is which")
     return data.removeprefix(b"\xef\xbb\xbf")
