@@ -5,6 +5,7 @@ FOLDER has a folder for each export, with `model.onnx`, `inputs.npz` (and `input
 """
 
 import json
+import os
 import queue
 import shutil
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from session_group.request import Request
 from session_group.tensors import pack
 
 _ROUNDS = 25  # short turns, so that a change in the machine's speed falls on all three alike
+_SERVER_ROUNDS = 7
 
 
 def make_request(folder: Path, about: dict[str, Any], candidates: int, seed: int, tiled: bool) -> Arrays:
@@ -65,6 +67,17 @@ def engine(path: Path, plan: Plan, requests: list[Arrays]) -> Iterator[Callable[
         yield ask
 
 
+@contextmanager
+def one_cpu() -> Iterator[None]:
+    """Waking a session costs far more on another core, and where each one lands would be chance."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def measure(folder: Path, candidates: int, seconds: float, through_server: bool) -> dict[str, Any]:
     about, path = json.loads((folder / "about.json").read_text()), folder / "model.onnx"
     columns = [f"{name}[:, {chosen}]" for name, chosen in about.get("user_columns", {}).items()]
@@ -73,7 +86,7 @@ def measure(folder: Path, candidates: int, seconds: float, through_server: bool)
     repeat = bool(plan.unbatched) or set(about["user_inputs"]) == {port.name for port in plan.inputs}
     tiled, given = ([make_request(folder, about, candidates, n, tile) for n in range(16)] for tile in (True, repeat))
     session = harness.bare_session(path)
-    with engine(path, plan, given) as ask, engine(path, unrewritten, tiled) as ask_plainly:
+    with one_cpu(), engine(path, plan, given) as ask, engine(path, unrewritten, tiled) as ask_plainly:
         runs = (lambda n: session.run(None, tiled[n % len(tiled)]), ask, ask_plainly)
         rounds = [[harness.cpu_per_call(run, seconds / _ROUNDS) for run in runs] for _ in range(_ROUNDS)]
     floor, ours, _ = map(harness.median, zip(*rounds, strict=True))
@@ -86,8 +99,18 @@ def measure(folder: Path, candidates: int, seconds: float, through_server: bool)
                 shutil.copy(file, root)
             with launch(root / path.name, "--device=cpu", overrides=[f"shared_inputs={json.dumps(shared)}"]) as server:
                 harness.await_loader_exit(server.pid)
-                cpu, _ = server_cpu(server.pid, server.grpc, traffic.serialise(path.stem, given), 2 * seconds)
-        row |= {"server_us": cpu * 1e6, "server_over_bare": cpu / floor}
+                bodies = traffic.serialise(path.stem, given)
+                traffic.closed_loop(server.grpc, bodies, seconds)
+                turns = [
+                    (
+                        harness.cpu_per_call(runs[0], seconds / 4),
+                        server_cpu(server.pid, server.grpc, bodies, seconds)[0],
+                    )
+                    for _ in range(_SERVER_ROUNDS)
+                ]
+        ratios = [served / bare for bare, served in turns]
+        row["server_us"] = harness.median([served for _, served in turns]) * 1e6
+        row |= {"server_over_bare": harness.median(ratios), "spread": harness.spread(ratios)}
     return row
 
 
