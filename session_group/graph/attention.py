@@ -31,7 +31,9 @@ def split_attention(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[
         for terms in filter(None, (user, once, rest)):
             steps: list[Step] = [*[Transpose()] * axis, Combine(0, tuple(map(tuple, terms.values())))]
             matrix = editor.derive(weight, dtype, (sum(facts[name].shape[2] for name in terms), outputs), *steps)
-            products.append(editor.add("MatMul", editor.join(list(terms), 2), matrix))
+            products.append(editor.add("MatMul", editor.join(list(terms), 2) if len(terms) > 1 else min(terms), matrix))
+        if once:  # ONNX Runtime copies a row along an axis far faster than it broadcasts one in a sum
+            products[1] = editor.add("Expand", products[1], editor.add("Shape", products[2]))
         total = products[0]
         for addend in (*filter(None, node.input[2:]), *products[1:]):
             total = editor.add("Add", total, addend)

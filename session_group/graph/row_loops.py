@@ -8,13 +8,14 @@ from session_group.derived import Transpose
 from session_group.graph.editor import Editor, setting
 from session_group.graph.facts import Facts, is_fixed
 from session_group.graph.graph import Graph, attribute, operator
+from session_group.graph.ports import has_free_length
 
 
 def join_row_loops(graph: Graph, facts: Facts) -> tuple[Graph, int]:
     """The same function of the same inputs, and how many nodes were replaced."""
     editor, count = Editor(graph, "rows"), 0
     for node in graph.nodes:
-        if _column_product(editor, graph, facts, node) or _sum_of_scalars(editor, graph, facts, node):
+        if any(rewrite(editor, graph, facts, node) for rewrite in (_column_product, _sum_of_scalars, _weighted_sum)):
             count += 1
         else:
             editor.keep(node)
@@ -51,3 +52,28 @@ def _sum_of_scalars(editor: Editor, graph: Graph, facts: Facts, node: NodeProto)
     shape = [0, 1, 1] if attribute(node, "keepdims", 1) else [0, 1]
     editor.add("Reshape", total, editor.constant(shape), output=node.output[0])
     return True
+
+
+def _weighted_sum(editor: Editor, graph: Graph, facts: Facts, node: NodeProto) -> bool:
+    """`(w[:, :, None] * k).sum(1)`, as attention pools a history, is `w[:, None] @ k`."""
+    product = graph.producers.get(node.input[0]) if operator(node) == "ReduceSum" else None
+    if product is None or operator(product) != "Mul" or len(graph.consumers[node.input[0]]) > 1:
+        return False
+    if (axes := setting(graph, node, "axes", 1)) is None or axes.ravel().tolist() not in ([1], [-2]):
+        return False
+    for column, items in (product.input, reversed(product.input)):
+        maker, fact = graph.producers.get(column), facts.get(items)
+        if not (maker and operator(maker) == "Unsqueeze" and fact and fact.side and column in facts):
+            continue
+        added = setting(graph, maker, "axes", 1)
+        fits = len(fact.shape) == 3 and facts[column].shape == (*fact.shape[:2], 1) and fact.shape[1] > 1
+        if not fits or fact.dtype != "float32" or added is None or added.ravel().tolist() not in ([-1], [2]):
+            continue
+        # An input with a length of its own could have one place, and be broadcast along the other's.
+        apart = graph.sources[column] ^ graph.sources[items]
+        if any(has_free_length(graph.inputs[name]) for name in apart):
+            continue
+        total = editor.add("MatMul", editor.add("Transpose", column, perm=[0, 2, 1]), items)
+        editor.add("Identity" if attribute(node, "keepdims", 1) else "Flatten", total, output=node.output[0])
+        return True
+    return False

@@ -113,3 +113,16 @@ def test_an_axis_that_has_one_place_only_for_short_histories_is_not_flattened(se
     group = serve(model := net.model(y=net.ReduceMax(y, axes=[2])))
     for length in (4, 20):
         assert_close(call(group.submit, sequences(length)), reference(model, sequences(length)))
+
+
+@pytest.mark.parametrize("keep", [0, 1])
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_a_weighted_sum_over_a_history_of_any_length(serve, keep, own_weights):
+    net, x = history()
+    weights = net.input("w", np.float32, "batch", "other") if own_weights else net.ReduceMax(x, axes=[2], keepdims=0)
+    pooled = net.ReduceSum(net.Mul(x, net.Unsqueeze(weights, net.constant([-1]))), net.constant([1]), keepdims=keep)
+    group = serve(model := net.model(y=pooled))
+    assert (group.plan.fused, group.plan.notes) == ({} if own_weights else {"row loop": 1}, ())
+    for length in (7, 0, 1, 7):
+        request = sequences(length) | ({"w": np.ones((6, 1), np.float32)} if own_weights else {})
+        assert_close(call(group.submit, request), reference(model, request))

@@ -51,7 +51,7 @@ def test_every_table_that_a_request_looks_up_is_lifted(planned, name):
 @pytest.mark.parametrize(
     ("name", "fused"),
     [
-        ("rechub_din", {"Dice": 4, "attention": 2}),
+        ("rechub_din", {"Dice": 4, "attention": 2, "row loop": 2}),
         ("dlrm_bag_dynamo", {"EmbeddingBag": 3}),
         ("dlrm_bag_legacy", {"EmbeddingBag": 3}),
     ],
