@@ -91,7 +91,7 @@ def test_parquet(tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match='row 2, column "user": the value is missing'):
         check(tmp_path / "rows.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(SettingsError, match=r"freshrank\[parquet\]"):
+    with pytest.raises(SettingsError, match="`parquet` extra"):
         check(tmp_path / "rows.parquet")
 
 
