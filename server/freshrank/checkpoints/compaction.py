@@ -22,7 +22,7 @@ from session_group.errors import SettingsError
 
 KEEP_VERSIONS = 32
 _ABANDONED_S = 24 * 3600  # a younger file that no commit names may belong to a writer at work
-_ATTEMPTS = 3
+_ATTEMPTS = 32  # beside a busier compaction, several in a row can be overtaken
 _MIN_BYTES = 64 * 2**20
 _MIN_COMMITS, _MAX_COMMITS = 1024, 4096
 
