@@ -68,6 +68,12 @@ class Tls(Struct, frozen=True):
         return context
 
 
+def callers_token(path: Path | None) -> str | None:
+    """To a server an empty variable is a mistake; to a caller it means no token."""
+    token = read_token("token", path) if path or os.environ.get("FRESHRANK_TOKEN") else None
+    return token.secret.decode() if token else None
+
+
 def read_token(name: str, file: Path | None) -> Token | None:
     """From the flag's file, or else from the environment. An empty one is an error, never an open door."""
     variable, flag = f"FRESHRANK_{name.upper()}", f"--{name.replace('_', '-')}-file"

@@ -1,6 +1,5 @@
 """`freshrank predict`: sends the requests in a file to a running server, and prints the answers."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -33,13 +32,11 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each request, not CSV.")] = False,
 ) -> None:
     """Send the requests or rows in a file to a server, and print the answers in the same order."""
-    from freshrank.access import read_token
+    from freshrank.access import callers_token
     from freshrank.file_predictions import CsvPrinter, print_json, read_for
     from freshrank_client import Client, ClientError, Tls
 
-    # To a server an empty variable is a mistake; to a caller it means no token.
-    found = read_token("token", token_file) if token_file or os.environ.get("FRESHRANK_TOKEN") else None
-    token = found.secret.decode() if found else None
+    token = callers_token(token_file)
     security = Tls(tls_ca, tls_cert, tls_key) if tls_ca or tls_cert or tls_key else tls
     show, where = print_json if as_json else CsvPrinter().print, f"{target}: "
     try:

@@ -1,12 +1,11 @@
 """The token and the TLS with which a running server is called. Neither goes into a result."""
 
-import os
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freshrank.access import read_token
+from freshrank.access import callers_token
 from freshrank_client import ConfigurationError, Tls
 from freshrank_client._targets import channel_options, read_credentials
 from session_group.errors import SettingsError
@@ -23,8 +22,8 @@ class Security:
     tls_key: Path | None = None
 
     def headers(self) -> dict[str, str]:
-        token = read_token("token", self.token_file) if self.token_file or os.environ.get("FRESHRANK_TOKEN") else None
-        return {"authorization": f"Bearer {token.secret.decode()}"} if token else {}
+        token = callers_token(self.token_file)
+        return {"authorization": f"Bearer {token}"} if token else {}
 
     def checked_tls(self, by_url: bool) -> Tls | None:
         """A bad file is found here, where it can be named, and not in a sending process."""
