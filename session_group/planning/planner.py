@@ -100,13 +100,8 @@ class _Rewriter:
             relied_on.update({name} & graph.weights.keys())
             return float(value.item())
 
-        graph, count = fuse_dice(graph, self._observe(graph), scalar)
-        fused = draft.fused | {"Dice": count}
-        return (
-            replace(draft, pieces=Lifted(None, (), graph), fused=fused, relied_on=frozenset(relied_on))
-            if count
-            else draft
-        )
+        fused = self._fuse("Dice", partial(fuse_dice, scalar=scalar), draft)
+        return draft if fused is draft else replace(fused, relied_on=frozenset(relied_on))
 
     def _fuse(self, name: str, rewrite: Callable[[Graph, Facts], tuple[Graph, int]], draft: Draft) -> Draft:
         graph, count = rewrite(draft.pieces.dense, self._observe(draft.pieces.dense))
