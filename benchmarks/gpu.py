@@ -30,8 +30,8 @@ import onnx
 from benchmarks.gpu_wire import Wire
 from freshrank import workloads
 from session_group.backends import runtime
-from session_group.backends.choice import why_cpu_only, why_no_gpu, why_no_tensorrt
 from session_group.backends.device import CUDA
+from session_group.backends.select import why_cpu_only, why_no_gpu, why_no_tensorrt
 from session_group.delta import Delta, Rows
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source

@@ -9,31 +9,31 @@ from functools import partial
 
 import numpy as np
 
-from session_group.backends.choice import open_backend
 from session_group.backends.interface import Backend
-from session_group.batcher import Batcher
+from session_group.backends.select import open_backend
 from session_group.delta import Delta, TensorType, Vocabulary, nearest
 from session_group.errors import DeltaError, InvalidRequestError
-from session_group.guards import Guards, all_finite, compare
-from session_group.history import History
-from session_group.ids import IdRules
+from session_group.execution.ids import IdRules
+from session_group.execution.inline import Shortcut, largest_tiny_request
+from session_group.execution.program import Program
+from session_group.execution.runner import Runner
+from session_group.execution.session import Session, Shelf
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
-from session_group.placement import Seat, place_sessions
 from session_group.plan import Plan, Port
-from session_group.program import Program
 from session_group.request import Request
-from session_group.runner import Runner
-from session_group.session import Session, Shelf
-from session_group.shortcut import Shortcut, largest_tiny_request
+from session_group.scheduling.batcher import Batcher
+from session_group.scheduling.placement import Seat, place_sessions
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
 from session_group.tables.disk import Disk
 from session_group.tables.layout import lay_out_tables
 from session_group.tables.store import Memory
+from session_group.tables.version import Version
 from session_group.tensors import Array, quote
-from session_group.version import Version
-from session_group.warmup import Warmup
+from session_group.versions.guards import Guards, all_finite, compare
+from session_group.versions.history import History
+from session_group.versions.warmup import Warmup
 
 _GUARD_EXAMPLES = 8
 _GRACE_S = 5

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from session_group.derived import Derived
+from session_group.derived_weights import Derived
 from session_group.tensors import Array, Layout, Shape, pack, unpack
 
 # What a value's first axis counts: a batch's candidate rows, its users, or neither.

@@ -17,16 +17,16 @@ from freshrank.request_files import MAX_FILE_BYTES, Arrays, read_requests
 from freshrank.reshapes import Reshapes, ReshapingGroup
 from freshrank.settings import ServerSettings
 from freshrank.triton_config import TRITON_CONFIG, read_triton_config
-from session_group.backends.choice import require_gpu, why_cpu_only, why_no_gpu
+from session_group.accuracy.precision_gate import describe
+from session_group.backends.select import require_gpu, why_cpu_only, why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
-from session_group.gate import describe
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.machine import allowed_cpus, usable_cores
 from session_group.options import BackendName, GroupOptions
-from session_group.placement import check_cpus, rows_in_cache
 from session_group.plan import Brief, Packed, Plan
+from session_group.scheduling.placement import check_cpus, rows_in_cache
 from session_group.tensors import Array, quote
 
 _log = logging.getLogger(__name__)

@@ -6,16 +6,16 @@ from msgspec import Struct
 
 from freshrank.builder import Builder
 from freshrank.opening import Opened
-from session_group.backends.choice import free_gpu_bytes, why_no_gpu
-from session_group.backends.partitions import Parser, Partitions, find_partitions
-from session_group.backends.tensorrt import excluded_operators
+from session_group.accuracy.precision_gate import describe
+from session_group.backends.select import free_gpu_bytes, why_no_gpu
+from session_group.backends.tensorrt.partitions import Parser, Partitions, find_partitions
+from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
-from session_group.gate import describe
+from session_group.execution.binding import Signature
 from session_group.graph.export import read_export
 from session_group.machine import allowed_cpus
-from session_group.placement import place_sessions
 from session_group.plan import Sharing, Verdict
-from session_group.signature import Signature
+from session_group.scheduling.placement import place_sessions
 from session_group.tables.budget import Budget
 from session_group.tables.layout import lay_out_tables
 from session_group.tensors import Shape

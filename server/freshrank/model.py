@@ -6,11 +6,11 @@ from collections import Counter, deque
 from collections.abc import Mapping
 
 from freshrank.status import ModelMetadata, ModelStatus, Refusal, Served, SessionStatus, TableStatus, TensorMetadata
-from session_group.batcher import ClosedError
 from session_group.errors import NotFoundError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.plan import Port
 from session_group.request import Request
+from session_group.scheduling.batcher import ClosedError
 from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)

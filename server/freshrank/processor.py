@@ -20,7 +20,7 @@ from freshrank.model_settings import parse_overrides
 from freshrank.settings import ServerSettings
 from freshrank.status import ModelMetadata, ModelStatus
 from freshrank.triton_config import TRITON_CONFIG
-from session_group.backends.choice import require_gpu
+from session_group.backends.select import require_gpu
 from session_group.delta import nearest
 from session_group.errors import NotFoundError, SettingsError, UnavailableError
 from session_group.request import Request

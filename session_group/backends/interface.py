@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from session_group.tables.pool import Mirror
 from session_group.tables.store import Table
+from session_group.tables.version import Version
 from session_group.tensors import Array
-from session_group.version import Version
 
 HOST_PART = "/host"
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from session_group.delta import TensorType
-from session_group.derived import Step
+from session_group.derived_weights import Step
 from session_group.graph.graph import Graph, attribute
 from session_group.tensors import Array, Shape
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from session_group.delta import TensorType
 from session_group.errors import ModelError
-from session_group.graph.skeleton import Span, read_skeleton
+from session_group.graph.scan import Span, read_skeleton
 from session_group.stored import Stored
 from session_group.tensors import DTYPES, Array, quote
 

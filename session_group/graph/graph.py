@@ -12,7 +12,7 @@ import onnx
 from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 from session_group.delta import TensorType
-from session_group.derived import Derived
+from session_group.derived_weights import Derived
 from session_group.errors import ModelError
 from session_group.graph.export import Export, mark_external
 from session_group.plan import DenseGraph

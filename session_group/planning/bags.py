@@ -15,14 +15,14 @@ import numpy as np
 from msgspec import structs
 from onnx import NodeProto, ValueInfoProto, numpy_helper
 
-from session_group.agreement import disagreement
+from session_group.accuracy.compare import disagreement
 from session_group.errors import InvalidRequestError
 from session_group.graph.editor import Editor
 from session_group.graph.graph import Graph, all_nodes, attribute, operator, subgraphs, value_info
 from session_group.graph.ports import axis_names, port
 from session_group.plan import Bag
+from session_group.planning.evaluate import Trial, Weights
 from session_group.planning.samples import Arrays, Generator, Source
-from session_group.planning.trial import Trial, Weights
 from session_group.tensors import DTYPES, Array, Shape
 
 _LENGTHS = (3, 0, 1, 40, 2, 0, 7, 5)

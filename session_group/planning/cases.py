@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from session_group.errors import SettingsError
-from session_group.graph.lift import Lifted
+from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import Brief, Case, Packed
+from session_group.planning.evaluate import Trial
 from session_group.planning.samples import Batch
 from session_group.planning.subject import Subject
-from session_group.planning.trial import Trial
 
 MAX_CALIBRATION_REQUESTS = 500
 MIN_REQUESTS_TO_CALIBRATE = 16

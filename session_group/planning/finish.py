@@ -8,14 +8,14 @@ from msgspec import structs
 
 from session_group.errors import SettingsError
 from session_group.graph.graph import Graph
-from session_group.graph.id_arithmetic import translate_index
-from session_group.graph.lift import Lifted
+from session_group.graph.rewrites.id_arithmetic import translate_index
+from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import Block, Brief, Engine, IdSteps, Lowering, Plan, Port, Sharing
 from session_group.planning.cases import make_cases
+from session_group.planning.evaluate import Trial, check_id_steps, observe
 from session_group.planning.lowering import Lowerer
 from session_group.planning.profiles import plan_engine
 from session_group.planning.subject import Subject
-from session_group.planning.trial import Trial, check_id_steps, observe
 
 
 @dataclass(frozen=True)

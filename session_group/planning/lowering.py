@@ -6,13 +6,21 @@ from dataclasses import replace
 import numpy as np
 from onnx import ValueInfoProto
 
-from session_group.gate import Gate, excess
+from session_group.accuracy.precision_gate import Gate, excess
 from session_group.graph.graph import Graph
-from session_group.graph.lift import Lifted
-from session_group.graph.precision import MIN_OPSET, Level, Range, find_layers, is_worth_lowering, lower, weight_of
+from session_group.graph.rewrites.lift import Lifted
+from session_group.graph.rewrites.precision import (
+    MIN_OPSET,
+    Level,
+    Range,
+    find_layers,
+    is_worth_lowering,
+    lower,
+    weight_of,
+)
 from session_group.plan import Brief, Case, Lowering, Packed, TablePrecision, Verdict
+from session_group.planning.evaluate import Trial, Weights
 from session_group.planning.samples import Arrays
-from session_group.planning.trial import Trial, Weights
 from session_group.tables.formats import LARGEST_HALF
 from session_group.tensors import Array
 

@@ -6,21 +6,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from session_group.agreement import disagreement
-from session_group.graph import share as sharing
-from session_group.graph.attention import split_attention
-from session_group.graph.dice import fuse_dice
+from session_group.accuracy.compare import disagreement
 from session_group.graph.facts import Facts, group_concats
 from session_group.graph.graph import Graph
-from session_group.graph.ids_outside import move_ids_outside
-from session_group.graph.lift import Lifted, group_lookups, lift
-from session_group.graph.positions import narrow_positions
-from session_group.graph.row_loops import join_row_loops
-from session_group.graph.split import split_products
+from session_group.graph.rewrites import share as sharing
+from session_group.graph.rewrites.attention import split_attention
+from session_group.graph.rewrites.dice import fuse_dice
+from session_group.graph.rewrites.ids_outside import move_ids_outside
+from session_group.graph.rewrites.lift import Lifted, group_lookups, lift
+from session_group.graph.rewrites.positions import narrow_positions
+from session_group.graph.rewrites.row_loops import join_row_loops
+from session_group.graph.rewrites.split import split_products
 from session_group.plan import USER_PREFIX, Brief, Plan, Sharing
+from session_group.planning.evaluate import LiftedTrial, observe
 from session_group.planning.finish import Draft, Finisher
 from session_group.planning.subject import Subject
-from session_group.planning.trial import LiftedTrial, observe
 
 
 def make_plan(path: Path, brief: Brief) -> Plan:

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from session_group.gate import block_views
-from session_group.graph import engine
+from session_group.accuracy.precision_gate import block_views
 from session_group.graph.graph import Graph
-from session_group.graph.ids_outside import id_values
-from session_group.graph.lift import Lifted
+from session_group.graph.rewrites import engine
+from session_group.graph.rewrites.ids_outside import id_values
+from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import OWNER, USER_PREFIX, Engine, Span, engine_name
+from session_group.planning.evaluate import Trial
 from session_group.planning.samples import Arrays, Batch
 from session_group.planning.subject import Subject
-from session_group.planning.trial import Trial
 from session_group.tensors import Shape
 
 _USUAL_ROWS, _USUAL_USERS = 256, 16  # what TensorRT tunes for

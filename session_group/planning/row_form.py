@@ -12,13 +12,13 @@ import numpy as np
 
 from session_group.delta import nearest
 from session_group.errors import SettingsError
-from session_group.graph.columns import cut_inputs
 from session_group.graph.graph import Graph
+from session_group.graph.rewrites.columns import cut_inputs
 from session_group.options import matches
 from session_group.plan import Bag, Columns, Port
 from session_group.planning.bags import pool, pool_bags
+from session_group.planning.evaluate import Weights
 from session_group.planning.samples import Arrays, Batch
-from session_group.planning.trial import Weights
 from session_group.tensors import DTYPES, quote
 
 _COLUMNS = re.compile(r"(.+?)\[\s*:\s*,(.+)\]")

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from session_group.agreement import disagreement
+from session_group.accuracy.compare import disagreement
 from session_group.errors import FreshrankError, InvalidRequestError, ModelError
+from session_group.execution.binding import Signature
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
-from session_group.graph.recurrent import with_guarded_recurrence
+from session_group.graph.rewrites.recurrent import with_guarded_recurrence
 from session_group.plan import Brief, Packed, Sample
+from session_group.planning.evaluate import Trial, Weights
+from session_group.planning.probe import Examiner
 from session_group.planning.row_form import RowForm, Wishes, read_wishes
 from session_group.planning.samples import Arrays
-from session_group.planning.study import Examiner
-from session_group.planning.trial import Trial, Weights
-from session_group.signature import Signature
 
 _SAMPLE_BYTES = 2**24
 _STUDIED_EXAMPLES = 64

@@ -21,7 +21,7 @@ from freshrank.demo.ratings import generated
 from freshrank.launch import launch
 from freshrank.request_files import read_requests
 from freshrank_client import Client
-from session_group.auc import auc
+from session_group.accuracy.auc import auc
 
 SHARED_RATINGS = Path(__file__).parents[3] / "shared/data/ml-latest-small/ratings.csv"
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from session_group.backends.choice import open_backend
+from session_group.backends.select import open_backend
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from session_group.batcher import Batcher
 from session_group.errors import DeadlineError, UnavailableError
 from session_group.options import GroupOptions
-from session_group.pace import REQUEST_ROWS, Pace
 from session_group.request import Request
+from session_group.scheduling.batcher import Batcher
+from session_group.scheduling.cost import REQUEST_ROWS, Pace
 from session_group.tensors import pack
 from tests.engine.holding import held
 from tests.support.calls import until

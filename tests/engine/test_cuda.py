@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from freshrank import EmbeddedProcessor
-from session_group.backends import kernels
-from session_group.backends.choice import why_no_gpu
+from session_group.backends.cuda import kernels
+from session_group.backends.select import why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import CapacityError, DeviceError, UnavailableError
 from tests.support.calls import call

@@ -5,7 +5,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from session_group.backends.choice import why_no_gpu
+from session_group.backends.select import why_no_gpu
 from session_group.errors import CapacityError, DeviceError
 
 
@@ -15,7 +15,7 @@ def layer(monkeypatch, tmp_path):
         pytest.skip("this machine has a GPU")
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     pytest.importorskip("cupy", reason="the `gpu` extra is not installed")
-    return import_module("session_group.backends.cupy_device")
+    return import_module("session_group.backends.cuda.cupy_device")
 
 
 def opened(kind):

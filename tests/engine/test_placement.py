@@ -4,7 +4,7 @@ from freshrank import settings
 from session_group import machine
 from session_group.errors import SettingsError
 from session_group.options import GroupOptions
-from session_group.placement import Seat, place_sessions
+from session_group.scheduling.placement import Seat, place_sessions
 
 CPUS = tuple(range(16))
 

@@ -3,8 +3,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from session_group.auc import auc
-from session_group.backends.choice import why_no_gpu
+from session_group.accuracy.auc import auc
+from session_group.backends.select import why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import ReplanError, SettingsError
 from tests.engine.holding import held

@@ -188,7 +188,7 @@ def test_an_input_that_the_model_ignores_may_have_any_number_of_rows(serve, rows
 
 
 def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve, monkeypatch):
-    monkeypatch.setattr("session_group.feeder.MAX_LOOKUP_BYTES", 2**16)
+    monkeypatch.setattr("session_group.execution.inputs.MAX_LOOKUP_BYTES", 2**16)
     net = Net()
     table, one = net.weight("table", 80, 8), net.constant([1])
     history = net.Gather(table, net.input("history", np.int64, "batch", "length"))

@@ -12,9 +12,11 @@ import onnxruntime
 import pytest
 from onnx import TensorProto
 
-from session_group.backends import engine_cache, tensorrt, tensorrt_libraries
-from session_group.backends.choice import why_no_gpu, why_no_tensorrt
-from session_group.backends.partitions import Parser, cut_out, find_partitions
+from session_group.backends.select import why_no_gpu, why_no_tensorrt
+from session_group.backends.tensorrt import engine_cache
+from session_group.backends.tensorrt import libraries as tensorrt_libraries
+from session_group.backends.tensorrt import provider as tensorrt
+from session_group.backends.tensorrt.partitions import Parser, cut_out, find_partitions
 from session_group.delta import Delta
 from session_group.errors import DeviceError, ModelError, SettingsError
 from session_group.options import GroupOptions

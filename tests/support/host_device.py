@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from session_group.backends.cuda import CudaBackend
+from session_group.backends.cuda.backend import CudaBackend
+from session_group.backends.cuda.gpu_session import GpuSession
 from session_group.backends.device import CUDA, TENSORRT
-from session_group.backends.gpu_session import GpuSession
 from session_group.backends.runtime import CPU
 from session_group.errors import CapacityError, DeviceError, ModelError
 from session_group.plan import engine_name

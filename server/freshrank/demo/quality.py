@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from session_group.auc import auc
+from session_group.accuracy.auc import auc
 from session_group.tensors import Array
 
 

@@ -20,7 +20,7 @@ from freshrank.demo.schedule import PAST_SHARE, Schedule, as_requests, make_sche
 from freshrank.demo.workspace import open_workspace, write_requests
 from freshrank.launch import Server, launch
 from freshrank_client import Client, ClientError
-from session_group.auc import auc
+from session_group.accuracy.auc import auc
 from session_group.errors import UnavailableError
 from session_group.tensors import quote
 

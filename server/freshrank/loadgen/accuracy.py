@@ -9,7 +9,7 @@ from freshrank.loadgen.payloads import read_outputs
 from freshrank.loadgen.result import Accuracy, BenchmarkError
 from freshrank.loadgen.spec import Protocol, Spec
 from freshrank.request_files import Arrays
-from session_group.auc import auc
+from session_group.accuracy.auc import auc
 from session_group.delta import nearest
 from session_group.errors import FreshrankError, SettingsError
 from session_group.tensors import Array, quote

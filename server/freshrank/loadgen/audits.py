@@ -12,7 +12,7 @@ from freshrank.loadgen.samples import Samples
 from freshrank.loadgen.scenarios import Runner
 from freshrank.loadgen.spec import Protocol, Scenario
 from freshrank.loadgen.verdict import failures
-from session_group.auc import auc
+from session_group.accuracy.auc import auc
 from session_group.errors import SettingsError
 from session_group.tensors import Array
 

@@ -20,14 +20,14 @@ from freshrank.request_files import Arrays
 from freshrank.settings import ServerSettings
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, SettingsError
+from session_group.execution.binding import Signature
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
 from session_group.options import choice_for
 from session_group.plan import Plan, Port
-from session_group.planning.trial import Trial, Weights
-from session_group.signature import Signature
+from session_group.planning.evaluate import Trial, Weights
 from session_group.tensors import Array, pack, quote
 
 _MAX_COLUMNS = 512

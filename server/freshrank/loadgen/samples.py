@@ -18,9 +18,9 @@ from freshrank.request_files import Arrays
 from freshrank.workloads import Counts
 from session_group.delta import nearest
 from session_group.errors import FreshrankError, SettingsError
+from session_group.execution.binding import Signature
 from session_group.options import matches
 from session_group.plan import Port
-from session_group.signature import Signature
 from session_group.tensors import DTYPES, Array, encode, pack, quote
 
 DEFAULT_CANDIDATES = 64

@@ -1,0 +1,1 @@
+"""Comparing scores: a rewritten model with its export, and low precision with FP32."""

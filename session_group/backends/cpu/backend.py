@@ -1,0 +1,77 @@
+"""The CPU backend. Each set of dense weights gets its own ONNX Runtime sessions, with the weights prepacked."""
+
+from collections.abc import Mapping, Sequence
+
+from session_group.backends.interface import Feeds
+from session_group.backends.runtime import CpuGraph, as_tensors
+from session_group.machine import allowed_cpus
+from session_group.plan import DenseGraph, Plan
+from session_group.scheduling.placement import Seat
+from session_group.tables.store import Table
+from session_group.tables.version import Version
+from session_group.tensors import Array
+
+
+class CpuBackend:
+    mirrors = ()
+    tolerance = 1e-5
+
+    def __init__(self, plan: Plan, seats: Sequence[Seat]) -> None:
+        self._model = plan.dense_supplied
+        self._seats = seats
+
+    def free_device_bytes(self) -> None:
+        return None
+
+    def prepare(self, weights: Mapping[str, Array]) -> list[CpuGraph]:
+        """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
+        common = CpuGraph(self._model, weights) if any(seat.threads == 1 for seat in self._seats) else None
+        return [
+            common
+            if common and seat.threads == 1
+            else CpuGraph(self._model, weights, seat.threads, seat.cpus or allowed_cpus())
+            for seat in self._seats
+        ]
+
+    def open(self, session: int, tables: Mapping[str, Table]) -> "_Executor":
+        return _Executor(session)
+
+
+class _Executor:
+    place = 0
+
+    def __init__(self, session: int) -> None:
+        self._session = session
+
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
+        for feeds in samples:
+            self.run(version, feeds)
+
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        return as_tensors(version.dense[self._session].run(feeds.arrays))
+
+    def describe(self) -> str:
+        return "cpu"
+
+
+class Reference:
+    """Runs any version on the CPU with its weights as inputs, so trying a version builds nothing."""
+
+    place = 0
+
+    def __init__(self, graph: DenseGraph) -> None:
+        self._graph = CpuGraph(graph.model)
+
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
+        pass
+
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        return self.compute(version.weights, feeds.arrays)
+
+    def compute(self, weights: Mapping[str, Array], values: Mapping[str, Array]) -> list[Array]:
+        """Both may hold more than the graph takes."""
+        given = {**values, **weights}
+        return as_tensors(self._graph.run({name: given[name] for name in self._graph.inputs}))
+
+    def describe(self) -> str:
+        return "reference"

@@ -1,0 +1,1 @@
+"""What TensorRT adds to the CUDA backend."""

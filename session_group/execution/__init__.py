@@ -1,0 +1,1 @@
+"""How a session runs one batch: bind the inputs, look up rows, run the dense graph and answer."""

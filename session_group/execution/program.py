@@ -1,0 +1,89 @@
+"""What all of a group's runners have in common, and how a request is made ready for them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from session_group.backends.cpu.backend import Reference
+from session_group.backends.runtime import CpuGraph
+from session_group.delta import key_codes
+from session_group.errors import InvalidRequestError
+from session_group.execution.binding import Signature
+from session_group.execution.ids import IdRules, KeyMode
+from session_group.options import GroupOptions
+from session_group.plan import Bag, Plan
+from session_group.request import Request
+from session_group.tables import pooling
+from session_group.tables.store import Table
+from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
+
+
+class Program:
+    def __init__(self, plan: Plan, rules: IdRules, tables: Mapping[str, Table], options: GroupOptions) -> None:
+        self.plan, self.rules, self.tables = plan, rules, tables
+        self.index = CpuGraph(plan.index_graph) if plan.index_graph and not plan.id_steps else None
+        self.exact = Reference(plan.lowering.exact) if plan.lowering else None
+        self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
+        live = _Intake(plan, rules.kinds, options.max_request_rows)
+        self.bind, self.inputs = live.bind, live.given.inputs
+        # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
+        self._intakes = {False: _Intake(plan, rules.kinds), True: _Intake(plan, dict.fromkeys(rules.kinds, "int64"))}
+
+    def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:
+        """A bound request that nobody waits for."""
+        request = _unheeded(arrays)
+        self._intakes[keys == "rows"].bind(request)
+        return request
+
+    def piece(self, request: Request, start: int, stop: int, keys: KeyMode) -> Request:
+        """Some of a bound request's rows."""
+        signature = self._intakes[keys == "rows"].rows
+        arrays = request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
+        piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
+        signature.bind(piece)
+        piece.context = request  # which owns the ids of the bags
+        return piece
+
+
+def _unheeded(arrays: Mapping[str, Array]) -> Request:
+    layout, data = pack(arrays)
+    return Request(layout.key, data, lambda _: None)
+
+
+class _Intake:
+    """Most requests are bound as they are. Bags and columns first become inputs with one row for each candidate."""
+
+    def __init__(self, plan: Plan, keyed: Mapping[str, str], max_rows: int = MAX_ELEMENTS) -> None:
+        self._plan = plan
+        self.given = self.rows = Signature(
+            plan.row_inputs, keyed, batchable=plan.unbatched is None, max_rows=max_rows, unread=plan.unread_inputs()
+        )
+        self.bind = self.rows.bind
+        if plan.bags or plan.columns:
+            self.given, self.bind = Signature(plan.inputs, keyed, batchable=False), self._bind_adapted
+            self.rows.aliases = {bag.name: bag.offsets for bag in plan.bags} | {c.name: c.source for c in plan.columns}
+
+    def _bind_adapted(self, request: Request) -> None:
+        arrays = self.given.arrays(request.layout_key, request.data)
+        owned: list[Array] = []
+        arrays.update([(bag.name, _describe(bag, arrays, owned)) for bag in self._plan.bags])
+        arrays.update([(piece.name, arrays[piece.source][:, piece.start : piece.stop]) for piece in self._plan.columns])
+        request.arrays = {port.name: arrays[port.name] for port in self._plan.row_inputs}
+        self.rows.bind_arrays(request, request.arrays)
+        request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
+        request.owned = owned
+
+
+def _describe(bag: Bag, arrays: Mapping[str, Array], owned: list[Array]) -> Array:
+    ids, offsets = np.require(key_codes(arrays[bag.ids]), None, "A"), np.array(arrays[bag.offsets], np.int64)
+    scales = arrays[bag.scales] if bag.scales else None
+    if scales is not None and scales.shape != ids.shape:
+        raise InvalidRequestError(f"input {quote(bag.scales or '')} needs one value for each id of {quote(bag.ids)}")
+    owned.extend((ids,) if scales is None else (ids, scales))
+    bags = np.empty((max(0, len(offsets) - bag.last_offset), 3), np.int64)
+    if (bad := pooling.describe_bags(ids, 0 if scales is None else scales.ctypes.data, offsets, bags)) >= 0:
+        raise InvalidRequestError(
+            f"input {quote(bag.offsets)}: offset {offsets[bad]} at position {bad} is out of order or outside the "
+            f"{len(ids)} ids of {quote(bag.ids)}"
+        )
+    return bags

@@ -1,0 +1,105 @@
+"""Runs one batch on one version."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from session_group.backends.interface import Executor, Feeds
+from session_group.errors import InvalidRequestError
+from session_group.execution.ids import KeyMode
+from session_group.execution.inputs import Feeder
+from session_group.execution.program import Program
+from session_group.plan import OWNER, USER_PREFIX
+from session_group.request import Request
+from session_group.tables.version import Version
+from session_group.tensors import DTYPES, Array, quote
+
+_log = logging.getLogger(__name__)
+
+
+class Runner:
+    """Owns buffers, so it belongs to one thread."""
+
+    def __init__(self, program: Program, executor: Executor, *, limited: bool = True) -> None:
+        """If `limited`, rows outside the range in which low precision was judged are answered in FP32."""
+        self._program, self._plan, self.executor = program, program.plan, executor
+        self._feeder = Feeder(program, executor.place)
+        self._limits = self._plan.lowering.input_limits.arrays() if self._plan.lowering and limited else {}
+        self._exact = Runner(program, program.exact, limited=False) if self._limits and program.exact else None
+        self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
+        self.exact_rows = 0
+
+    def run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode = "strict") -> list[Array]:
+        """Each output for all rows. Only a batch of one request may have no rows, or more than a batch's limit."""
+        self.unknown_ids.clear()
+        if not rows:
+            return [
+                np.empty([max(n, 0) for n in port.shape or ()], DTYPES[port.datatype]) for port in self._plan.outputs
+            ]
+        if rows <= (step := self._program.max_batch_rows):
+            return self._run(batch, rows, version, keys)
+        pieces = (self._program.piece(batch[0], start, start + step, keys) for start in range(0, rows, step))
+        results = [self._run([piece], piece.binding.rows, version, keys) for piece in pieces]
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+    def answer(self, request: Request, version: Version, keys: KeyMode) -> dict[str, Array]:
+        outputs = self.run([request], request.binding.rows, version, keys)
+        return {port.name: output for port, output in zip(self._plan.outputs, outputs, strict=True)}
+
+    def feeds(self, request: Request, version: Version, keys: KeyMode) -> Feeds:
+        """A copy of what the dense graph would be fed, for warming an executor."""
+        if request.binding.rows > self._program.max_batch_rows:
+            request = self._program.piece(request, 0, self._program.max_batch_rows, keys)
+        copies = -(-self._plan.min_rows // request.binding.rows)
+        feeds = self._feeder.feed([request] * copies, request.binding.rows * copies, version.view, keys)
+        return feeds._replace(arrays={name: array.copy() for name, array in feeds.arrays.items()})
+
+    def _run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> list[Array]:
+        copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows
+        try:
+            feeds = self._feeder.feed([*batch] * copies, rows * copies, version.view, keys)
+            outputs = self.executor.run(version, feeds)
+        finally:
+            self._feeder.trim()
+            for name, count in self._feeder.unknown_ids.items():
+                self.unknown_ids[name] += -(-count // copies)
+        if self._plan.unbatched is None:
+            for port, output in zip(self._plan.outputs, outputs, strict=True):
+                if output.shape[:1] != (rows * copies,):
+                    raise InvalidRequestError(
+                        f"output {quote(port.name)} has shape {list(output.shape)} for {rows * copies} rows; "
+                        "set batching to false for this model"
+                    )
+        if copies > 1:
+            outputs = [output[:rows] for output in outputs]
+        if self._exact and (beyond := self._beyond_limits(feeds)) is not None:
+            if self._plan.unbatched:
+                return self._exact.run(batch, rows, version, keys)
+            start = 0
+            for request in batch:
+                stop = start + request.binding.rows
+                if (own := beyond[start:stop]).any():
+                    exact = self._exact.run([request], stop - start, version, keys)
+                    for output, values in zip(outputs, exact, strict=True):
+                        output[start:stop][own] = values[own]
+                start = stop
+        return outputs
+
+    def _beyond_limits(self, feeds: Feeds) -> Array | None:
+        beyond = None
+        for name, limit in self._limits.items():
+            if (over := np.abs(feeds.arrays[name]) > limit).any():
+                over = np.asarray(over.reshape(1 if self._plan.unbatched else len(over), -1).any(axis=1))
+                if name.startswith(USER_PREFIX):
+                    over = over[feeds.arrays[OWNER]]
+                beyond = over if beyond is None else beyond | over
+                if not self.exact_rows:
+                    _log.warning(
+                        "input %s has values beyond those that low precision was judged on, so those rows run in FP32 "
+                        "on the CPU; give the model a warm-up file of real requests",
+                        quote(name.removeprefix(USER_PREFIX)),
+                    )
+        self.exact_rows += 0 if beyond is None else int(beyond.sum())
+        return beyond

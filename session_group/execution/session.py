@@ -1,0 +1,157 @@
+"""A session: one thread that takes a batch, runs it on one version and answers."""
+
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from time import monotonic
+
+from session_group.errors import DeadlineError, DeviceError, FreshrankError, NotFoundError, UnavailableError
+from session_group.execution.runner import Runner
+from session_group.machine import pin_thread
+from session_group.plan import Plan
+from session_group.request import Request, Sink
+from session_group.scheduling.batcher import Batcher
+from session_group.scheduling.placement import Seat
+from session_group.scheduling.queue import MAX_WAIT_S, Batch
+from session_group.tables.version import Version
+from session_group.tensors import Array, Tensor, encode
+
+_log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """The one reference that an update swaps. `versions` has each that can be asked for, and the newest under None."""
+
+    def __init__(self) -> None:
+        self.versions: Mapping[int | None, Version] = {}
+
+
+class Session:
+    def __init__(self, number: int, seat: Seat, plan: Plan, batcher: Batcher, shelf: Shelf) -> None:
+        self.number, self.seat = number, seat
+        self._plan, self._batcher, self._shelf = plan, batcher, shelf
+        self._outputs = {port.name: (position, port.datatype) for position, port in enumerate(plan.outputs)}
+        self._thread: threading.Thread | None = None
+        # The version of the batch in hand. While it is set, the updater frees nothing that the version reaches.
+        self.reading: Version | None = None
+        self.device = ""
+        self.batches = self.requests = self.rows = self.exact_rows = 0
+        self.failure: str | None = None
+        self.busy_s = 0.0
+        self.unknown_ids = Counter({port.name: 0 for port in plan.inputs})
+
+    def start(self, warmed_runner: Callable[[int], Runner]) -> "Future[None]":
+        """The future ends when the session is warm, or has failed."""
+        warm: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(warmed_runner, warm), name=f"session-{self.number}", daemon=True
+        )
+        self._thread.start()
+        return warm
+
+    def join(self, timeout_s: float) -> None:
+        if self._thread:
+            self._thread.join(timeout_s)
+
+    def _main(self, warmed_runner: Callable[[int], Runner], warm: "Future[None]") -> None:
+        try:
+            pin_thread(self.seat.cpus)
+            runner = warmed_runner(self.number)
+        except BaseException as error:
+            warm.set_exception(error)
+            return
+        self.device = runner.executor.describe()
+        warm.set_result(None)
+        try:
+            while self.serve(runner, self._batcher.take(self.number)):
+                pass
+        except BaseException as error:
+            self.failure = f"its thread has ended: {error!r}"
+            raise
+
+    def serve(self, runner: Runner, batch: Batch | None) -> bool:
+        if batch is None:
+            return False
+        started = monotonic()
+        for request in batch.dropped:
+            request.queue_s = started - request.submitted
+            if request.abandoned or request.deadline < math.inf:
+                request.error = DeadlineError(
+                    f"the deadline passed, or the caller left, after {request.queue_s:.3f} s in the queue"
+                )
+            else:
+                request.error = UnavailableError(f"the request waited {MAX_WAIT_S} s behind others of higher priority")
+        _hand_back(batch.dropped)
+        if batch.requests:
+            self._run_on_version(runner, batch.requests, batch.rows)
+            compute_s = monotonic() - started
+            self.batches, self.requests = self.batches + 1, self.requests + len(batch.requests)
+            self.rows, self.busy_s, self.exact_rows = self.rows + batch.rows, self.busy_s + compute_s, runner.exact_rows
+            for request in batch.requests:
+                request.queue_s, request.compute_s, request.batch_rows = (
+                    started - request.submitted,
+                    compute_s,
+                    batch.rows,
+                )
+            _hand_back(batch.requests)
+        return True
+
+    def _run_on_version(self, runner: Runner, batch: list[Request], rows: int) -> None:
+        # Read again after announcing it: if the shelf is unchanged, the updater is certain to see the announcement.
+        versions, wanted = None, batch[0].version
+        while versions is not self._shelf.versions:
+            versions = self._shelf.versions
+            self.reading = versions.get(wanted)
+        del versions
+        if self.reading is None:
+            for request in batch:
+                request.error = NotFoundError(f"version {wanted} is no longer retained")
+        else:
+            self._run(runner, batch, rows, self.reading)
+        self.reading = None
+
+    def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
+        """A batch that fails is run again in halves, so only the requests at fault fail."""
+        try:
+            self._answer(batch, runner.run(batch, rows, version), version.number)
+        except DeviceError as error:
+            self.failure = f"it has lost its device: {error}"
+            for request in batch:
+                request.error = UnavailableError(f"the session's device has failed: {error}")
+        except Exception as error:
+            if len(batch) > 1:
+                for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                    self._run(runner, half, sum(request.binding.rows for request in half), version)
+                return
+            if isinstance(error, FreshrankError):
+                batch[0].error = type(error)(*error.args)  # without the frames, which hold the version
+            else:
+                _log.exception("a request failed unexpectedly")
+                batch[0].error = FreshrankError(f"the request failed unexpectedly: {error!r}")
+        if runner.unknown_ids:
+            self.unknown_ids.update(runner.unknown_ids)
+
+    def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
+        start, whole = 0, len(batch) == 1
+        for request in batch:
+            stop = start + request.binding.rows
+            request.version, request.results = number, []
+            for name in request.outputs or self._outputs:
+                position, datatype = self._outputs[name]
+                output = outputs[position] if whole else outputs[position][start:stop]
+                request.results.append(Tensor(name, datatype, output.shape, encode(output)))
+            start = stop
+
+
+def _hand_back(requests: list[Request]) -> None:
+    sinks: dict[Sink, list[Request]] = {}
+    for request in requests:
+        sinks.setdefault(request.sink, []).append(request)
+    for sink, own in sinks.items():
+        try:
+            sink(own)
+        except Exception:
+            _log.exception("a batch's answers could not be handed back")

@@ -1,0 +1,179 @@
+"""The versions that a group holds, and how a delta makes the next one: check, write, prepare, guard."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from session_group.delta import Delta, Keys, Rows, TensorType, Vocabulary, check_delta, check_keys, key_codes, nearest
+from session_group.errors import DeltaError, ReplanError
+from session_group.plan import Plan
+from session_group.stored import Stored
+from session_group.tables.budget import Budget
+from session_group.tables.formats import HALF, LARGEST_HALF
+from session_group.tables.keys import NO_ROW
+from session_group.tables.store import KeyRows, Memory, Store, Table
+from session_group.tables.version import Version
+from session_group.tensors import Array, quote
+from session_group.versions.guards import Guards
+from session_group.versions.precision_guard import Judge
+
+
+class _Touched(NamedTuple):
+    """What one epoch wrote, which a delta from an earlier parent must undo."""
+
+    epoch: int
+    rows: dict[str, Array]
+    keys: dict[str, Array]
+
+
+class History:
+    """Used by the one thread that applies updates."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        number: int,
+        tensors: Mapping[str, Stored | Array],
+        vocabularies: Mapping[str, Vocabulary],
+        tables: Mapping[str, Table],
+        memory: Memory,
+    ) -> None:
+        self._plan = plan
+        self._types = {name: TensorType(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        self._keyed = {
+            name: (entry.kind, {table for source in entry.inputs for table in plan.keyed_tables[source]})
+            for name, entry in vocabularies.items()
+        }
+        for name, entry in vocabularies.items():
+            self._check_keys(name, Keys(entry.keys, entry.rows, entry.keys[:0]), self._types, {})
+        keys = {name: KeyRows(key_codes(e.keys), np.array(e.rows, np.int64)) for name, e in vocabularies.items()}
+        self.store = Store(tables, tensors, keys, memory)
+        sources = {name: tensors[name] for name in plan.dense_sources()}
+        Budget().check(2 * sum(tensor.nbytes for tensor in sources.values()), "the dense weights")
+        originals = {name: t.read() if isinstance(t, Stored) else np.array(t) for name, t in sources.items()}
+        self.bad_values = self.store.bad_values + sum(int(np.isnan(array).sum()) for array in originals.values())
+        self.held = [Version(number, self.store.first, originals, self._derive(originals, originals, {}))]
+        self._touched: list[_Touched] = []
+        self._judge = Judge(plan, plan.lowering, tensors, self.held[0]) if plan.lowering else None
+
+    def extend(
+        self, parent: Version, number: int, delta: Delta, guards: Guards, prepare: Callable[[Version], Any]
+    ) -> Version:
+        """Adds a version, or raises and leaves every held version as it was."""
+        self._check(parent, delta)
+        rows, keys = self._undo(parent)
+        for name, change in self._table_changes(parent, delta).items():
+            rows[name] = _merge_rows(rows[name], change) if name in rows else change
+        for name, entry in delta.keys.items():
+            added, removed = KeyRows(key_codes(entry.added), entry.rows), key_codes(entry.removed)
+            keys[name] = _merge_keys(keys.get(name), KeyRows(removed, np.full(len(removed), NO_ROW)), added)
+        try:
+            view = self.store.write(parent.view, rows, keys)
+            version = Version(number, view, parent.originals, parent.weights, parent.dense)
+            if changed := self._dense_changes(parent, delta):
+                version.originals = {**parent.originals, **changed}
+                version.weights, version.dense = self._derive(version.originals, changed, parent.weights), None
+            version.scores = guards.score(version)
+            guards.check(parent, version, delta)
+            if self._judge:
+                self._judge.check(parent, version, delta)
+            prepare(version)
+        except BaseException:
+            self.store.abort()
+            raise
+        self.store.commit()
+        # Copied, since a slice of a commit's bytes would keep all of them.
+        ids, codes = {n: c.ids.copy() for n, c in rows.items()}, {n: c.keys for n, c in keys.items()}
+        self._touched.append(_Touched(view.epoch, ids, codes))
+        self.held.append(version)
+        return version
+
+    def drop_all_but(self, wanted: Collection[Version]) -> None:
+        """The newest is always held. No batch may be reading any other version that is dropped."""
+        self.held = [version for version in self.held if version in wanted or version is self.held[-1]]
+        self.store.reclaim(self.held[0].view)
+        self._touched = [touched for touched in self._touched if touched.epoch > self.held[0].view.epoch]
+
+    def types(self, version: Version) -> dict[str, TensorType]:
+        types = dict(self._types)
+        for name in self._plan.tables:
+            types[name] = TensorType(types[name].dtype, (self.store.size(version.view, name), *types[name].shape[1:]))
+        return types
+
+    def _check(self, parent: Version, delta: Delta) -> None:
+        types = self.types(parent)
+        check_delta(delta, types, self._plan.fixed_sizes)
+        for name, keys in delta.keys.items():
+            self._check_keys(name, keys, types, delta.rows)
+        for name in (*delta.rows, *delta.weights):
+            grows = name in delta.rows and delta.rows[name].size != types[name].shape[0]
+            if name in self._plan.baked or (grows and (name in parent.originals or name not in self._plan.tables)):
+                raise ReplanError(f"it changes {quote(name)}, which is part of the planned graph")
+
+    def _check_keys(self, name: str, keys: Keys, types: Mapping[str, TensorType], rows: Mapping[str, Rows]) -> None:
+        if name not in self._keyed:
+            raise DeltaError(f"the model has no vocabulary {quote(name)}; {nearest(name, self._keyed)}")
+        kind, tables = self._keyed[name]
+        if any(part.size and (part.dtype.kind == "i") != (kind == "int64") for part in (keys.added, keys.removed)):
+            raise DeltaError(f"vocabulary {quote(name)} has {kind} keys, and the delta gives another kind")
+        check_keys(name, keys, min(rows[t].size if t in rows else types[t].shape[0] for t in tables))
+
+    def _undo(self, parent: Version) -> tuple[dict[str, Rows], dict[str, KeyRows]]:
+        """The parent's values for all that was written after it."""
+        later = [touched for touched in self._touched if touched.epoch > parent.view.epoch]
+        rows, keys = {}, {}
+        for name in {name for touched in later for name in touched.rows}:
+            size = self.store.size(parent.view, name)
+            ids = np.unique(np.concatenate([touched.rows[name] for touched in later if name in touched.rows]))
+            rows[name] = Rows(ids[ids < size], self.store.read(parent.view, name, ids[ids < size]), size)
+        for name in {name for touched in later for name in touched.keys}:
+            codes = np.unique(np.concatenate([touched.keys[name] for touched in later if name in touched.keys]))
+            keys[name] = self.store.read_keys(parent.view, name, codes)
+        return rows, keys
+
+    def _table_changes(self, parent: Version, delta: Delta) -> dict[str, Rows]:
+        """In the tables' own formats, with zeros for new rows that were not given."""
+        tables = self.store.tables
+        given = {name: Rows(np.arange(len(v)), v, len(v)) for name, v in delta.weights.items() if name in tables}
+        given.update((name, change) for name, change in delta.rows.items() if name in tables)
+        changes = {}
+        for name, change in given.items():
+            row, before = tables[name].format, self.store.size(parent.view, name)
+            if row.code == HALF and np.abs(change.values).max(initial=0) > LARGEST_HALF:
+                raise ReplanError(f"table {quote(name)} gets a value that FP16 cannot hold")
+            changes[name] = Rows(change.ids, row.encode(change.values), change.size)
+            if change.size > before and change.size - before > (change.ids >= before).sum():
+                gaps = np.setdiff1d(np.arange(before, change.size), change.ids)
+                zeros = Rows(gaps, np.zeros((len(gaps), row.row_bytes), np.uint8), change.size)
+                changes[name] = _merge_rows(zeros, changes[name])
+        return changes
+
+    def _dense_changes(self, parent: Version, delta: Delta) -> dict[str, Array]:
+        changed = {name: np.array(values) for name, values in delta.weights.items() if name in parent.originals}
+        for name in delta.rows.keys() & parent.originals.keys():
+            changed[name] = parent.originals[name].copy()
+            changed[name][delta.rows[name].ids] = delta.rows[name].values
+        return changed
+
+    def _derive(
+        self, originals: Mapping[str, Array], changed: Collection[str], before: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        return {
+            name: rule.compute(originals[rule.source]) if rule.source in changed else before[name]
+            for name, rule in self._plan.weights.items()
+        }
+
+
+def _merge_rows(under: Rows, over: Rows) -> Rows:
+    kept = ~np.isin(under.ids, over.ids)
+    return Rows(
+        np.concatenate([under.ids[kept], over.ids]), np.concatenate([under.values[kept], over.values]), over.size
+    )
+
+
+def _merge_keys(*layers: KeyRows | None) -> KeyRows:
+    """Each key takes its row from the last layer that has it."""
+    given = [layer for layer in reversed(layers) if layer is not None]
+    keys, first = np.unique(np.concatenate([layer.keys for layer in given]), return_index=True)
+    return KeyRows(keys, np.concatenate([layer.rows for layer in given])[first])
