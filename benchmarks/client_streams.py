@@ -22,7 +22,7 @@ import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import AsyncClient, Client, _codec, _messages, _stream, _targets
 from session_group.tensors import Array
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import harness, traffic
 from benchmarks.empty_server import empty_server
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 
 DEFAULT_POINTS = ["rank:fp32", "rank:int8", "dcn:fp32", "dcn:int8", "small:fp32"]
 

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks import harness, traffic
 from benchmarks.cpu import server_cpu
 from benchmarks.harness import Arrays
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions

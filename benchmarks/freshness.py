@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import harness, traffic
-from freshrank import Publisher, workloads
-from freshrank.launch import launch
+from freshrank import Publisher
+from freshrank.loadgen import workloads
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 
 Row = dict[str, Any]

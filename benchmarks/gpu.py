@@ -28,7 +28,7 @@ import numpy as np
 import onnx
 
 from benchmarks.gpu_wire import Wire
-from freshrank import workloads
+from freshrank.loadgen import workloads
 from session_group.backends import runtime
 from session_group.backends.device import CUDA
 from session_group.backends.select import why_cpu_only, why_no_gpu, why_no_tensorrt

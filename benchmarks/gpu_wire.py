@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gpu_plain_server import plain_server
-from freshrank import workloads
-from freshrank.launch import launch
+from freshrank.loadgen import workloads
 from freshrank.loadgen.benchmark import run_benchmark
-from freshrank.loadgen.result import Result
+from freshrank.loadgen.report.result import Result
 from freshrank.loadgen.spec import Spec
+from freshrank.runtime.launch import launch
 from session_group.backends import runtime
 from session_group.backends.device import CUDA
 from session_group.machine import usable_cores

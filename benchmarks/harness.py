@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 import psutil
 
-from freshrank import workloads
+from freshrank.loadgen import workloads
 from session_group.backends import runtime
 from session_group.machine import usable_cores
 from session_group.tensors import Array
 
 Arrays = dict[str, Array]
+
+
+_LOADER = "freshrank.processor.loading.loader_process"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -136,7 +139,7 @@ def await_loader_exit(pid: int, timeout_s: float = 30) -> None:
     """The loader outlives the last load by a moment, and would be counted with the server."""
     deadline = time.monotonic() + timeout_s
     with suppress(psutil.Error):
-        while any("freshrank.loader_process" in one.cmdline() for one in _family(pid)) and time.monotonic() < deadline:
+        while any(_LOADER in one.cmdline() for one in _family(pid)) and time.monotonic() < deadline:
             time.sleep(0.1)
 
 

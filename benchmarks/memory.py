@@ -4,8 +4,8 @@ The same server runs `rank` with tiny tables and with full ones; the difference 
 """
 
 from benchmarks import harness, traffic
-from freshrank import workloads
-from freshrank.launch import launch
+from freshrank.loadgen import workloads
+from freshrank.runtime.launch import launch
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import harness, sizes, traffic
-from freshrank.launch import Server, launch
+from freshrank.runtime.launch import Server, launch
 
 CANDIDATES = 512
 DEADLINE_S = 0.1

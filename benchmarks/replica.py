@@ -24,8 +24,9 @@ import psutil
 from benchmarks import harness
 from benchmarks.s3_relay import counting_relay
 from benchmarks.s3_server import BUCKET, MISSING, S3Server, find_weed, seaweedfs
-from freshrank import Publisher, workloads
-from freshrank.launch import Server, launch
+from freshrank import Publisher
+from freshrank.loadgen import workloads
+from freshrank.runtime.launch import Server, launch
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions

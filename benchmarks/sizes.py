@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks import harness
 from benchmarks.harness import Arrays
 from freshrank import Publisher
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client._codec import INFER_METHOD, _to_wire, encode_request
 from freshrank_client._targets import channel_options
 

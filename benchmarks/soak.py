@@ -20,7 +20,7 @@ import psutil
 from benchmarks import harness
 from benchmarks.soak_connections import Answer, Failure, GrpcConnection, HttpConnection
 from benchmarks.soak_trainer import ITEMS, KEYS, MODEL, USERS, Trainer
-from freshrank.launch import Server, launch
+from freshrank.runtime.launch import Server, launch
 from session_group.tensors import Array
 
 Connection = GrpcConnection | HttpConnection

@@ -15,9 +15,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.harness import Arrays
 from freshrank import Publisher
-from freshrank.checkpoints.writer import Writer
-from freshrank.launch import Server
-from freshrank.status import ModelStatus
+from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.runtime.launch import Server
+from freshrank.service.status import ModelStatus
 from session_group.tensors import Array
 
 MODEL = "soak"

@@ -11,9 +11,10 @@ import numpy as np
 
 from benchmarks import harness, traffic
 from benchmarks.cpu import server_cpu
-from freshrank import Publisher, workloads
-from freshrank.launch import Server, launch
-from freshrank.loadgen.generate import draw_ids
+from freshrank import Publisher
+from freshrank.loadgen import workloads
+from freshrank.loadgen.requests.generate import draw_ids
+from freshrank.runtime.launch import Server, launch
 from freshrank_client import Client
 
 _SHAPE = workloads.workload("rank")

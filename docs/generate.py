@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from freshrank.cli import app
-from freshrank.model_settings import ModelSettings
+from freshrank.config.model import ModelSettings
 
 _NOTICE = "<!-- Written by `make docs`; change the code, not this page. -->"
 _SETTINGS_TEXT = """\

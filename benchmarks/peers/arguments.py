@@ -18,7 +18,7 @@ import psutil
 from benchmarks import harness
 from benchmarks.peers.processes import is_loopback
 from benchmarks.peers.results import LABELS
-from freshrank.workloads import WORKLOADS
+from freshrank.loadgen.workloads import WORKLOADS
 
 _WORKLOADS = [name for name, shape in WORKLOADS.items() if shape.candidates.least == shape.candidates.most]
 _PEERS = [peer for peer in LABELS if peer != "triton-url"]

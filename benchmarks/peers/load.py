@@ -11,9 +11,9 @@ from benchmarks.peers import wire
 from benchmarks.peers.processes import PeerError
 from benchmarks.peers.servers import Running
 from freshrank.loadgen.benchmark import run_benchmark
-from freshrank.loadgen.result import Result, Trial
-from freshrank.loadgen.scenarios import LEAST_QUERIES
-from freshrank.loadgen.search import next_rate
+from freshrank.loadgen.report.result import Result, Trial
+from freshrank.loadgen.scenarios.run import LEAST_QUERIES
+from freshrank.loadgen.scenarios.search import next_rate
 from freshrank.loadgen.spec import Spec
 from session_group.tensors import Array
 

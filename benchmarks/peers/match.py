@@ -14,9 +14,9 @@ from benchmarks.peers.load import LEAST_QPS, Load, score_difference, search
 from benchmarks.peers.processes import PeerError, child
 from benchmarks.peers.results import BARE, Contest, Entry, Try, best_try
 from benchmarks.peers.servers import HOSTED, Running, Server, export
-from freshrank.loadgen.result import Trial
-from freshrank.loadgen.search import best_rate
-from freshrank.workloads import workload
+from freshrank.loadgen.report.result import Trial
+from freshrank.loadgen.scenarios.search import best_rate
+from freshrank.loadgen.workloads import workload
 
 _REQUESTS = 512
 _CHECKED = 16

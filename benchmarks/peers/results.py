@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from benchmarks import harness
-from freshrank.loadgen.result import DISCLAIMER, Trial
+from freshrank.loadgen.report.result import DISCLAIMER, Trial
 
 BARE = "onnxruntime"
 LABELS = {

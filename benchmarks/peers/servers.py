@@ -8,7 +8,7 @@ from pathlib import Path
 
 import freshrank
 from benchmarks import harness
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 
 Settings = Mapping[str, int | str]
 HOSTED = Path(__file__).parent / "hosted"

@@ -15,7 +15,7 @@ from benchmarks.peers import wire
 from benchmarks.peers.environments import environment
 from benchmarks.peers.processes import HOST, PeerError, child, free_ports
 from benchmarks.peers.servers import HOSTED, Running, Server, Settings, export
-from freshrank import workloads
+from freshrank.loadgen import workloads
 from session_group.machine import usable_cores
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -7,7 +7,7 @@ import grpc
 
 from benchmarks.harness import Arrays
 from benchmarks.peers.processes import PeerError
-from freshrank.loadgen.payloads import read_outputs
+from freshrank.loadgen.requests.payloads import read_outputs
 from freshrank_client import _messages as messages
 from freshrank_client._codec import INFER_METHOD
 from freshrank_client._targets import channel_options

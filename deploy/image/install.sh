@@ -31,5 +31,5 @@ chmod 755 "$prefix/bin/freshrank-probe"
 # Importing the processor compiles every kernel. -I keeps the sources in this folder off the path.
 . deploy/image/kernel-target.sh
 choose_kernel_target /proc/cpuinfo
-NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I -c "import freshrank.processor"
+NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I -c "import freshrank.processor.processor"
 chmod -R a+rX "$prefix/kernels"

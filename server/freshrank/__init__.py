@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from freshrank.checkpoints.errors import ConflictError
-    from freshrank.checkpoints.publisher import Publisher
-    from freshrank.checkpoints.torch_publisher import TorchPublisher
+    from freshrank.checkpoints.publishing.publisher import Publisher
+    from freshrank.checkpoints.publishing.torch_publisher import TorchPublisher
     from freshrank.embedded import EmbeddedProcessor
     from session_group.errors import FreshrankError
 
@@ -21,8 +21,8 @@ _HOMES = {
     "ConflictError": "freshrank.checkpoints.errors",
     "EmbeddedProcessor": "freshrank.embedded",
     "FreshrankError": "session_group.errors",
-    "Publisher": "freshrank.checkpoints.publisher",
-    "TorchPublisher": "freshrank.checkpoints.torch_publisher",
+    "Publisher": "freshrank.checkpoints.publishing.publisher",
+    "TorchPublisher": "freshrank.checkpoints.publishing.torch_publisher",
 }
 
 

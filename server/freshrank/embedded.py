@@ -12,10 +12,10 @@ from typing import Any, Literal, Self
 import msgspec
 import numpy.typing as npt
 
-from freshrank.checkpoints.repository import find_models
-from freshrank.checkpoints.store import open_store
-from freshrank.processor import Processor
-from freshrank.settings import ServerSettings
+from freshrank.checkpoints.reading.repository import find_models
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.config.server import ServerSettings
+from freshrank.processor.processor import Processor
 from freshrank_client import ClientError, ModelMetadata, Prediction, TensorMetadata
 from freshrank_client._codec import as_array
 from session_group.errors import DeadlineError, InvalidRequestError, NotFoundError, SettingsError, UnavailableError

@@ -9,28 +9,28 @@ from collections.abc import Sequence
 
 import uvloop
 
-from freshrank.access import Token, read_tls, read_token
-from freshrank.api.admin import admin_app
-from freshrank.api.admin_guard import AdminGuard
-from freshrank.api.benchmarks import benchmark_routes
+from freshrank.admin.app import admin_app
+from freshrank.admin.benchmark_routes import benchmark_routes
+from freshrank.admin.guard import AdminGuard
+from freshrank.admin.page import page_routes
+from freshrank.admin.self_benchmark import SelfBenchmarks
+from freshrank.admin.timeline_route import timeline_route
 from freshrank.api.front_end import serve_front_end
+from freshrank.api.http.probes import probe_routes
+from freshrank.api.http.web import serve_app
 from freshrank.api.options import FrontEndSettings, Limits
-from freshrank.api.page import page_routes
-from freshrank.api.probes import probe_routes
-from freshrank.api.timeline_route import timeline_route
-from freshrank.api.web import serve_app
+from freshrank.config.access import Token, read_tls, read_token
+from freshrank.config.server import ServerSettings
 from freshrank.gateway.supervisor import run_gateways
-from freshrank.interpreter import tune_for_serving
-from freshrank.launcher_link import answer_launcher
-from freshrank.logs import configure_logging
-from freshrank.metrics import Metrics
-from freshrank.ports import Ports, claim_ports
-from freshrank.processor import Processor
-from freshrank.self_benchmark import SelfBenchmarks
-from freshrank.service.dispatcher import Dispatcher
-from freshrank.service.local import LocalService
-from freshrank.settings import ServerSettings
-from freshrank.waiting import first_of
+from freshrank.processor.dispatcher import Dispatcher
+from freshrank.processor.local_service import LocalService
+from freshrank.processor.processor import Processor
+from freshrank.runtime.interpreter import tune_for_serving
+from freshrank.runtime.launcher_link import answer_launcher
+from freshrank.runtime.logs import configure_logging
+from freshrank.runtime.ports import Ports, claim_ports
+from freshrank.runtime.waiting import first_of
+from freshrank.telemetry.metrics import Metrics
 
 _ADMIN_GRACE_S = 1
 _MAX_OPEN_FILES = 2**20

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.gpu_plain_server import plain_server
 from benchmarks.peers.wire import scores
-from freshrank import workloads
+from freshrank.loadgen import workloads
 from freshrank_client._codec import encode_request
 from session_group.backends.runtime import CPU
 from tests.support.models import reference

@@ -16,8 +16,8 @@ from benchmarks.peers.match import Effort, Match
 from benchmarks.peers.processes import PeerError, child, is_loopback
 from benchmarks.peers.results import Comparison, Contest, Entry, Try, beaten_by, best_try
 from benchmarks.peers.servers import Server
-from freshrank.loadgen.result import Trial
-from freshrank.loadgen.search import best_rate
+from freshrank.loadgen.report.result import Trial
+from freshrank.loadgen.scenarios.search import best_rate
 
 SVG = "{http://www.w3.org/2000/svg}"
 

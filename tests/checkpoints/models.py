@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from freshrank.checkpoints.commit import commit_name, encode_delta
-from freshrank.checkpoints.repository import ModelFolder
-from freshrank.checkpoints.store import open_store
+from freshrank.checkpoints.format.commit import commit_name, encode_delta
+from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.storage.location import open_store
 
 CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"
 REQUEST = {"user_id": np.array([0, 1, 2, 3]), "item_id": np.array([4, 3, 1, 0]), "seen_id": np.array([1, 1, 2, 5])}

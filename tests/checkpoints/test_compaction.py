@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from freshrank import ConflictError, Publisher
-from freshrank.checkpoints import compaction
-from freshrank.checkpoints.compaction import compact
 from freshrank.checkpoints.errors import CheckpointError, MissingError
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing import compaction
+from freshrank.checkpoints.publishing.compaction import compact
+from freshrank.checkpoints.publishing.writer import Writer
 from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, state, zero_tail
 
 

@@ -8,10 +8,10 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.checkpoints import container
-from freshrank.checkpoints.commit import decode_commit, encode_delta
 from freshrank.checkpoints.errors import CheckpointError
-from freshrank.checkpoints.history import read_history
+from freshrank.checkpoints.format import container
+from freshrank.checkpoints.format.commit import decode_commit, encode_delta
+from freshrank.checkpoints.reading.history import read_history
 from session_group.delta import Delta, Keys, Rows
 from tests.checkpoints.models import opened, state
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from freshrank import Publisher
-from freshrank.checkpoints.compaction import compact
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing.compaction import compact
+from freshrank.checkpoints.publishing.writer import Writer
 from tests.checkpoints.models import opened, ranker, ranker_weights, state
 
 KEYS = st.sampled_from("abcdefgh")

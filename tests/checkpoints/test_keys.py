@@ -6,8 +6,8 @@ import xxhash
 from onnx import helper
 
 from freshrank import Publisher
-from freshrank.checkpoints import assignment
-from freshrank.checkpoints.compaction import compact
+from freshrank.checkpoints.publishing import assignment
+from freshrank.checkpoints.publishing.compaction import compact
 from session_group.errors import DeltaError, ModelError
 from tests.checkpoints.models import kind, opened, ranker, restore, save, state
 

@@ -14,9 +14,9 @@ from tests.checkpoints.models import opened, run, save
 ROWS, WIDTH = 8_400_000, 64  # over the 2 GiB that a protobuf can hold
 WORK = """
 import json, os, pathlib, re, sys, freshrank
-from freshrank.checkpoints.compaction import compact
-from freshrank.checkpoints.repository import ModelFolder
-from freshrank.checkpoints.store import open_store
+from freshrank.checkpoints.publishing.compaction import compact
+from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.storage.location import open_store
 
 folder, export = sys.argv[1:]
 publisher = freshrank.Publisher(folder)

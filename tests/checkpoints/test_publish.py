@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 from freshrank import FreshrankError, Publisher
-from freshrank.checkpoints import difference
+from freshrank.checkpoints.publishing import difference
 from session_group.delta import Delta, Rows
 from session_group.errors import DeltaError, ModelError
 from tests.checkpoints.models import (

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
-from freshrank.checkpoints import replay
 from freshrank.checkpoints.errors import CheckpointError, MissingError
-from freshrank.checkpoints.repository import export_id, find_models
-from freshrank.checkpoints.store import open_store
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.reading import replay
+from freshrank.checkpoints.reading.repository import export_id, find_models
+from freshrank.checkpoints.storage.location import open_store
 from session_group.delta import Delta, Keys, Rows
 from session_group.errors import DeltaError
 from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, state, write_unchecked, zero_tail

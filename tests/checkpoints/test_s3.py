@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from freshrank import ConflictError, Publisher
-from freshrank.checkpoints.compaction import compact
 from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreError
-from freshrank.checkpoints.history import read_history
-from freshrank.checkpoints.repository import export_id, find_models
-from freshrank.checkpoints.store import BLOCK_BYTES, open_store
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing.compaction import compact
+from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.reading.history import read_history
+from freshrank.checkpoints.reading.repository import export_id, find_models
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.checkpoints.storage.store import BLOCK_BYTES
 from session_group.errors import CapacityError, SettingsError
 from tests.checkpoints.models import assert_holds, kind, opened, ranker, ranker_weights, state
 from tests.support.s3 import s3_server, s3_url  # noqa: F401

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from freshrank import ConflictError, Publisher, TorchPublisher
-from freshrank.checkpoints import torch_publisher
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing import torch_publisher
+from freshrank.checkpoints.publishing.writer import Writer
 from session_group.errors import DeltaError
 from tests.checkpoints.models import kind, opened, scores, state
 

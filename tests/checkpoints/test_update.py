@@ -10,8 +10,8 @@ from onnx import helper
 
 from freshrank import ConflictError, Publisher
 from freshrank.checkpoints.errors import CheckpointError
-from freshrank.checkpoints.local import LocalStore
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.storage.local import LocalStore
 from session_group.errors import CapacityError, DeltaError, SettingsError
 from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, run, save, scores, state, zero_tail
 

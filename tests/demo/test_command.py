@@ -18,8 +18,8 @@ from rich.console import Console
 from freshrank.demo import run
 from freshrank.demo.progress import Steps
 from freshrank.demo.ratings import generated
-from freshrank.launch import launch
-from freshrank.request_files import read_requests
+from freshrank.files.requests import read_requests
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from session_group.accuracy.auc import auc
 

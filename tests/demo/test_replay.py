@@ -11,7 +11,7 @@ from freshrank.demo.ratings import Ratings, generated
 from freshrank.demo.replay import FRESH, FROZEN, Replay
 from freshrank.demo.schedule import Round, as_requests, make_schedule
 from freshrank.demo.workspace import open_workspace
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from session_group.errors import ModelError
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from freshrank.api.front_end import GRACE_S
-from freshrank.model_settings import ModelSettings, parse_overrides
-from freshrank.settings import ServerSettings
+from freshrank.config.model import ModelSettings, parse_overrides
+from freshrank.config.server import ServerSettings
 from tests.deploy.chart import EVERYTHING, FROM_VOLUME, environment_of, pod_of
 from tests.deploy.tools import CHART, DEPLOY, ROOT
 

@@ -9,7 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from freshrank import Publisher
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.deploy.tools import CHART, DEPLOY, background, tool
 from tests.support import models

@@ -13,7 +13,7 @@ from tests.support.models import ranker, save
 ROOT = Path(__file__).resolve().parents[2]
 USE = """
 import json, sys
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 import freshrank, session_group, urllib.request
 

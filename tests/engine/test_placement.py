@@ -1,6 +1,6 @@
 import pytest
 
-from freshrank import settings
+from freshrank.config import server as settings
 from session_group import machine
 from session_group.errors import SettingsError
 from session_group.options import GroupOptions

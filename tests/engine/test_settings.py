@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from freshrank.model_settings import ModelSettings, parse_config, parse_overrides
+from freshrank.config.model import ModelSettings, parse_config, parse_overrides
 from session_group.errors import SettingsError
 from tests.support.models import ranker, ranking_request, save
 

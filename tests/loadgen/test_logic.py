@@ -4,20 +4,20 @@ import numpy as np
 import onnx
 import pytest
 
-from freshrank import workloads
-from freshrank.loadgen.accuracy import difference, log_loss
-from freshrank.loadgen.audits import speed_up
-from freshrank.loadgen.generate import Recipe, draw_ids, generate
-from freshrank.loadgen.ledger import Ledger, Rules
-from freshrank.loadgen.live import Histogram, Meter
-from freshrank.loadgen.messages import Run, Tally, Tick
-from freshrank.loadgen.result import Trial
+from freshrank.loadgen import workloads
+from freshrank.loadgen.driver.ledger import Ledger, Rules
+from freshrank.loadgen.driver.live import Histogram, Meter
+from freshrank.loadgen.driver.messages import Run, Tally, Tick
+from freshrank.loadgen.driver.senders import Answer
+from freshrank.loadgen.report.result import Trial
+from freshrank.loadgen.requests.generate import Recipe, draw_ids, generate
 from freshrank.loadgen.samples import describe, gather
-from freshrank.loadgen.search import PRECISION, best_rate, next_rate
-from freshrank.loadgen.senders import Answer
+from freshrank.loadgen.scenarios.accuracy import difference, log_loss
+from freshrank.loadgen.scenarios.audits import speed_up
+from freshrank.loadgen.scenarios.search import PRECISION, best_rate, next_rate
+from freshrank.loadgen.scenarios.verdict import judge
 from freshrank.loadgen.spec import Spec
 from freshrank.loadgen.target import open_target, parse_url
-from freshrank.loadgen.verdict import judge
 from session_group.errors import SettingsError
 from tests.support import models
 

@@ -8,14 +8,14 @@ import numpy as np
 import psutil
 import pytest
 
-from freshrank.loadgen.result import BenchmarkError, CancelledError
+from freshrank.loadgen.report.result import BenchmarkError, CancelledError
 from session_group.errors import SettingsError
 from tests.loadgen.peer import IDS, serving, true_score
 from tests.support.calls import until
 
 
 def drivers():
-    return [child for child in psutil.Process().children() if "freshrank.loadgen.driver" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "freshrank.loadgen.driver.process" in child.cmdline()]
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http-json"])

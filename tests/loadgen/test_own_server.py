@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from freshrank import Publisher
-from freshrank.launch import launch
-from freshrank.loadgen.summary import summary
+from freshrank.loadgen.report.summary import summary
+from freshrank.runtime.launch import launch
 from session_group.errors import SettingsError
 from tests.support import models
 

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from freshrank import request_files
-from freshrank.loadgen.rows import Grouping, load_requests
-from freshrank.workloads import Counts
+from freshrank.files import requests as request_files
+from freshrank.loadgen.requests.rows import Grouping, load_requests
+from freshrank.loadgen.workloads import Counts
 from session_group.errors import SettingsError
 from session_group.plan import Port
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 import trustme
 
-from freshrank.launch import launch
 from freshrank.loadgen.benchmark import run_benchmark
 from freshrank.loadgen.security import Security
 from freshrank.loadgen.spec import Spec
+from freshrank.runtime.launch import launch
 from session_group.errors import FreshrankError
 from tests.support import models
 

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from freshrank import deeprec_config
-from freshrank.model_settings import ModelSettings, parse_overrides
-from freshrank.settings import ServerSettings
+from freshrank.config import deeprec as deeprec_config
+from freshrank.config.model import ModelSettings, parse_overrides
+from freshrank.config.server import ServerSettings
 from session_group.errors import SettingsError
 from tests.wire import models
 

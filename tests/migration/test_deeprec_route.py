@@ -18,8 +18,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from freshrank import Publisher
-from freshrank.api import deeprec_codec
-from freshrank.api.deeprec_codec import PredictRequest, PredictResponse
+from freshrank.api.http.deeprec import codec as deeprec_codec
+from freshrank.api.http.deeprec.codec import PredictRequest, PredictResponse
 from tests.support.calls import until
 from tests.wire import models
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.support import models
 

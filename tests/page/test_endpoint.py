@@ -10,8 +10,8 @@ import pytest
 import trustme
 
 from freshrank import Publisher
-from freshrank.launch import launch
 from freshrank.loadgen.order import read_order
+from freshrank.runtime.launch import launch
 from tests.support import models
 
 QUICK = {"scenario": "offline", "duration_s": 0.2, "warmup_s": 0, "samples": 32, "candidates": 4, "concurrency": 4}

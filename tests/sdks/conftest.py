@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.sdks import toolchains, vectors
 from tests.sdks.drivers import drive

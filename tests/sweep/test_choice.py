@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
-from freshrank.loadgen import result as facts
+from freshrank.config.model import parse_config, parse_overrides
 from freshrank.loadgen.isolated import OutOfTimeError
+from freshrank.loadgen.report import result as facts
 from freshrank.loadgen.spec import Spec
 from freshrank.loadgen.sweep.folder import claim_folder
 from freshrank.loadgen.sweep.run import Plan, run_sweep
 from freshrank.loadgen.sweep.table import summary
-from freshrank.model_settings import parse_config, parse_overrides
 from session_group.errors import SettingsError
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 from freshrank import Publisher
-from freshrank.launch import launch
 from freshrank.loadgen.original import open_original
+from freshrank.runtime.launch import launch
 from tests.support import models
 
 QUICK = ["--scenario", "offline", "--duration", "0.2", "--warmup", "0", "--samples", "32", "--gateways", "0"]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from freshrank.config.model import parse_config
 from freshrank.loadgen.sweep.config_text import with_values
 from freshrank.loadgen.sweep.grid import model_settings_of, points_of, read_axes, read_sweep_file
-from freshrank.model_settings import parse_config
 from session_group.errors import SettingsError
 
 CLEAN = "sessions: [1, 2]\nbatch_size: [64]\nprecision: [fp32, int8]\ncandidates: [8, 4-16]\nlatency_ms: 20\n"

@@ -3,9 +3,11 @@ from functools import partial
 
 import pytest
 
-from freshrank import Publisher, loader, processor
-from freshrank.launch import launch
-from freshrank.settings import ServerSettings
+from freshrank import Publisher
+from freshrank.config.server import ServerSettings
+from freshrank.processor import processor
+from freshrank.processor.loading import loader
+from freshrank.runtime.launch import launch
 from tests.support.models import echo, save
 from tests.updates.serving import Served
 

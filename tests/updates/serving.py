@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from freshrank.checkpoints import compaction
-from freshrank.checkpoints.commit import commit_name, encode_delta
-from freshrank.checkpoints.repository import ModelFolder
-from freshrank.checkpoints.store import open_store
-from freshrank.checkpoints.writer import Writer
+from freshrank.checkpoints.format.commit import commit_name, encode_delta
+from freshrank.checkpoints.publishing import compaction
+from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.storage.location import open_store
 from session_group.delta import Delta, Rows
 from tests.support.calls import call, until
 from tests.support.models import Net, echo, weights_of, with_weights

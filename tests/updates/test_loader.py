@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from freshrank import loader, plan_cache
+from freshrank.processor.loading import loader, plan_cache
 from session_group.errors import ModelError, SettingsError, UnavailableError
 from session_group.plan import Brief
 from tests.support.calls import until

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from freshrank import Publisher
-from freshrank.checkpoints.repository import ModelFolder
-from freshrank.checkpoints.store import open_store
+from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.storage.location import open_store
 from tests.support.models import echo, save, with_weights
 from tests.updates.serving import compact, craft, gain, roll_back, row_delta, rows, traffic
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from freshrank.builder import Builder
+from freshrank.processor.loading.builder import Builder
 from session_group.errors import DeviceError, UnavailableError
 from session_group.group import SessionGroup
 from tests.support.calls import until

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
-from freshrank.builder import Builder
-from freshrank.checkpoints.scratch import scratch_folder, sweep_scratch
+from freshrank.checkpoints.storage.scratch import scratch_folder, sweep_scratch
+from freshrank.processor.loading.builder import Builder
 from session_group.errors import DeviceError, UnknownIdError
 from session_group.group import SessionGroup
 from tests.support.calls import until

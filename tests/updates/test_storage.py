@@ -11,8 +11,8 @@ import pytest
 
 from freshrank import Publisher
 from freshrank.checkpoints.errors import ConflictError, StoreError
-from freshrank.checkpoints.local import LocalStore
-from freshrank.following.watch import pause_s
+from freshrank.checkpoints.storage.local import LocalStore
+from freshrank.processor.following.watch import pause_s
 from session_group.delta import Delta
 from session_group.errors import NotFoundError
 from session_group.tables import budget

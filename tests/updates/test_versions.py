@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from freshrank import Publisher
-from freshrank.model import Model
-from freshrank.request_files import read_requests
+from freshrank.files.requests import read_requests
+from freshrank.processor.model import Model
 from session_group.errors import NotFoundError, UnknownIdError
 from tests.support.calls import until
 from tests.support.models import (

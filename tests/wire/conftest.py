@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 from onnx import TensorProto
 
-from freshrank.launch import launch
+from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.wire import models
 from tests.wire.calls import TRANSPORTS

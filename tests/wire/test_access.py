@@ -15,8 +15,8 @@ import pytest
 import trustme
 from starlette.responses import PlainTextResponse
 
-from freshrank.access import Token, read_tls, read_token
-from freshrank.api.admin_guard import AdminGuard
+from freshrank.admin.guard import AdminGuard
+from freshrank.config.access import Token, read_tls, read_token
 from freshrank_client import _messages as messages
 from freshrank_client._targets import channel_options
 from session_group.errors import SettingsError

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from onnx import TensorProto
 
-from freshrank.api.http_connection import MAX_HEADER_BYTES
+from freshrank.api.http.connection import MAX_HEADER_BYTES
 from freshrank_client._codec import INFER_METHOD
 from tests.wire import calls, models
 from tests.wire.calls import TIMEOUT_S, get, infer, post, tensor, wait_until

@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from freshrank.api import grpc_codec, http_body, protocol
+from freshrank.api import protocol
+from freshrank.api.grpc import codec as grpc_codec
 from freshrank.api.header_cache import HeaderCache
-from freshrank.api.http_codec import HttpDecoder
+from freshrank.api.http import body as http_body
+from freshrank.api.http.codec import HttpDecoder
 from freshrank.api.options import Limits
 from freshrank.service.interface import Answer, Call
 from freshrank_client import _codec as client_codec

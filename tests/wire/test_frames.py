@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from freshrank.service import frames, remote
+from freshrank.gateway import frames, remote
 from freshrank.service.interface import Answer, Call
 from session_group.errors import NotFoundError, UnavailableError
 from session_group.tensors import Tensor

@@ -31,7 +31,7 @@ def python():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_both_clients_work_whichever_is_imported_first(python, server, order):
-    modules = ["freshrank_client", "freshrank.api.grpc_server", "kserve"][::order]
+    modules = ["freshrank_client", "freshrank.api.grpc.server", "kserve"][::order]
     command = [
         python,
         "-P",

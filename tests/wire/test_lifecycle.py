@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 import pytest
 
-from freshrank.launch import LaunchError
-from freshrank.ports import claim_ports
-from freshrank.settings import ServerSettings
+from freshrank.config.server import ServerSettings
+from freshrank.runtime.launch import LaunchError
+from freshrank.runtime.ports import claim_ports
 from freshrank_client import Client
 from freshrank_client._codec import INFER_METHOD, decode_reply, encode_request
 from session_group.errors import SettingsError
@@ -187,7 +187,7 @@ def test_a_corrupt_model_leaves_the_server_live_but_not_ready_and_fails_a_launch
 
 def test_a_launched_server_goes_when_its_launcher_is_killed(start, one_model):
     code = (
-        "import sys; from freshrank.launch import launch\n"
+        "import sys; from freshrank.runtime.launch import launch\n"
         "with launch(sys.argv[1], '--gateways=1') as server: print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | start.keywords["env"]}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from freshrank.metrics import Metrics
+from freshrank.telemetry.metrics import Metrics
 
 MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from freshrank.service import request_log
+from freshrank.telemetry import request_log
 from tests.wire.calls import TRANSPORTS, get, infer, post, request
 
 ONE = {"item_id": [1]}

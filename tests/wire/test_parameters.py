@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import freshrank
 from freshrank.api import protocol
-from freshrank.api.grpc_codec import GrpcDecoder
-from freshrank.api.http_codec import HttpDecoder
+from freshrank.api.grpc.codec import GrpcDecoder
+from freshrank.api.http.codec import HttpDecoder
 from freshrank.api.options import Limits
-from freshrank.service import version_wait
+from freshrank.processor import version_wait
 from freshrank.service.interface import Call
-from freshrank.service.ranking import TopK, best_positions, best_rows
+from freshrank.service.top_k import TopK, best_positions, best_rows
 from session_group.errors import InvalidRequestError
 from session_group.request import Request
 from session_group.tensors import Tensor

@@ -49,5 +49,5 @@ def test_the_client_needs_nothing_of_the_server():
 def test_a_gateway_imports_no_runtime():
     run_python(
         "import sys, freshrank.gateway.__main__\n"
-        "assert not {'freshrank.processor', 'numba', 'onnx', 'onnxruntime'} & set(sys.modules)"
+        "assert not {'freshrank.processor.processor', 'numba', 'onnx', 'onnxruntime'} & set(sys.modules)"
     )

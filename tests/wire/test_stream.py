@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from freshrank.api.grpc_stream import MAX_UNANSWERED_REQUESTS
+from freshrank.api.grpc.stream import MAX_UNANSWERED_REQUESTS
 from tests.wire import models
 from tests.wire.calls import STREAM_METHOD, TIMEOUT_S, channel, infer_message, read_streamed
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from freshrank.triton_config import read_triton_config
+from freshrank.config.triton import read_triton_config
 from session_group.errors import SettingsError
 from tests.wire import models
 from tests.wire.calls import TRANSPORTS, get, infer, wait_until

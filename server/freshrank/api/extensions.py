@@ -4,7 +4,7 @@ from typing import Any
 
 from freshrank.api import protocol
 from freshrank.service.interface import ModelSummary, Service
-from freshrank.status import TensorMetadata
+from freshrank.service.status import TensorMetadata
 
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 _UNTIMED_STAGES = ("compute_input", "compute_output", "cache_hit", "cache_miss")  # Triton's tools read these too

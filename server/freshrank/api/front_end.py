@@ -5,10 +5,10 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from freshrank.api.grpc_server import serve_grpc
-from freshrank.api.http_server import HttpApp
+from freshrank.api.grpc.server import serve_grpc
+from freshrank.api.http.server import HttpApp
+from freshrank.api.http.web import serve_app
 from freshrank.api.options import FrontEndSettings
-from freshrank.api.web import serve_app
 from freshrank.service.interface import Service
 
 GRACE_S = 20

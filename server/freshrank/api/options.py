@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from freshrank.access import Tls, Token
+from freshrank.config.access import Tls, Token
 
 # Longer than load balancers keep an idle connection, so that it is never we who close one under a request.
 KEEP_ALIVE_S = 620

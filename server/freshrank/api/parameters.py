@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from freshrank.service.interface import Call
-from freshrank.service.ranking import TopK
+from freshrank.service.top_k import TopK
 from session_group.errors import InvalidRequestError
 from session_group.tensors import quote
 

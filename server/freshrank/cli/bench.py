@@ -13,7 +13,7 @@ import typer
 from session_group.errors import SettingsError
 
 if TYPE_CHECKING:
-    from freshrank.loadgen.result import Progress
+    from freshrank.loadgen.report.result import Progress
     from freshrank.loadgen.spec import Spec
 
 _RUN, _REQUESTS, _CHECKS, _SERVER, _URL = "The run", "Requests", "Checks", "A model's path", "A running server"
@@ -95,8 +95,8 @@ def bench(
     import msgspec
 
     from freshrank.loadgen.benchmark import run_benchmark
+    from freshrank.loadgen.report.summary import summary
     from freshrank.loadgen.security import Security
-    from freshrank.loadgen.summary import summary
 
     spec = spec_from_flags({name: value for name, value in context.params.items() if name not in _OWN})
     use_state_dir(state_dir)
@@ -123,7 +123,7 @@ def use_state_dir(folder: Path | None) -> None:
 
 def spec_from_flags(flags: dict[str, Any]) -> "Spec":
     """Flags that were not given are None or empty."""
-    from freshrank import notation
+    from freshrank.config import notation
     from freshrank.loadgen.order import spelled
     from freshrank.loadgen.spec import Spec
     from session_group.tensors import quote
@@ -163,7 +163,7 @@ def _printer() -> Callable[["Progress"], None]:
     """One line that is rewritten on a terminal, and a line now and then in a log."""
     import shutil
 
-    from freshrank.loadgen.summary import progress_line
+    from freshrank.loadgen.report.summary import progress_line
 
     shown: object = None
 

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 if TYPE_CHECKING:
-    from freshrank.inspection import Report
+    from freshrank.processor.inspection import Report
 
 
 def inspect(
@@ -24,13 +24,13 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Show how a model would be served: its tables, what sharing saves, batching, precision and placement."""
-    from freshrank.builder import Builder
-    from freshrank.checkpoints.scratch import scratch_folder, sweep_scratch
-    from freshrank.inspection import inspect_model
-    from freshrank.loader import Loader
-    from freshrank.model_settings import parse_overrides
-    from freshrank.opening import open_newest
-    from freshrank.settings import ServerSettings
+    from freshrank.checkpoints.storage.scratch import scratch_folder, sweep_scratch
+    from freshrank.config.model import parse_overrides
+    from freshrank.config.server import ServerSettings
+    from freshrank.processor.inspection import inspect_model
+    from freshrank.processor.loading.builder import Builder
+    from freshrank.processor.loading.loader import Loader
+    from freshrank.processor.opening import open_newest
 
     settings = ServerSettings.from_flags(device=device, state_dir=state_dir)
     sweep_scratch()

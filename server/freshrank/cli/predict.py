@@ -32,8 +32,8 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each request, not CSV.")] = False,
 ) -> None:
     """Send the requests or rows in a file to a server, and print the answers in the same order."""
-    from freshrank.access import callers_token
-    from freshrank.file_predictions import CsvPrinter, print_json, read_for
+    from freshrank.cli.predict_files import CsvPrinter, print_json, read_for
+    from freshrank.config.access import callers_token
     from freshrank_client import Client, ClientError, Tls
 
     token = callers_token(token_file)

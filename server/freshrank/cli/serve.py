@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from freshrank.interpreter import pause_collection
-from freshrank.settings import ServerSettings
+from freshrank.config.server import ServerSettings
+from freshrank.runtime.interpreter import pause_collection
 
 _METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N", "connections": "N"}
 _METAVARS |= dict.fromkeys(("cert", "key", "ca"), "FILE")
@@ -40,8 +40,8 @@ def serve(
     """
     settings = ServerSettings.from_flags(**flags)
     if deeprec_config is not None:
-        from freshrank.deeprec_config import translate
-        from freshrank.logs import configure_logging
+        from freshrank.config.deeprec import translate
+        from freshrank.runtime.logs import configure_logging
 
         configure_logging(settings.log_format, settings.log_level)
         overrides = [*translate(deeprec_config, settings), *(overrides or ())]

@@ -11,7 +11,7 @@ from freshrank.cli.bench import option, spec_from_flags, use_state_dir
 from session_group.errors import SettingsError
 
 if TYPE_CHECKING:
-    from freshrank.loadgen.result import Progress
+    from freshrank.loadgen.report.result import Progress
     from freshrank.loadgen.sweep.grid import Axes
     from freshrank.loadgen.sweep.records import Record
 
@@ -106,8 +106,8 @@ def _tell(title: str, news: "Progress | Record") -> None:
     """A line for each run, and on a terminal its live figures until then."""
     import shutil
 
-    from freshrank.loadgen.result import Progress
-    from freshrank.loadgen.summary import progress_line
+    from freshrank.loadgen.report.result import Progress
+    from freshrank.loadgen.report.summary import progress_line
     from freshrank.loadgen.sweep.table import cause
 
     clear = "\r\033[K" * sys.stderr.isatty()

@@ -26,9 +26,9 @@ def publish(
     as_json: _Json = False,
 ) -> None:
     """Publish an export: as a delta if only its values changed, and otherwise as a full version."""
-    from freshrank.checkpoints.compaction import KEEP_VERSIONS
-    from freshrank.checkpoints.keyfile import read_keys
-    from freshrank.checkpoints.writer import Writer
+    from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
+    from freshrank.checkpoints.publishing.keyfile import read_keys
+    from freshrank.checkpoints.publishing.writer import Writer
     from session_group.graph.export import read_export
 
     if keys and no_keys:
@@ -48,7 +48,7 @@ def rollback(
     folder: _Folder, to: Annotated[int, typer.Option(help="The version to restore.")], as_json: _Json = False
 ) -> None:
     """Restore an earlier version on every server, as a new version."""
-    from freshrank.checkpoints.writer import Writer
+    from freshrank.checkpoints.publishing.writer import Writer
 
     version = Writer(folder, None).rollback(to)
     result = {"version": version, "kind": "rollback", "parent": to}
@@ -61,9 +61,9 @@ def compact(
     as_json: _Json = False,
 ) -> None:
     """Write a snapshot and prune old versions. Safe beside running servers and trainers."""
-    from freshrank.checkpoints import compaction
-    from freshrank.checkpoints.repository import ModelFolder
-    from freshrank.checkpoints.store import open_store
+    from freshrank.checkpoints.publishing import compaction
+    from freshrank.checkpoints.reading.repository import ModelFolder
+    from freshrank.checkpoints.storage.location import open_store
 
     result = compaction.compact(ModelFolder(open_store(folder)), keep, newest=True)
     written = ", ".join(f"version {number}" for number in result.snapshots) or "none needed"
@@ -73,9 +73,9 @@ def compact(
 def history(folder: _Folder, as_json: _Json = False) -> None:
     """List a model's versions."""
     from freshrank.checkpoints.errors import CheckpointError
-    from freshrank.checkpoints.history import read_history
-    from freshrank.checkpoints.repository import ModelFolder
-    from freshrank.checkpoints.store import open_store
+    from freshrank.checkpoints.reading.history import read_history
+    from freshrank.checkpoints.reading.repository import ModelFolder
+    from freshrank.checkpoints.storage.location import open_store
 
     if not (entries := read_history(ModelFolder(open_store(folder)))):
         raise CheckpointError(f"{folder} holds no version; name one model's folder")

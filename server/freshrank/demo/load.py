@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from freshrank.demo.progress import Steps
 from freshrank.demo.replay import FRESH, Replay
 from freshrank.demo.schedule import Schedule
-from freshrank.launch import Server
 from freshrank.loadgen.benchmark import run_benchmark
-from freshrank.loadgen.result import Progress
+from freshrank.loadgen.report.result import Progress
 from freshrank.loadgen.spec import Spec
+from freshrank.runtime.launch import Server
 
 LATENCY_BOUND_MS = 50
 RATE_SHARE = 0.25  # of a saturated server's rate: arrivals come in bursts, and the trainer needs the cores too

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.demo.ratings import Ratings
-from freshrank.text import decode_text
+from freshrank.files.text import decode_text
 from session_group.errors import SettingsError
 from session_group.tensors import quote
 

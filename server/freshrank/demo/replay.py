@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from freshrank.checkpoints.publisher import Publisher
+from freshrank.checkpoints.publishing.publisher import Publisher
 from freshrank.demo.ranker import Ranker
 from freshrank.demo.ratings import Ratings
 from freshrank.demo.schedule import Round
-from freshrank.launch import Server
+from freshrank.runtime.launch import Server
 from freshrank_client import Client
 from session_group.errors import DeltaError, ModelError
 from session_group.tensors import Array

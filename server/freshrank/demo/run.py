@@ -18,7 +18,7 @@ from freshrank.demo.replay import FRESH, FROZEN, Replay
 from freshrank.demo.report import Data, Lag, Report, Serving, Spread, Updates
 from freshrank.demo.schedule import PAST_SHARE, Schedule, as_requests, make_schedule
 from freshrank.demo.workspace import open_workspace, write_requests
-from freshrank.launch import Server, launch
+from freshrank.runtime.launch import Server, launch
 from freshrank_client import Client, ClientError
 from session_group.accuracy.auc import auc
 from session_group.errors import UnavailableError

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from freshrank.checkpoints.publisher import Publisher
-from freshrank.checkpoints.scratch import scratch_folder
+from freshrank.checkpoints.publishing.publisher import Publisher
+from freshrank.checkpoints.storage.scratch import scratch_folder
 from freshrank.demo.export import to_onnx
 from freshrank.demo.ranker import DEFAULT_ROW, Ranker
 from freshrank.demo.ratings import Ratings

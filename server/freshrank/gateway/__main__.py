@@ -14,10 +14,10 @@ import uvloop
 
 from freshrank.api.front_end import serve_front_end
 from freshrank.api.options import FrontEndSettings
-from freshrank.interpreter import tune_for_serving
-from freshrank.logs import configure_logging
-from freshrank.service import frames
-from freshrank.service.remote import RemoteService
+from freshrank.gateway import frames
+from freshrank.gateway.remote import RemoteService
+from freshrank.runtime.interpreter import tune_for_serving
+from freshrank.runtime.logs import configure_logging
 from session_group.errors import FreshrankError
 
 # Time to tell the callers in flight that the processor has gone.

@@ -13,11 +13,11 @@ import msgspec
 
 from freshrank.api.front_end import GRACE_S
 from freshrank.api.options import FrontEndSettings
-from freshrank.metrics import Metrics
-from freshrank.service import frames
-from freshrank.service.dispatcher import Dispatcher
-from freshrank.service.responder import Responder
-from freshrank.waiting import first_of
+from freshrank.gateway import frames
+from freshrank.gateway.responder import Responder
+from freshrank.processor.dispatcher import Dispatcher
+from freshrank.runtime.waiting import first_of
+from freshrank.telemetry.metrics import Metrics
 from session_group.errors import FreshrankError
 
 START_TIMEOUT_S = 120

@@ -15,22 +15,22 @@ from typing import TYPE_CHECKING
 import msgspec
 
 import freshrank
-from freshrank.checkpoints.scratch import scratch_folder, sweep_scratch
-from freshrank.launch import launch
-from freshrank.loadgen import result as facts
-from freshrank.loadgen.accuracy import assess, outputs_of
-from freshrank.loadgen.audits import Auditor
-from freshrank.loadgen.hardware import describe_hardware
-from freshrank.loadgen.payloads import Route, write_payloads
-from freshrank.loadgen.result import BenchmarkError, Progress, Result
-from freshrank.loadgen.rig import Observer, Rig
+from freshrank.checkpoints.storage.scratch import scratch_folder, sweep_scratch
+from freshrank.files.requests import Arrays
+from freshrank.loadgen.driver.control import Observer, Rig
+from freshrank.loadgen.report import result as facts
+from freshrank.loadgen.report.hardware import describe_hardware
+from freshrank.loadgen.report.result import BenchmarkError, Progress, Result
+from freshrank.loadgen.report.stages import Reading, stage_means
+from freshrank.loadgen.requests.payloads import Route, write_payloads
 from freshrank.loadgen.samples import Samples, describe, gather
-from freshrank.loadgen.scenarios import Measurement, Runner, seeds
+from freshrank.loadgen.scenarios.accuracy import assess, outputs_of
+from freshrank.loadgen.scenarios.audits import Auditor
+from freshrank.loadgen.scenarios.run import Measurement, Runner, seeds
 from freshrank.loadgen.security import Security
 from freshrank.loadgen.spec import Scenario, Spec
-from freshrank.loadgen.stages import Reading, stage_means
 from freshrank.loadgen.target import Target, open_target
-from freshrank.request_files import Arrays
+from freshrank.runtime.launch import launch
 from session_group.errors import SettingsError
 from session_group.tensors import Array
 

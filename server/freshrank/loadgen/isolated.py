@@ -16,12 +16,12 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
-from freshrank.checkpoints.scratch import scratch_folder
-from freshrank.loadgen.child import Link, link_to_parent, spawn
-from freshrank.loadgen.messages import Failed, Read
-from freshrank.loadgen.result import BenchmarkError, CancelledError, Progress, Result
+from freshrank.checkpoints.storage.scratch import scratch_folder
+from freshrank.loadgen.driver.child import Link, link_to_parent, spawn
+from freshrank.loadgen.driver.messages import Failed, Read
+from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress, Result
+from freshrank.loadgen.report.stages import Reading
 from freshrank.loadgen.spec import Spec
-from freshrank.loadgen.stages import Reading
 from session_group.errors import FreshrankError, NotFoundError
 from session_group.tensors import quote
 
@@ -99,8 +99,8 @@ def _listen(link: Link, replies: SimpleQueue[Any], scratch: str) -> None:
 
 
 def _with_reference(job: Job) -> Spec:
-    from freshrank.checkpoints.repository import find_models
-    from freshrank.checkpoints.store import open_store
+    from freshrank.checkpoints.reading.repository import find_models
+    from freshrank.checkpoints.storage.location import open_store
 
     if job.served_path is None:
         return job.spec

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from freshrank.files.text import decode_text
 from freshrank.loadgen.spec import Spec
-from freshrank.text import decode_text
 from session_group.delta import nearest
 from session_group.errors import InvalidRequestError, SettingsError
 from session_group.tensors import quote

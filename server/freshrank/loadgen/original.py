@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.builder import Builder, Setup
-from freshrank.checkpoints.repository import Base
-from freshrank.checkpoints.store import Store
-from freshrank.loader import Loader
-from freshrank.loadgen.generate import Recipe
-from freshrank.model_settings import parse_overrides
-from freshrank.opening import open_newest
-from freshrank.request_files import Arrays
-from freshrank.settings import ServerSettings
+from freshrank.checkpoints.reading.repository import Base
+from freshrank.checkpoints.storage.store import Store
+from freshrank.config.model import parse_overrides
+from freshrank.config.server import ServerSettings
+from freshrank.files.requests import Arrays
+from freshrank.loadgen.requests.generate import Recipe
+from freshrank.processor.loading.builder import Builder, Setup
+from freshrank.processor.loading.loader import Loader
+from freshrank.processor.opening import open_newest
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, SettingsError
 from session_group.execution.binding import Signature

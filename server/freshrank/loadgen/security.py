@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freshrank.access import callers_token
+from freshrank.config.access import callers_token
 from freshrank_client import ConfigurationError, Tls
 from freshrank_client._targets import channel_options, read_credentials
 from session_group.errors import SettingsError

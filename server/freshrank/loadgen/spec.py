@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
-from freshrank.workloads import DEFAULT_ROWS, Counts
+from freshrank.loadgen.workloads import DEFAULT_ROWS, Counts
 from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote

@@ -12,12 +12,12 @@ import grpc
 import msgspec
 from google.protobuf.message import DecodeError
 
-from freshrank.loadgen.payloads import Route
-from freshrank.loadgen.result import BenchmarkError
+from freshrank.loadgen.report.result import BenchmarkError
+from freshrank.loadgen.report.stages import http_get
+from freshrank.loadgen.requests.payloads import Route
 from freshrank.loadgen.security import Security, open_channel
 from freshrank.loadgen.spec import Protocol, Spec
-from freshrank.loadgen.stages import http_get
-from freshrank.workloads import WORKLOADS, Workload, write_model
+from freshrank.loadgen.workloads import WORKLOADS, Workload, write_model
 from freshrank_client import _messages as messages
 from freshrank_client._causes import plain_cause
 from session_group.errors import SettingsError

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from freshrank.checkpoints.publisher import Publisher
-from freshrank.loadgen.live import Histogram
+from freshrank.checkpoints.publishing.publisher import Publisher
+from freshrank.config.model import CONFIG_NAMES
+from freshrank.files.requests import MAX_FILE_BYTES
+from freshrank.loadgen.driver.live import Histogram
 from freshrank.loadgen.original import Original
-from freshrank.loadgen.result import BenchmarkError, Freshness
+from freshrank.loadgen.report.result import BenchmarkError, Freshness
 from freshrank.loadgen.spec import Spec
-from freshrank.model_settings import CONFIG_NAMES
-from freshrank.request_files import MAX_FILE_BYTES
 from session_group.errors import FreshrankError, SettingsError
 from session_group.tensors import Array
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from freshrank.service.ranking import TopK
-from freshrank.status import ModelMetadata
+from freshrank.service.status import ModelMetadata
+from freshrank.service.top_k import TopK
 from session_group.errors import FreshrankError
 from session_group.tensors import Tensor
 

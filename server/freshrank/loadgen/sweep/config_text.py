@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from freshrank import notation
-from freshrank.model_settings import parse_config
+from freshrank.config import notation
+from freshrank.config.model import parse_config
 from session_group.errors import SettingsError
 
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from freshrank import notation
+from freshrank.config import notation
+from freshrank.config.model import MAX_CONFIG_BYTES, ModelSettings, parse_config
+from freshrank.files.text import decode_text
 from freshrank.loadgen.order import spelled
 from freshrank.loadgen.spec import Spec
-from freshrank.model_settings import MAX_CONFIG_BYTES, ModelSettings, parse_config
-from freshrank.text import decode_text
 from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote

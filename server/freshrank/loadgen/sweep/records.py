@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from freshrank.loadgen.result import DISCLAIMER, Result
+from freshrank.loadgen.report.result import DISCLAIMER, Result
 
 
 class Record(Struct, frozen=True, kw_only=True):

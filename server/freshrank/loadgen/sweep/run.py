@@ -13,8 +13,9 @@ import xxhash
 from msgspec.structs import replace
 
 import freshrank
+from freshrank.config.model import parse_config, parse_overrides
 from freshrank.loadgen.isolated import Job, OutOfTimeError, run_isolated
-from freshrank.loadgen.result import Progress, Result
+from freshrank.loadgen.report.result import Progress, Result
 from freshrank.loadgen.spec import Spec
 from freshrank.loadgen.sweep import grid
 from freshrank.loadgen.sweep.config_text import with_values
@@ -24,7 +25,6 @@ from freshrank.loadgen.sweep.records import Best, Record, Standing, Sweep, stand
 from freshrank.loadgen.sweep.report import report_html
 from freshrank.loadgen.sweep.subject import Subject, find_subject
 from freshrank.loadgen.sweep.table import csv_bytes
-from freshrank.model_settings import parse_config, parse_overrides
 from session_group.errors import FreshrankError, SettingsError
 from session_group.machine import usable_cores
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from freshrank.checkpoints.repository import ModelFolder, find_models
-from freshrank.checkpoints.store import open_store
-from freshrank.loadgen.hardware import describe_hardware
+from freshrank.checkpoints.reading.repository import ModelFolder, find_models
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, parse_config
+from freshrank.files.text import decode_text
+from freshrank.loadgen.report.hardware import describe_hardware
 from freshrank.loadgen.spec import Spec
 from freshrank.loadgen.target import path_exists
-from freshrank.model_settings import CONFIG_NAMES, MAX_CONFIG_BYTES, parse_config
-from freshrank.text import decode_text
-from freshrank.workloads import WORKLOADS
+from freshrank.loadgen.workloads import WORKLOADS
 from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote

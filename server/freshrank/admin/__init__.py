@@ -1,0 +1,1 @@
+"""The admin port: metrics, status, the status page and the benchmark endpoint."""

@@ -1,0 +1,146 @@
+"""ModelInfer messages to calls, and answers to messages."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from freshrank.api import parameters, protocol
+from freshrank.api.header_cache import HeaderCache
+from freshrank.api.options import Limits
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call
+from freshrank.service.top_k import best_rows
+from freshrank_client import _messages as messages
+from session_group.errors import InvalidRequestError
+from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, Shape
+
+_CACHED_REPLY_HEADERS = 4096
+_MAX_CACHED_PARAMETERS = 16
+_PARAMETER = messages.ModelInferRequest.ParametersEntry
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "INT64": "int64_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+class _Header(NamedTuple):
+    model: str
+    version: int | None
+    outputs: tuple[str, ...]
+    layout: Layout
+
+
+class GrpcDecoder:
+    def __init__(self, limits: Limits) -> None:
+        self._max_string_bytes = limits.max_string_bytes
+        self._headers: HeaderCache[_Header] = HeaderCache()
+
+    def decode(self, message: bytes, peer: int, received: float, deadline: float = math.inf) -> tuple[Call, str]:
+        """The call, and the id that its reply must carry."""
+        envelope = parse(messages.RequestEnvelope, message)
+        request_id, tensors, entries = envelope.id, envelope.tensors[:], envelope.parameters[:]
+        if tensors:
+            envelope.ClearField("id")
+            envelope.ClearField("tensors")
+            if entries:
+                envelope.ClearField("parameters")
+            key = envelope.SerializeToString()
+            model, version, outputs, layout = self._headers.get(key) or self._learn(key)
+            data = protocol.join_raw(layout, tensors)
+        else:
+            request = parse(messages.ModelInferRequest, message)
+            model, version, outputs, layout = _read_header(request)
+            data = b"".join(map(_pack_contents, layout.entries, (tensor.contents for tensor in request.inputs)))
+        protocol.check_string_lengths(layout, data, self._max_string_bytes)
+        logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS]
+        call = Call(model, version, outputs, layout.key, data, peer, received, logged_id, deadline)
+        if entries:
+            short = sum(map(len, entries)) <= parameters.MAX_CACHED_BYTES and len(entries) <= _MAX_CACHED_PARAMETERS
+            (_cached_parameters if short else _read_parameters)(tuple(entries)).apply(call)
+        return call, request_id
+
+    def _learn(self, key: bytes) -> _Header:
+        request = parse(messages.ModelInferRequest, key)
+        header = _read_header(request)
+        for entry, tensor in zip(header.layout.entries, request.inputs, strict=True):
+            if tensor.HasField("contents") and tensor.contents.ListFields():
+                raise protocol.invalid(entry, "it has contents beside the request's raw_input_contents; send one kind")
+        self._headers.put(key, header, len(key), len(request.inputs) + len(request.outputs))
+        return header
+
+
+def encode_reply(call: Call, request_id: str, answer: Answer) -> bytes:
+    results = answer.results if call.top is None else best_rows(call.top, answer.results)
+    envelope = messages.ReplyEnvelope(
+        model_version=str(answer.version), id=request_id, tensors=[tensor.data for tensor in results]
+    )
+    body: bytes = envelope.SerializeToString()
+    return _reply_header(call.model, tuple([tensor[:3] for tensor in results])) + body
+
+
+def parse(message_type: Any, message: bytes) -> Any:
+    try:
+        return message_type.FromString(message)
+    except DecodeError:
+        raise InvalidRequestError("the request is not a valid protobuf message for this method") from None
+
+
+def names_in(message: bytes) -> tuple[str, str]:
+    """The model and the id of a request that could not be decoded, if that much of it can be read."""
+    try:
+        model = messages.ModelReadyRequest.FromString(message).name  # the name is field 1 of both
+        return model, messages.RequestEnvelope.FromString(message).id
+    except DecodeError:
+        return "", ""
+
+
+def _read_parameters(entries: tuple[bytes, ...]) -> parameters.Parameters:
+    if len(entries) > MAX_INPUTS:
+        raise InvalidRequestError(f"the request has {len(entries)} parameters; the limit is {MAX_INPUTS}")
+    values = {}
+    for encoded in entries:
+        entry = parse(_PARAMETER, encoded)
+        for _, value in entry.value.ListFields():
+            values[entry.key] = value
+    return parameters.read_parameters(values)
+
+
+_cached_parameters = lru_cache(parameters.CACHED)(_read_parameters)
+
+
+def _read_header(request: Any) -> _Header:
+    version = protocol.parse_version(request.model_version)
+    outputs = protocol.read_outputs(request.outputs)
+    return _Header(request.model_name, version, outputs, protocol.read_layout(request.inputs))
+
+
+def _pack_contents(entry: Entry, contents: Any) -> bytes:
+    field = _CONTENTS.get(entry.datatype)
+    if field is None:
+        raise protocol.invalid(entry, f"{entry.datatype} has no typed contents; send it in raw_input_contents")
+    for other, _ in contents.ListFields():
+        if other.name != field:
+            raise protocol.invalid(entry, f"{entry.datatype} values go in {field}, not {other.name}")
+    values = getattr(contents, field)[:]
+    protocol.check_count(entry, len(values))
+    dtype = DTYPES[entry.datatype]
+    if dtype.kind == "O":
+        return protocol.pack_strings(values)
+    return protocol.pack_integers(entry, values) if dtype.kind in "iu" else np.array(values, dtype).tobytes()
+
+
+@lru_cache(_CACHED_REPLY_HEADERS)
+def _reply_header(model: str, outputs: tuple[tuple[str, str, Shape], ...]) -> bytes:
+    header = messages.ModelInferResponse(model_name=model)
+    for name, datatype, shape in outputs:
+        header.outputs.add(name=name, datatype=datatype, shape=shape)
+    encoded: bytes = header.SerializeToString()
+    return encoded

@@ -1,0 +1,1 @@
+"""DeepRec's predict route."""

@@ -1,0 +1,103 @@
+"""`POST /api/predict/{model}`, the route of DeepRec's Processor behind PAI-EAS."""
+
+import re
+import time
+from typing import Any, NamedTuple
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from freshrank.api import protocol
+from freshrank.api.http import body as http_body
+from freshrank.api.http.deeprec import codec as deeprec_codec
+from freshrank.api.http.deeprec import signing as deeprec_signing
+from freshrank.api.http.infer import answer_while_connected
+from freshrank.api.http.web import error_response, json_response
+from freshrank.api.options import FrontEndSettings
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Call, Service
+from session_group.errors import FreshrankError, InvalidRequestError
+
+PREFIX = "/api/predict/"
+MAX_KNOWN_MODELS = 4096
+_ROUTE = re.compile(PREFIX + r"([^/]+)/?")
+
+
+class _Names(NamedTuple):
+    inputs: frozenset[str]
+    outputs: frozenset[str]
+
+
+class DeepRecApp:
+    """Takes every path under `PREFIX`, and checks the token itself."""
+
+    def __init__(self, service: Service, settings: FrontEndSettings) -> None:
+        self._service, self._limits, self._token = service, settings.limits, settings.token
+        self._names: dict[str, _Names] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._respond(scope, receive)
+        except FreshrankError as error:
+            response = error_response(error)
+        except ClientDisconnect:
+            return
+        await response(scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive) -> Response:
+        route, headers = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"])
+        if route is None:
+            return json_response({"error": f"the path must be {PREFIX}{{model}}"}, 404)
+        if scope["method"] != "POST":
+            return json_response({"error": f"prediction takes POST, not {scope['method']}"}, 405, {"allow": "POST"})
+        model = route[1]
+        logged_id = headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
+        try:
+            if self._token is not None:
+                deeprec_signing.check_caller(self._token, scope["path"], headers)
+            request = deeprec_codec.parse_request(await self._read(receive, headers))
+        except FreshrankError as error:
+            await self._service.count_refusal(model, error, logged_id)
+            raise
+        names = self._names.get(model)
+        try:
+            return await self._predict(model, request, names, logged_id, scope)
+        except InvalidRequestError:
+            # A new export may have renamed `x` to `x:0`, or back.
+            if names is None or await self._look_up(model) == names:
+                raise
+        return await self._predict(model, request, self._names.get(model), logged_id, scope)
+
+    async def _read(self, receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+        encoding = headers.pop(b"content-encoding", b"").strip().lower()  # the digest is of the body as sent
+        body = await http_body.read_body(receive, headers, self._limits.max_request_bytes)
+        if not deeprec_signing.body_matches(headers, body):
+            raise InvalidRequestError("header Content-MD5 is not the MD5 of the body")
+        return http_body.decompress(body, encoding, self._limits.max_request_bytes)
+
+    async def _predict(self, model: str, request: Any, names: _Names | None, logged_id: str, scope: Scope) -> Response:
+        peer, received = hash(scope["client"]), time.monotonic()
+        try:
+            names = names or await self._look_up(model)
+            layout, data = deeprec_codec.pack_inputs(request, names.inputs)
+            protocol.check_string_lengths(layout, data, self._limits.max_string_bytes)
+        except FreshrankError as error:
+            await self._service.count_refusal(model, error, logged_id)
+            raise
+        wanted = {name: deeprec_codec.model_name_for(name, names.outputs) for name in request.output_filter}
+        outputs = tuple(dict.fromkeys(wanted.values()))
+        call = Call(model, None, outputs, layout.key, data, peer, received, logged_id)
+        answer = await answer_while_connected(self._service, call, scope)
+        results = {tensor.name: tensor for tensor in answer.results}
+        body = deeprec_codec.encode_reply(
+            [(asked, results[name]) for asked, name in wanted.items()] if wanted else results.items()
+        )
+        return Response(body, 200, {"model-version": str(answer.version)}, "application/octet-stream")
+
+    async def _look_up(self, model: str) -> _Names:
+        metadata = await self._service.metadata(model, None)
+        if len(self._names) >= MAX_KNOWN_MODELS:
+            self._names.clear()
+        inputs, outputs = (frozenset(one.name for one in tensors) for tensors in (metadata.inputs, metadata.outputs))
+        names = self._names[model] = _Names(inputs, outputs)
+        return names

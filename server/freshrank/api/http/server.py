@@ -1,0 +1,105 @@
+"""The HTTP port. Inference is a bare ASGI route, in front of the FastAPI application that serves the rest."""
+
+import re
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from freshrank.api import extensions, protocol
+from freshrank.api.http import body as http_body
+from freshrank.api.http.deeprec import route as deeprec
+from freshrank.api.http.infer import InferRoute
+from freshrank.api.http.openapi_pages import openapi_routes
+from freshrank.api.http.probes import probe_routes
+from freshrank.api.http.web import error_response, json_response, new_app
+from freshrank.api.options import FrontEndSettings
+from freshrank.service.interface import Service
+from freshrank.service.status import ModelMetadata
+from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
+
+_INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
+# Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
+_NO_BEARER = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/openapi\.json|/docs(/.*)?")
+
+
+class HttpApp:
+    def __init__(self, service: Service, settings: FrontEndSettings) -> None:
+        self._token = settings.token
+        self._infer = InferRoute(service, settings)
+        self._deeprec = deeprec.DeepRecApp(service, settings)
+        self._other_routes = _other_routes(service, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = _INFER.fullmatch(scope["path"])
+        if route is None and scope["path"].startswith(deeprec.PREFIX):
+            await self._deeprec(scope, receive, send)
+        elif route is None:
+            try:
+                if self._token is not None and not _NO_BEARER.fullmatch(scope["path"]):
+                    self._token.check(dict(scope["headers"]).get(b"authorization"))
+            except FreshrankError as error:
+                await error_response(error)(scope, receive, send)
+            else:
+                await self._other_routes(scope, receive, send)
+        elif scope["method"] != "POST":
+            refusal = json_response({"error": f"inference takes POST, not {scope['method']}"}, 405, {"allow": "POST"})
+            await refusal(scope, receive, send)
+        else:
+            await self._infer(route[1], route[2] or "", scope, receive, send)
+
+
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
+    app = new_app("/docs lists this port's routes; the status page and /metrics are on the admin port")
+    app.include_router(probe_routes(service))
+    app.include_router(openapi_routes(service, settings.token))
+
+    async def metadata_for(request: Request) -> ModelMetadata:
+        version = protocol.parse_version(request.path_params.get("version", ""))
+        return await service.metadata(request.path_params["model"], version)
+
+    @app.get("/v2")
+    async def server_metadata() -> Response:
+        return json_response(protocol.SERVER_METADATA)
+
+    @app.post("/v2/repository/index")
+    async def repository_index(request: Request) -> Response:
+        limit = settings.limits.max_request_bytes
+        body = await http_body.read_body(request.receive, dict(request.scope["headers"]), limit)
+        try:
+            asked = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f'the body must be empty or like {{"ready": true}}: {error}') from None
+        return json_response(await extensions.repository_index(service, asked.ready))
+
+    @app.get("/v2/models/stats")
+    @app.get("/v2/models/{model}/stats")
+    @app.get("/v2/models/{model}/versions/{version}/stats")
+    async def statistics(request: Request) -> Response:
+        model, version = (request.path_params.get(name, "") for name in ("model", "version"))
+        return json_response(await extensions.statistics(service, model, version))
+
+    @app.get("/v2/models/{model}/config")
+    @app.get("/v2/models/{model}/versions/{version}/config")
+    async def model_config(model: str, request: Request) -> Response:
+        return json_response(await extensions.model_config(service, model, request.path_params.get("version", "")))
+
+    @app.get("/v2/models/{model}")
+    @app.get("/v2/models/{model}/versions/{version}")
+    async def model_metadata(request: Request) -> Response:
+        return json_response(await metadata_for(request))
+
+    @app.get("/v2/models/{model}/ready")
+    @app.get("/v2/models/{model}/versions/{version}/ready")
+    async def model_ready(model: str, request: Request) -> Response:
+        try:
+            await metadata_for(request)
+        except UnavailableError as error:
+            return json_response({"name": model, "ready": False, "error": str(error)}, 503)
+        return json_response({"name": model, "ready": True})
+
+    return app

@@ -1,0 +1,1 @@
+"""Writes versions, and compacts the history behind them."""

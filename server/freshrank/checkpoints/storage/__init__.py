@@ -1,0 +1,1 @@
+"""Where those files lie: a folder or an S3 bucket."""

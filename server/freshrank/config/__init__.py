@@ -1,0 +1,1 @@
+"""Settings of the server and of each model, as flags, files and other servers' configurations give them."""

@@ -1,0 +1,180 @@
+"""Finds a model's inputs among the columns of a file, whose format is told from its content."""
+
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from freshrank.files import delimited
+from freshrank.files.requests import MAX_FILE_BYTES, Arrays, json_requests, looks_like_json, npz_requests
+from freshrank.files.text import decode_text
+from session_group.delta import nearest
+from session_group.plan import Port
+from session_group.tensors import DTYPES, Array, quote
+
+_MAX_ROWS = 2**22
+_PARQUET_BATCH_ROWS = 2**14
+_NUMBERED = re.compile(r"(.*?)[_.\[]*(\d+)\]?")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    ports: tuple[Port, ...]
+    label: str | None = None
+    group: str | None = None
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(port.name for port in self.ports), *filter(None, (self.label, self.group))]))
+
+    def locate(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """For each name, its column, or its numbered columns such as `dense_0`, `dense_1`. Case and spaces are free."""
+        if not self.ports:
+            return {name: [position] for position, name in enumerate(header)} | self._find(header)
+        return self._find(header)
+
+    def _find(self, header: Sequence[str]) -> dict[str, list[int]]:
+        plain, found, names = [_plain(name) for name in header], {}, self.names()
+        taken = set(map(_plain, names))
+        for name in names:
+            exact = [at for at, given in enumerate(header) if given == name]
+            places = exact or [at for at, given in enumerate(plain) if given == _plain(name)]
+            if len(places) > 1:
+                raise ValueError(f"it has {len(places)} columns named {quote(name)}")
+            if not places:
+                parts = [(_NUMBERED.fullmatch(given), at) for at, given in enumerate(plain) if given not in taken]
+                places = [at for _, at in sorted((int(m[2]), at) for m, at in parts if m and m[1] == _plain(name))]
+            if not places:
+                raise ValueError(f"it has no column {quote(name)}; {nearest(name, header)}")
+            found[name] = places
+        return found
+
+    def kind(self, name: str) -> delimited.Kind:
+        port = next((port for port in self.ports if port.name == name), None)
+        if port is None:
+            return delimited.Kind("label" if name == self.label else "text" if name == self.group else "float", False)
+        kinds: dict[str, delimited.Word] = {"O": "text", "f": "float", "b": "label"}
+        lists = any(size != 1 for size in (port.shape or ())[1:])
+        return delimited.Kind(kinds.get(DTYPES[port.datatype].kind, "int"), lists)
+
+
+def read_file(path: Path, wanted: Wanted) -> tuple[Arrays | list[Arrays], list[str]]:
+    """A table or a list of records, by the wanted names, and a note if only the start of the file was read."""
+    try:
+        with path.open("rb") as file:
+            magic = file.peek(4)[:4]
+            content: Arrays | list[Arrays]
+            if magic == b"PAR1":
+                content, cut = _parquet(file, wanted)
+            elif magic == b"PK\x03\x04":
+                records, cut = npz_requests(file, cut_rows=True, keep=lambda names: _needed(names, wanted))
+                content = [_named(record, wanted, number) for number, record in enumerate(records, 1)]
+            else:
+                content, cut = _text(gzip.GzipFile(fileobj=file) if magic[:2] == b"\x1f\x8b" else file, wanted)
+    except OSError as error:
+        raise ValueError(error.strerror or str(error)) from None
+    except (EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(str(error)) from None
+    if not content:
+        raise ValueError("it holds no request")
+    return content, [f"only the first {MAX_FILE_BYTES // 2**20} MiB or {_MAX_ROWS} rows of the file are used"] * cut
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff").lower())
+
+
+def _needed(names: Sequence[str], wanted: Wanted) -> set[str]:
+    return {names[at] for places in wanted.locate(names).values() for at in places}
+
+
+def _named(record: Arrays, wanted: Wanted, number: int) -> Arrays:
+    arrays = list(record.values())
+    try:
+        located = wanted.locate(list(record))
+        return {name: _typed(_joined([arrays[at] for at in places]), name, wanted) for name, places in located.items()}
+    except ValueError as error:
+        raise ValueError(f"record {number}: {error}") from None
+
+
+def _joined(columns: Sequence[Array]) -> Array:
+    return columns[0] if len(columns) == 1 else np.stack(columns, axis=-1)
+
+
+def _typed(array: Array, name: str, wanted: Wanted) -> Array:
+    """JSON writers put large ids in quotes, and data frames make numbers of string ids."""
+    word, is_text = wanted.kind(name).word, array.dtype.kind in "OUS"
+    if not wanted.ports and name != wanted.label:
+        return array
+    if word == "text" and array.dtype.kind in "iuS":
+        return np.char.decode(array) if array.dtype.kind == "S" else array.astype(str)
+    if word != "text" and is_text:
+        return delimited.parse_cells(array.astype(str).ravel().tolist(), word, name).reshape(array.shape)
+    return array
+
+
+def _text(file: IO[bytes] | gzip.GzipFile, wanted: Wanted) -> tuple[Arrays | list[Arrays], bool]:
+    data = file.read(MAX_FILE_BYTES + 1)
+    if cut := len(data) > MAX_FILE_BYTES:
+        data = data[: data.rfind(b"\n") + 1]
+    if data.startswith((b"\x93NUMPY", b"\x80\x04\x95", b"\x80\x05\x95", b"\xd0\xcf\x11\xe0", b"ARROW1")):
+        raise ValueError("its format is not NPZ, JSON Lines, CSV or Parquet; save it as one of those")
+    try:
+        text = decode_text(data)
+    except UnicodeError:
+        text = data.decode("cp1252", errors="replace")  # what Excel writes on Windows
+    if looks_like_json(text):
+        records = json_requests(text, keep=lambda names: _needed(names, wanted))
+        return [_named(record, wanted, number) for number, record in enumerate(records, 1)], cut
+    if not text.strip():
+        return [], False
+    table = delimited.read_table(text, wanted.locate, wanted.kind, _MAX_ROWS)
+    return table, cut or len(next(iter(table.values()))) == _MAX_ROWS
+
+
+def _parquet(file: IO[bytes], wanted: Wanted) -> tuple[Arrays, bool]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise ValueError("Parquet needs pyarrow; install Freshrank with its `parquet` extra") from None
+    try:
+        source = parquet.ParquetFile(file)
+        names = source.schema_arrow.names
+        located, batches, size, rows = wanted.locate(names), [], 0, 0
+        for batch in source.iter_batches(_PARQUET_BATCH_ROWS, columns=sorted(_needed(names, wanted))):
+            batches.append(batch)
+            size, rows = size + batch.nbytes, rows + batch.num_rows
+            if size > MAX_FILE_BYTES or rows >= _MAX_ROWS:
+                break
+        if not rows:
+            return {}, False
+        table = pyarrow.Table.from_batches(batches)
+        columns = {
+            name: _joined([_arrow(table[names[at]], names[at], name, wanted) for at in places])
+            for name, places in located.items()
+        }
+    except pyarrow.ArrowException as error:
+        raise ValueError(str(error)) from None
+    return columns, rows < source.metadata.num_rows
+
+
+def _arrow(column: Any, title: str, name: str, wanted: Wanted) -> Array:
+    if column.null_count:
+        row = column.is_null().to_numpy().argmax() + 1
+        raise ValueError(f"row {row}, column {quote(title)}: the value is missing; fill it in or drop the row")
+    values: Array = column.to_numpy()
+    if values.dtype.kind in "mM":
+        values = values.astype(np.int64)
+    if values.dtype.kind != "O" or not isinstance(values[0], np.ndarray):
+        binary = values.dtype.kind == "O" and isinstance(values[0], bytes)
+        return _typed(values.astype(bytes) if binary else values, name, wanted)
+    for row, cell in enumerate(values):
+        nested = cell.dtype.kind == "O" and len(cell) and isinstance(cell[0], np.ndarray)
+        values[row] = _typed(np.stack(list(cell)) if nested else cell, name, wanted)
+    return np.stack(list(values)) if len({cell.shape for cell in values}) == 1 else values

@@ -1,0 +1,158 @@
+"""Reads a user's file of sample requests. Types are left loose here, and converted when a model is known."""
+
+import io
+import json
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from tokenize import TokenError
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy
+
+from freshrank.files.text import decode_text
+from session_group.errors import SettingsError
+from session_group.tensors import Array, quote
+
+Arrays: TypeAlias = dict[str, Array]
+Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
+MAX_FILE_BYTES = 2**28
+_MAX_HEADER_BYTES = 2**16
+# What may stand before, between and after requests: space, comments, and the fences of a Markdown code block.
+_GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
+_SKIP_GAP = re.compile(_GAP)
+# After a gap it takes an object, since a table's header can look like a comment and its first cell like a list.
+_JSON_START = re.compile(rf"\s*\[|{_GAP}(?:\[\s*)?\{{")
+
+
+def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arrays]:
+    """The first `most` requests. The format is told from the content.
+
+    NPZ holds one request, or several under names such as `0/user_id`. JSON and JSON Lines hold requests that are
+    either bodies of the inference protocol or mappings from input names to nested lists.
+    """
+    try:
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
+        if data.startswith(b"PK"):
+            requests, _ = npz_requests(io.BytesIO(data), most=most)
+        else:
+            requests = list(islice(json_requests(decode_text(data)), most))
+    except (ValueError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile) as error:
+        raise SettingsError(f"cannot read requests from {where}: {error}") from None
+    if not any(requests):
+        raise SettingsError(f"{where} holds no request")
+    return requests
+
+
+def npz_requests(
+    file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set, most: int | None = None
+) -> tuple[list[Arrays], bool]:
+    """Raises ValueError. With `cut_rows`, equally long arrays over the limit give their first rows, and True."""
+    with zipfile.ZipFile(file) as archive:
+        members = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
+        if not members:
+            raise ValueError("it is a zip archive with no arrays; save a workbook as CSV, and unpack other archives")
+        numbered = all(name.partition("/")[0].isdecimal() and "/" in name for name in members)
+        groups: dict[int, dict[str, zipfile.ZipInfo]] = {}
+        for name, entry in members.items():
+            number, _, rest = name.partition("/") if numbered else ("0", "", name)
+            groups.setdefault(int(number), {})[rest] = entry
+        chosen = []
+        for _, group in sorted(groups.items())[:most]:
+            kept = keep(list(group))
+            chosen.append({name: entry for name, entry in group.items() if name in kept})
+        share = MAX_FILE_BYTES / max(1, sum(entry.file_size for group in chosen for entry in group.values()))
+        too_large = ValueError(f"unpacked, it is over the limit of {MAX_FILE_BYTES} bytes")
+        if share < 1 and (numbered or not cut_rows):
+            raise too_large
+        try:
+            requests = [{name: _npy(archive, entry, share) for name, entry in group.items()} for group in chosen]
+        except (RuntimeError, zlib.error, TokenError) as error:  # encrypted, packed in an unknown way, or damaged
+            raise ValueError(str(error)) from None
+    if share < 1 and len({array.shape[:1] for array in requests[0].values()}) > 1:
+        raise too_large
+    return requests, share < 1
+
+
+def looks_like_json(text: str) -> bool:
+    return _JSON_START.match(text) is not None
+
+
+def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
+    """Raises ValueError."""
+    decoder, position, number = json.JSONDecoder(), 0, 0
+    while (position := _SKIP_GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        value, position = decoder.raw_decode(text, position)
+        for request in value if isinstance(value, list) else [value]:
+            number += 1
+            try:
+                yield _request(request, keep)
+            except (ValueError, TypeError, KeyError, OverflowError) as error:
+                problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise ValueError(f"request {number}: {problem}") from None
+
+
+def _npy(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, share: float) -> Array:
+    """The first `share` of an array's rows, without reading the rest into memory."""
+    with archive.open(entry) as file:
+        length = file.read(2 if npy.read_magic(file) == (1, 0) else 4)
+        shape, by_column, dtype = _header(length, file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES)))
+        if dtype.hasobject or dtype.names:
+            raise ValueError(
+                f"array {quote(entry.filename[:-4])} holds objects or records; "
+                "save one plain array for each input, and strings with dtype=str"
+            )
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > entry.file_size:
+            raise ValueError(f"array {quote(entry.filename[:-4])} is shorter than its shape")
+        wanted = (int(shape[0] * share), *shape[1:]) if shape and share < 1 else shape
+        if by_column and wanted != shape:
+            parts = []
+            for _ in range(math.prod(shape[1:])):
+                parts.append(file.read(wanted[0] * dtype.itemsize))
+                file.seek((shape[0] - wanted[0]) * dtype.itemsize, io.SEEK_CUR)
+            data = b"".join(parts)
+        else:
+            data = file.read(math.prod(wanted) * dtype.itemsize)
+    array = np.frombuffer(data, dtype).reshape(wanted, order="F" if by_column else "C")
+    return array.astype(dtype.newbyteorder("="), order="C")
+
+
+@lru_cache(256)
+def _header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Parsing one costs more than reading a small array, and the arrays of many requests have few between them."""
+    return (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(io.BytesIO(length + text))
+
+
+def _request(body: Any, keep: Keep) -> Arrays:
+    if not isinstance(body, dict):
+        raise TypeError("it is not an object")
+    inputs, shapes = body.get("inputs"), {}
+    beside = {name: value for name, value in body.items() if name != "inputs" and keep is not set}  # such as labels
+    if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
+        shapes = {str(tensor["name"]): tensor["shape"] for tensor in inputs if "shape" in tensor}
+        body = beside | {str(tensor["name"]): tensor["data"] for tensor in inputs}
+    elif isinstance(inputs, dict):
+        body = beside | inputs
+    kept = keep(list(body))
+    arrays = {name: _array(name, values) for name, values in body.items() if name in kept}
+    return {name: array.reshape(shapes.get(name, array.shape)) for name, array in arrays.items()}
+
+
+def _array(name: str, values: Any) -> Array:
+    items = np.array(values, object)
+    kinds = {type(item) for item in items.flat}
+    if type(None) in kinds:
+        raise ValueError(f"input {quote(name)} holds a null; fill it in or drop the request")
+    if kinds == {str}:
+        return items
+    if kinds <= {int}:
+        return items.astype(np.uint64 if items.size and items.max() >= 2**63 else np.int64)
+    if kinds <= {int, float} or kinds == {bool}:
+        return items.astype(np.bool_ if kinds == {bool} else np.float64)
+    raise ValueError(f"input {quote(name)} is not a rectangular list of numbers, of strings or of booleans")

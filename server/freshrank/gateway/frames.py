@@ -1,0 +1,143 @@
+"""What a gateway and its processor say to each other over their Unix socket.
+
+A frame is a 64-bit length and a MessagePack list of messages: all that one side had to say in one turn of its loop.
+Both ends are the same installed code, so the format has no version.
+"""
+
+import asyncio
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias, cast
+
+import msgspec
+from msgspec import Struct
+
+from freshrank.service.interface import Answer, Call, ModelSummary
+from freshrank.service.status import ModelMetadata
+from session_group.errors import (
+    DeadlineError,
+    FreshrankError,
+    InvalidRequestError,
+    NotFoundError,
+    TooLargeError,
+    UnavailableError,
+)
+
+_LENGTH = struct.Struct("<Q")
+_ERRORS = {
+    error.kind: error for error in (InvalidRequestError, NotFoundError, TooLargeError, UnavailableError, DeadlineError)
+}
+
+
+class Listening(Struct, array_like=True, tag=2):
+    """The gateway takes requests on both ports."""
+
+
+class Stop(Struct, array_like=True, tag=3):
+    """The gateway is to finish its requests and exit."""
+
+
+class CountRefusal(Struct, array_like=True, tag=4):
+    model: str
+    kind: str
+    text: str = ""
+    request_id: str = ""
+    ticket: int = 0
+
+
+class Abandon(Struct, array_like=True, tag=9):
+    """Nobody waits for this call. It is answered all the same, so that the gateway forgets it."""
+
+    ticket: int
+
+
+class AskLive(Struct, array_like=True, tag=10):
+    ticket: int = 0
+
+
+class AskSummaries(Struct, array_like=True, tag=11):
+    ticket: int = 0
+
+
+class AskReady(Struct, array_like=True, tag=5):
+    ticket: int = 0
+
+
+class AskMetadata(Struct, array_like=True, tag=6):
+    model: str
+    version: int | None
+    ticket: int = 0
+
+
+class Reply(Struct, array_like=True, tag=7):
+    ticket: int
+    value: ModelMetadata | list[ModelSummary] | str | None
+
+
+class Failure(Struct, array_like=True, tag=8):
+    ticket: int
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, ticket: int, error: FreshrankError) -> "Failure":
+        return cls(ticket, error.kind, str(error).encode(errors="replace").decode())
+
+    def error(self) -> FreshrankError:
+        return _ERRORS.get(self.kind, FreshrankError)(self.text)
+
+
+Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskSummaries
+FromGateway: TypeAlias = Call | Abandon | Question | Listening
+FromProcessor: TypeAlias = Answer | Reply | Failure | Stop
+
+
+class Link(asyncio.Protocol):
+    """One end of the socket. `receive` gets each frame's messages, which are of the type `incoming`."""
+
+    def __init__(self, incoming: Any, receive: Callable[[list[Any]], None]) -> None:
+        self.closed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._decode = msgspec.msgpack.Decoder(list[incoming]).decode
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._receive = receive
+        self._unread = bytearray()
+        self._unsent: list[Struct] = []
+        self._transport: asyncio.Transport
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
+
+    def send(self, message: Struct) -> None:
+        """Sends at the end of this turn of the loop, with whatever else is sent by then."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(message)
+
+    def send_now(self, messages: list[Any]) -> None:
+        if not self._transport.is_closing():
+            body = self._encode(messages)
+            self._transport.writelines((_LENGTH.pack(len(body)), body))
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+            with memoryview(unread) as view:
+                messages = self._decode(view[_LENGTH.size : end])
+            del unread[:end]
+            self._receive(messages)
+
+    def _flush(self) -> None:
+        messages, self._unsent = self._unsent, []
+        self.send_now(messages)

@@ -1,0 +1,92 @@
+"""The service for transports in a gateway: every call crosses the link to the processor."""
+
+import asyncio
+import itertools
+from typing import Any
+
+from freshrank.gateway import frames
+from freshrank.service.interface import Answer, Call, ModelSummary
+from freshrank.service.status import ModelMetadata
+from session_group.errors import FreshrankError, UnavailableError
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+MAX_UNANSWERED_MESSAGES = 2**16  # beyond it, refusals on a backed-up link go uncounted
+
+_MAX_NAME_CHARACTERS = 1024
+_GONE = "the processor has stopped"
+
+
+class RemoteService:
+    """`link` is to be connected before the first call. `stop_asked` is set when the processor says so."""
+
+    def __init__(self) -> None:
+        self.link = frames.Link(frames.FromProcessor, self._receive)
+        self.stop_asked = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+
+    def infer(self, call: Call) -> asyncio.Future[Answer]:
+        if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
+            text = f"over {MAX_BACKLOG_BYTES} bytes of requests wait for the processor; try again"
+            self._count_later(call.model, UnavailableError.kind, text, call.id)
+            raise UnavailableError(text)
+        return self._ask(call)
+
+    def abandon(self, call: Call) -> None:
+        if call.ticket in self._waiting:
+            self.link.send(frames.Abandon(call.ticket))
+
+    async def count_refusal(self, model: str, error: FreshrankError, request_id: str = "") -> None:
+        text = str(error).encode(errors="replace").decode()
+        if self.link.backlog_bytes > MAX_BACKLOG_BYTES:
+            self._count_later(model, error.kind, text, request_id)
+        else:  # awaited, so that a caller who has seen the refusal also finds it in the metrics
+            await self._ask(frames.CountRefusal(model, error.kind, text, request_id))
+
+    async def why_not_live(self) -> str | None:
+        reason: str | None = await self._ask(frames.AskLive())
+        return reason
+
+    async def why_not_ready(self) -> str | None:
+        reason: str | None = await self._ask(frames.AskReady())
+        return reason
+
+    async def metadata(self, model: str, version: int | None) -> ModelMetadata:
+        metadata: ModelMetadata = await self._ask(frames.AskMetadata(model, version))
+        return metadata
+
+    async def summaries(self) -> list[ModelSummary]:
+        summaries: list[ModelSummary] = await self._ask(frames.AskSummaries())
+        return summaries
+
+    async def until_closed(self) -> None:
+        """Returns when the processor is gone, having failed the calls that waited for it."""
+        await self.link.closed.wait()
+        self._receive([frames.Failure(ticket, UnavailableError.kind, _GONE) for ticket in self._waiting])
+
+    def _ask(self, message: Call | frames.Question) -> asyncio.Future[Any]:
+        if self.link.closed.is_set():
+            raise UnavailableError(_GONE)
+        message.ticket = ticket = next(self._tickets)
+        self._waiting[ticket] = future = self._loop.create_future()
+        self.link.send(message)
+        return future
+
+    def _count_later(self, model: str, kind: str, text: str, request_id: str) -> None:
+        """To wait for the count would hold the refusal, and the request's data, behind the whole backlog."""
+        if len(self._waiting) < MAX_UNANSWERED_MESSAGES:
+            self._ask(frames.CountRefusal(model[:_MAX_NAME_CHARACTERS], kind, text, request_id)).cancel()
+
+    def _receive(self, messages: list[frames.FromProcessor]) -> None:
+        for message in messages:
+            if isinstance(message, frames.Stop):
+                self.stop_asked.set()
+            elif (future := self._waiting.pop(message.ticket)).cancelled():
+                continue
+            elif isinstance(message, Answer):
+                future.set_result(message)
+            elif isinstance(message, frames.Reply):
+                future.set_result(message.value)
+            else:
+                future.set_exception(message.error())

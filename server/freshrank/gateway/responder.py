@@ -1,0 +1,71 @@
+"""The processor's end of one gateway's link."""
+
+import asyncio
+
+from freshrank.gateway import frames
+from freshrank.processor.dispatcher import Dispatcher, as_failure
+from freshrank.service.interface import Answer, Call
+from session_group.errors import FreshrankError
+from session_group.request import Request
+
+
+class Responder:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.link = frames.Link(frames.FromGateway, self._receive)
+        self.listening = asyncio.Event()
+        self._dispatcher = dispatcher
+        self._sink = dispatcher.sink(self._deliver)
+        self._running: dict[int, Request] = {}
+
+    def close(self) -> None:
+        """The gateway's callers went with it, so what they left waiting is not run."""
+        self.link.close()
+        for request in self._running.values():
+            request.abandoned = True
+
+    def _receive(self, messages: list[frames.FromGateway]) -> None:
+        submit, sink, running = self._dispatcher.submit, self._sink, self._running
+        for message in messages:
+            if isinstance(message, Call):
+                outcome = submit(message, sink, message.ticket)
+                if isinstance(outcome, FreshrankError):
+                    self.link.send(frames.Failure.of(message.ticket, outcome))
+                else:
+                    running[message.ticket] = outcome
+            elif isinstance(message, frames.Abandon):
+                if request := running.get(message.ticket):
+                    request.abandoned = True
+            elif isinstance(message, frames.Listening):
+                self.listening.set()
+            else:
+                self.link.send(self._reply(message))
+
+    def _reply(self, question: frames.Question) -> frames.Reply | frames.Failure:
+        dispatcher, ticket = self._dispatcher, question.ticket
+        try:
+            match question:
+                case frames.AskLive():
+                    return frames.Reply(ticket, dispatcher.why_not_live())
+                case frames.AskReady():
+                    return frames.Reply(ticket, dispatcher.why_not_ready())
+                case frames.AskMetadata():
+                    return frames.Reply(ticket, dispatcher.metadata(question.model, question.version))
+                case frames.AskSummaries():
+                    return frames.Reply(ticket, dispatcher.summaries())
+                case frames.CountRefusal():
+                    dispatcher.count_refusal(question.model, question.kind, question.text, question.request_id)
+                    return frames.Reply(ticket, None)
+        except Exception as error:
+            return frames.Failure.of(ticket, as_failure(error))
+
+    def _deliver(self, requests: list[Request]) -> None:
+        for request in requests:
+            del self._running[request.context[1]]
+        self.link.send_now(
+            [
+                Answer(request.context[1], request.version or 0, request.results)
+                if request.error is None
+                else frames.Failure.of(request.context[1], request.error)
+                for request in requests
+            ]
+        )

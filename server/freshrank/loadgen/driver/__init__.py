@@ -1,0 +1,1 @@
+"""The child processes that run LoadGen and send its requests."""

@@ -1,0 +1,127 @@
+"""The benchmark's end of the driver: it sends commands, passes progress on, and stops the child when told to."""
+
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from freshrank.loadgen.driver.child import Link, spawn
+from freshrank.loadgen.driver.live import Meter
+from freshrank.loadgen.driver.messages import Failed, Read, Run, Start, Tally, Tick, Warm
+from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress
+from freshrank.loadgen.report.stages import Reading, read_admin
+from freshrank.loadgen.requests.payloads import Route
+
+_POLL_S = 0.1
+_EXIT_S = 2
+_START_S = 660
+_SILENCE_S = 120  # a live driver ticks twice a second, except while LoadGen lays out a run
+_SHOWN_LOG_BYTES = 4000
+
+
+class Observer:
+    """The caller's two hooks."""
+
+    def __init__(self, progress: Callable[[Progress], None] | None, cancel: threading.Event | None) -> None:
+        self._progress, self._cancel = progress, cancel
+
+    def check(self) -> None:
+        if self._cancel and self._cancel.is_set():
+            raise CancelledError("the benchmark was cancelled")
+
+    def tell(self, progress: Progress) -> None:
+        self.check()
+        if self._progress:
+            self._progress(progress)
+
+
+class Rig:
+    def __init__(
+        self,
+        route: Route,
+        payloads: Path,
+        admin: str | None,
+        observer: Observer,
+        counters: Callable[[], Reading | None] | None = None,
+    ) -> None:
+        self.route, self.processes, self._counters = route, 0, counters
+        self._payloads, self._admin, self._observer = payloads, admin, observer
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child: tuple[subprocess.Popen[bytes], Link] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._log.close()
+
+    def use(self, processes: int) -> None:
+        """Starts the driver, or starts it again with another number of sending processes."""
+        if processes != self.processes:
+            self._stop()
+            self._child, self.processes = spawn("freshrank.loadgen.driver.process", self._log), processes
+            self._ask(Start(self.route, self._payloads, processes), silence_s=_START_S)
+
+    def warm(self, warm: Warm) -> Tally:
+        self._observer.tell(Progress("warming"))
+        tally: Tally = self._ask(warm)
+        return tally
+
+    def run(self, run: Run, phase: Progress, meter: Meter) -> Tally:
+        def ticked(tick: Tick) -> None:
+            current, average = meter.add(tick)
+            counts = {"answered": meter.whole.count - tick.failed, "failed": tick.failed}
+            self._observer.tell(replace(phase, elapsed_s=tick.elapsed_s, current=current, average=average, **counts))
+
+        self._observer.tell(phase)
+        tally: Tally = self._ask(run, ticked)
+        return tally
+
+    def reading(self) -> Reading | None:
+        if self._counters:
+            return self._counters()
+        return read_admin(self._admin, self.route.model, self.route.tls) if self._admin else self._ask(Read())
+
+    def _ask(self, command: object, ticked: Callable[[Tick], None] | None = None, silence_s: float = _SILENCE_S) -> Any:
+        assert self._child
+        link, waited_s = self._child[1], 0.0
+        try:
+            link.send(command)
+        except OSError:
+            raise self._failure("has gone") from None
+        while waited_s < silence_s:
+            self._observer.check()
+            try:
+                if not link.poll(_POLL_S):
+                    waited_s += _POLL_S
+                    continue
+                message, waited_s = link.recv(), 0
+            except (EOFError, OSError):
+                raise self._failure("has gone") from None
+            if isinstance(message, Failed):
+                raise BenchmarkError(message.reason)
+            if not isinstance(message, Tick):
+                return message
+            if ticked:
+                ticked(message)
+        raise self._failure(f"said nothing for {silence_s:g} s")
+
+    def _failure(self, what: str) -> BenchmarkError:
+        self._stop()
+        self._log.seek(max(0, self._log.seek(0, 2) - _SHOWN_LOG_BYTES))
+        return BenchmarkError(f"the load generator {what}. Its log:\n{self._log.read().decode(errors='replace')}")
+
+    def _stop(self) -> None:
+        if self._child:
+            (process, link), self._child = self._child, None
+            link.close()
+            try:
+                process.wait(_EXIT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

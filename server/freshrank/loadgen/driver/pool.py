@@ -1,0 +1,61 @@
+"""Several sending processes behind one LoadGen, for rates that one Python process cannot reach."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from freshrank.loadgen.driver.child import link_to_parent, spawn
+from freshrank.loadgen.driver.senders import Answer, Done, Order, WireSender
+from freshrank.loadgen.requests.payloads import Payloads, Route
+from freshrank.runtime.interpreter import tune_for_serving
+
+
+class PoolSender:
+    def __init__(self, route: Route, payloads: Path, done: Done, processes: int) -> None:
+        self._done, self._lock, self._turn = done, threading.Lock(), 0
+        self._workers = [spawn(__name__) for _ in range(processes)]
+        for _, link in self._workers:
+            link.send((route, payloads))
+        for _, link in self._workers:
+            link.recv()
+        threading.Thread(target=self._receive, name="answers", daemon=True).start()
+
+    def send(self, orders: Sequence[Order]) -> None:
+        count = len(self._workers)
+        with self._lock:
+            for first in range(min(count, len(orders))):
+                self._turn += 1
+                self._workers[self._turn % count][1].send(orders[first::count])
+
+    def cpu_seconds(self) -> list[float]:
+        return [_cpu_seconds(pid) for pid in (os.getpid(), *(process.pid for process, _ in self._workers))]
+
+    def _receive(self) -> None:
+        while True:
+            ready: list[Any] = wait([link for _, link in self._workers])
+            self._done([Answer(*answer) for link in ready for answer in link.recv()])
+
+
+def _cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def _work() -> None:
+    link = link_to_parent()
+    with suppress(EOFError, OSError):
+        route, payloads = link.recv()
+        sender = WireSender(route, Payloads(payloads), lambda answers: link.send([tuple(one) for one in answers]))
+        tune_for_serving()
+        link.send(None)
+        while True:
+            sender.send(link.recv())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _work()

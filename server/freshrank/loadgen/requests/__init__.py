@@ -1,0 +1,1 @@
+"""Makes a benchmark's requests, and their bytes for each protocol."""

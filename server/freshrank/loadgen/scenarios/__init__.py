@@ -1,0 +1,1 @@
+"""Runs LoadGen's scenarios, and judges each run."""

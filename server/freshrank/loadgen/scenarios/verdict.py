@@ -1,0 +1,86 @@
+"""Reads LoadGen's log of one run and judges it. LoadGen knows nothing of errors, so its verdict is only a part."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from freshrank.loadgen.driver.messages import Run, Tally
+from freshrank.loadgen.report.result import BenchmarkError, Latency
+from session_group.tensors import quote
+
+_MARK = ":::MLLOG "
+_BUSY = 0.9
+_PERCENTILES = {"server": "p99", "multi-stream": "p99", "single-stream": "p90"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tally: Tally
+    latency_ms: Latency
+    qps: float
+    reasons: tuple[str, ...]  # empty if the run is valid
+    too_short: bool  # LoadGen ran out of queries before the time was up
+    limited: bool  # by the generator
+    version: str
+
+
+def read_log(folder: Path) -> dict[str, Any]:
+    try:
+        with (folder / "mlperf_log_detail.txt").open(errors="replace") as file:
+            entries = [json.loads(line.removeprefix(_MARK), strict=False) for line in file if line.startswith(_MARK)]
+    except (OSError, ValueError) as error:
+        raise BenchmarkError(f"cannot read LoadGen's log in {folder}: {error}") from None
+    return {entry["key"]: entry["value"] for entry in entries}
+
+
+def failures(tally: Tally) -> list[str]:
+    reasons = []
+    if tally.errors:
+        reasons.append(f"{tally.errors} of {tally.issued} requests failed, the first with {quote(tally.first_error)}")
+    if tally.lost:
+        reasons.append(f"{tally.lost} of {tally.issued} requests got no answer in time")
+    return reasons
+
+
+def judge(run: Run, tally: Tally, log: dict[str, Any], own: Latency, bound_ms: float | None) -> Outcome:
+    """`own` is the driver's measure of each request, for runs in which LoadGen times none singly."""
+    reasons, version = failures(tally), str(log.get("loadgen_version", "")).split(" @")[0]
+    qps = tally.answered / tally.elapsed_s if tally.elapsed_s else 0.0
+    busy = tally.busy is not None and tally.busy >= _BUSY
+    if run.each_once:
+        return Outcome(tally, own, qps, tuple(reasons), False, False, version)
+    if not reasons:
+        qps = log.get("result_completed_samples_per_sec", log.get("result_samples_per_second", qps))
+    latency = own if run.scenario == "offline" else _latency(log, "query_" * (run.scenario == "multi-stream"))
+
+    late = False
+    if bound_ms and (percentile := _PERCENTILES.get(run.scenario)):
+        measured = getattr(latency, percentile)
+        if late := measured > bound_ms:
+            reasons.append(f"{percentile} latency is {measured:.3f} ms, over the bound of {bound_ms:g} ms")
+    too_short = not log.get("result_min_duration_met", True)
+    if log.get("result_validity") != "VALID" and not reasons:
+        reasons.append(_why_invalid(run, tally, log, too_short))
+    prompt = late and run.scenario == "server" and tally.slow_trips < 0.005 * tally.answered
+    behind = late and (tally.slow_starts > 0.01 * tally.issued or (prompt and not failures(tally)))
+    limited = behind or (busy and (bool(reasons) or run.scenario == "offline"))
+    return Outcome(tally, latency, qps, tuple(reasons), too_short, limited, version)
+
+
+def _latency(log: dict[str, Any], prefix: str) -> Latency:
+    middle = [f"{percent}.00_percentile_{'per_' * bool(prefix)}{prefix}" for percent in (50, 90, 95, 99)]
+    keys = [f"result_{name}latency_ns" for name in (f"mean_{prefix}", *middle, f"max_{prefix}")]
+    if missing := [key for key in keys if key not in log]:
+        raise BenchmarkError(f"LoadGen's log has no {missing[0]}")
+    return Latency(*(round(log[key] / 1e6, 4) for key in keys))
+
+
+def _why_invalid(run: Run, tally: Tally, log: dict[str, Any], too_short: bool) -> str:
+    if too_short:
+        return "the run ended early, since " + (
+            "too many requests were waiting" if run.scenario == "server" else "LoadGen ran out of queries"
+        )
+    if not log.get("early_stopping_met", True) or not log.get("result_min_queries_met", True):
+        return f"{tally.issued} requests are too few for LoadGen to be sure of the percentile; raise --duration"
+    return f"LoadGen calls the run invalid: {' '.join(str(log.get('result_invalid_reason', '')).split())}"

@@ -1,0 +1,1 @@
+"""The processor: the one process that holds models, follows their versions and runs requests."""

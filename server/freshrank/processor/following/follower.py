@@ -1,0 +1,102 @@
+"""Follows one model's folder: its settings and its versions."""
+
+import math
+import threading
+import time
+from collections.abc import Hashable
+
+from freshrank.checkpoints.errors import StoreError
+from freshrank.checkpoints.reading.repository import Listing, ModelFolder
+from freshrank.processor.following.lineage import Lineage
+from freshrank.processor.following.refusals import FIRST_RETRY_S
+from freshrank.processor.loading.builder import Builder, Setup
+from freshrank.processor.model import Model
+from session_group.errors import FreshrankError
+from session_group.machine import pin_thread, return_free_memory
+from session_group.plan import Packed
+
+_SETTLE_S = 0.1  # an editor empties a file before it writes it, and empty settings would turn the guards off
+
+
+class Follower:
+    """Used by the model's update thread alone. A `StoreError` from `poll` means: try again later."""
+
+    def __init__(self, model: Model, folder: ModelFolder, builder: Builder, stop: threading.Event) -> None:
+        self._model, self._folder, self._builder, self._stop = model, folder, builder, stop
+        self._lineage: Lineage | None = None
+        self._wanted: Setup | None = None  # as last read, whether or not it is in effect
+        self._stamp: Hashable = None
+        self._unreadable = ""
+        self._read_again_at = math.inf
+        self._rejected = ""
+        self._tried_after: int | None = None  # the lineage's loads, when `_wanted` was last tried
+
+    def poll(self) -> None:
+        listing = self._folder.list()
+        serving = self._lineage.newest if self._lineage and self._lineage.live else None
+        if listing.versions:
+            self._read_setup(listing)
+            self._adopt_setup(listing)
+            if self._lineage:
+                self._lineage.catch_up(listing)
+                self._adopt_setup(listing)
+        self._model.report(self._problem(listing, serving))
+
+    def _read_setup(self, listing: Listing) -> None:
+        stamp = self._builder.setup_stamp(listing, self._wanted)
+        if stamp == self._stamp and time.monotonic() < self._read_again_at:
+            return
+        if stamp != self._stamp and self._model.serving:
+            self._stop.wait(_SETTLE_S)
+            if self._builder.setup_stamp(self._folder.list(), self._wanted) != stamp:
+                return
+        try:
+            setup = self._builder.read_setup(self._folder.store, listing)
+        except FreshrankError as error:
+            if isinstance(error, StoreError) and not self._model.serving:
+                raise
+            # The stamp does not cover a file that these settings name and that is still to come.
+            self._unreadable, self._read_again_at = str(error), time.monotonic() + FIRST_RETRY_S
+        else:
+            self._unreadable, self._read_again_at = "", math.inf
+            self._rejected, self._tried_after = "", None
+            self._wanted = self._lineage.setup if self._lineage and _same(setup, self._lineage.setup) else setup
+        self._stamp = stamp
+
+    def _adopt_setup(self, listing: Listing) -> None:
+        """New settings load the model again beside the one that serves. If they fail, they may fit the next export."""
+        old, setup = self._lineage, self._wanted
+        if setup is None or (old and (old.setup is setup or old.loads == self._tried_after)):
+            return
+        pin_thread(setup.settings.update_cpus)
+        if not (old and old.live):
+            if old:
+                old.close()
+            self._lineage = Lineage(self._model, self._folder, self._builder, setup, self._stop)
+            return
+        new = Lineage(self._model, self._folder, self._builder, setup, self._stop, floor=old.newest)
+        try:
+            new.catch_up(listing)
+        finally:
+            (old if new.live else new).close()
+            self._lineage = new if new.live else old
+            pin_thread(self._lineage.setup.settings.update_cpus)
+            return_free_memory()
+        reason = new.last_reason or "it is no longer in the repository"
+        self._rejected = "" if new.live else f"version {old.newest} does not load with the changed settings: {reason}"
+        self._tried_after = old.loads
+
+    def _problem(self, listing: Listing, serving: int | None) -> str:
+        if problem := self._unreadable or self._rejected:
+            return f"{problem}; the earlier settings stay" if self._model.serving else problem
+        if serving is not None and listing.versions[-1:] < [serving]:
+            return (
+                f"version {serving} has gone from {self._folder.store} and goes on serving; "
+                "only a version with a higher number replaces it"
+            )
+        return ""
+
+
+def _same(one: Setup, other: Setup) -> bool:
+    alike = (one.settings, one.reshapes) == (other.settings, other.reshapes)
+    return alike and [*map(Packed.of, one.warmup)] == [*map(Packed.of, other.warmup)]

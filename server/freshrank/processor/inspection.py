@@ -1,0 +1,136 @@
+"""What `freshrank inspect` reports: how a model would be served here, and why."""
+
+import math
+
+from msgspec import Struct
+
+from freshrank.processor.loading.builder import Builder
+from freshrank.processor.opening import Opened
+from session_group.accuracy.precision_gate import describe
+from session_group.backends.select import free_gpu_bytes, why_no_gpu
+from session_group.backends.tensorrt.partitions import Parser, Partitions, find_partitions
+from session_group.backends.tensorrt.provider import excluded_operators
+from session_group.errors import DeviceError
+from session_group.execution.binding import Signature
+from session_group.graph.export import read_export
+from session_group.machine import allowed_cpus
+from session_group.plan import Sharing, Verdict
+from session_group.scheduling.placement import place_sessions
+from session_group.tables.budget import Budget
+from session_group.tables.layout import lay_out_tables
+from session_group.tensors import Shape
+
+
+class TensorReport(Struct):
+    name: str
+    datatype: str
+    shape: Shape | None
+    shared: bool = False
+    keyed: bool = False
+
+
+class TableReport(Struct):
+    name: str
+    shape: Shape
+    bytes: int
+    lifted: bool
+    reason: str  # why it is, or is also, in the dense graph
+    tier: str | None = None
+    precision: str | None = None
+    fixed_size: str | None = None  # why it cannot grow
+
+
+class PrecisionReport(Struct):
+    layers: dict[str, str]
+    calibration_requests: int
+    judging_requests: int
+    verdict: Verdict
+    summary: str
+
+
+class SessionReport(Struct):
+    device: str
+    threads: int
+    cpuset: tuple[int, ...]
+
+
+class PlacementReport(Struct):
+    backend: str
+    note: str
+    selection: str
+    max_batch_rows: int
+    sessions: list[SessionReport]
+
+
+class Report(Struct):
+    model: str
+    inputs: list[TensorReport]
+    outputs: list[TensorReport]
+    tables: list[TableReport]
+    lookup_blocks: int
+    batchable: bool
+    unbatchable_reason: str | None
+    shared: list[str]
+    sharing: Sharing
+    fused: dict[str, int]
+    precision: PrecisionReport | None
+    placement: PlacementReport
+    tensorrt: Partitions | None
+    notes: list[str]
+
+
+def inspect_model(opened: Opened, builder: Builder) -> Report:
+    plan, settings, types = opened.plan, opened.setup.settings, read_export(opened.base.path).types()
+    keyed = {name: vocabulary.kind for vocabulary in opened.base.vocabularies.values() for name in vocabulary.inputs}
+    try:
+        options, note = builder.options(plan, settings)
+        gpu_bytes = None if options.backend == "cpu" else free_gpu_bytes(options.gpus)
+    except DeviceError as error:  # a model can be inspected away from the machine that will serve it
+        options, note = builder.group_options(settings, settings.gpu_backend), f"it cannot run here: {error}"
+        gpu_bytes = options.gpu_memory_budget_bytes or 2**62
+    homes = lay_out_tables(plan, types, options, Budget(options.memory_budget_bytes).free_bytes(), gpu_bytes)
+    lowering, tables = plan.lowering, []
+    for name in dict.fromkeys((*plan.tables, *plan.tables_left)):
+        dtype, shape = types[name]
+        table = TableReport(
+            name, shape, math.prod(shape) * dtype.itemsize, name in homes, plan.tables_left.get(name, "")
+        )
+        table.fixed_size = plan.fixed_sizes.get(name)
+        if name in homes:
+            table.bytes, table.tier = shape[0] * homes[name].format.row_bytes, homes[name].home.tier
+            table.precision = (lowering.tables if lowering else {}).get(name, f"fp{dtype.itemsize * 8}")
+        tables.append(table)
+
+    precision = None
+    if lowering:
+        counts = lowering.calibration_requests, len(lowering.cases)
+        precision = PrecisionReport(lowering.layers, *counts, lowering.verdict, f"it {describe(lowering.verdict)}")
+    seats = place_sessions(options, allowed_cpus())
+    sessions = [SessionReport("cpu" if s.gpu is None else f"cuda:{s.gpu}", s.threads, s.cpus) for s in seats]
+    shared, notes, partitions = plan.shared_inputs(), list(plan.notes), None
+    if plan.engine:
+        excluded = excluded_operators(plan.engine, options)
+        try:
+            parser = Parser(gpu=not why_no_gpu())
+            partitions = find_partitions(parser, plan.engine.model, excluded, options.tensorrt_min_nodes)
+        except DeviceError as error:
+            notes.append(f"its partitions cannot be shown: {error}")
+    return Report(
+        model=opened.name,
+        inputs=[
+            TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in keyed)
+            for p in Signature(plan.inputs, keyed, batchable=False).inputs
+        ],
+        outputs=[TensorReport(port.name, port.datatype, port.shape) for port in plan.outputs],
+        tables=tables,
+        lookup_blocks=len(plan.blocks),
+        batchable=plan.unbatched is None,
+        unbatchable_reason=plan.unbatched,
+        shared=shared,
+        sharing=plan.sharing,
+        fused=plan.fused,
+        precision=precision,
+        placement=PlacementReport(options.backend, note, options.selection, options.max_batch_rows, sessions),
+        tensorrt=partitions,
+        notes=notes,
+    )

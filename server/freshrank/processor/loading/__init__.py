@@ -1,0 +1,1 @@
+"""From an export and its settings to a session group."""

@@ -1,0 +1,185 @@
+"""From a whole export and a model's settings to a session group."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from freshrank.checkpoints.reading.repository import Base, Listing
+from freshrank.checkpoints.storage.store import Store
+from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
+from freshrank.config.reshapes import Reshapes, ReshapingGroup
+from freshrank.config.server import ServerSettings
+from freshrank.config.triton import TRITON_CONFIG, read_triton_config
+from freshrank.files.requests import MAX_FILE_BYTES, Arrays, read_requests
+from freshrank.processor.loading.loader import Loader
+from freshrank.processor.loading.plan_cache import default_cache_dir
+from session_group.accuracy.precision_gate import describe
+from session_group.backends.select import require_gpu, why_cpu_only, why_no_gpu
+from session_group.delta import Vocabulary, key_codes
+from session_group.errors import ModelError, SettingsError
+from session_group.graph.export import read_export
+from session_group.group import SessionGroup, Source
+from session_group.machine import allowed_cpus, usable_cores
+from session_group.options import BackendName, GroupOptions
+from session_group.plan import Brief, Packed, Plan
+from session_group.scheduling.placement import check_cpus, rows_in_cache
+from session_group.tensors import Array, quote
+
+_log = logging.getLogger(__name__)
+_WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
+_MAX_WARMUP_REQUESTS, _MAX_JUDGED_REQUESTS = 64, 4000
+_MAX_LOAD_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a model's folder and the `--set` flags say about how to serve it."""
+
+    settings: ModelSettings
+    warmup: Sequence[Arrays] = ()
+    labels: Sequence[Array] = ()  # for each warm-up request, or for none
+    reshapes: Reshapes | None = None
+
+
+class Builder:
+    def __init__(self, loader: Loader, overrides: Mapping[str, Any], server: ServerSettings) -> None:
+        self._loader, self._overrides, self._server = loader, overrides, server
+        self.is_serving: Callable[[], bool] = lambda: False  # whether a load would take cores from requests
+
+    def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
+        """Changes when a file that `read_setup` reads does."""
+        named = setup.settings.warmup_file if setup and "warmup_file" not in self._overrides else None
+        return tuple(map(listing.file_stamp, (*CONFIG_NAMES, TRITON_CONFIG, *([named] if named else _WARMUP_NAMES))))
+
+    def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
+        """A lone export has no folder, and so only the flags."""
+        values: dict[str, Any] = {}
+        reshapes = None
+        present = [name for name in (*CONFIG_NAMES, *_WARMUP_NAMES) if listing and listing.file_stamp(name)]
+        if store and (config := next((name for name in present if name in CONFIG_NAMES), None)):
+            values = parse_config(store.read(config, MAX_CONFIG_BYTES + 1), f"{store}/{config}")
+        if store and listing and listing.file_stamp(TRITON_CONFIG):
+            data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
+            gpu_usable = self._server.device != "cpu" and not why_no_gpu()
+            triton = read_triton_config(data, where, {*values, *self._overrides}, gpu_usable)
+            _log.log(logging.WARNING if triton.ignored else logging.INFO, "%s: %s", quote(where), triton.describe())
+            values |= triton.values
+            reshapes = triton.reshapes if triton.reshapes != Reshapes() else None
+        settings = ModelSettings.of(values | dict(self._overrides))
+        check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
+
+        name = settings.warmup_file or next((name for name in present if name in _WARMUP_NAMES), None)
+        if name is None:
+            return Setup(settings, reshapes=reshapes)
+        outside = PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
+        if store and listing and not outside and listing.file_stamp(name):
+            data, where = store.read(name, MAX_FILE_BYTES + 1), f"{store}/{name}"
+        elif "warmup_file" in self._overrides:  # only the operator's own flag may name any file
+            data, where = _read_file(Path(name).expanduser()), name
+        else:
+            raise SettingsError(f"setting warmup_file: {quote(name)} is not a file in the model's folder")
+        lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
+        requests = read_requests(data, where, _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS)
+        labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
+        if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
+            raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
+        return Setup(settings, requests, labels if lowered else (), reshapes)
+
+    def plan(self, base: Base, setup: Setup) -> Plan:
+        settings = setup.settings
+        keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
+        brief = Brief(
+            shared_inputs=settings.shared_inputs,
+            keyed_inputs=tuple(keyed),
+            examples=tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed))),
+            labels=tuple(Packed.of({"": labels}) for labels in setup.labels),
+            batching=settings.batching,
+            precision=settings.precision,
+            table_precision=settings.table_precision,
+            max_score_error=settings.max_score_error,
+            min_auc_share=settings.min_auc_share,
+            tensorrt_rows=self.group_options(settings, "tensorrt").max_batch_rows
+            if settings.backend == "tensorrt"
+            else None,
+        )
+        return self._loader.plan(base.path, base.content_id, brief)
+
+    def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
+        """With the reason, if the model is on the CPU and nobody asked for that."""
+        half = settings.precision in ("fp16", "bf16")
+        if half and settings.backend == "auto" and self._server.device == "cpu":
+            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, and --device is cpu; use int8")
+        wanted = (
+            settings.backend if settings.backend != "auto" else "cuda" if settings.gpus or half else self._server.device
+        )
+        if wanted == "cpu":
+            return self._cpu_options(plan, settings), ""
+        if wanted != "auto":
+            require_gpu(wanted)
+        reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
+        if reason and wanted == "tensorrt":
+            raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
+        if reason and half:
+            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, but {reason}")
+        if reason:
+            return self._cpu_options(plan, settings), reason
+        return self.group_options(settings, settings.gpu_backend), ""
+
+    def _cpu_options(self, plan: Plan, settings: ModelSettings) -> GroupOptions:
+        options = self.group_options(settings, "cpu")
+        return replace(options, max_batch_rows=settings.max_batch_rows or rows_in_cache(plan.widest_row_bytes, options))
+
+    def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
+        cores = max(1, usable_cores() - self._server.gateway_count)
+        return settings.group_options(
+            backend, cores, self._server.state_dir, self._server.cache_dir or default_cache_dir()
+        )
+
+    def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
+        """The group has its own copy of everything, and is not yet started."""
+        plan = self.plan(base, setup)
+        options, why_cpu = self.options(plan, setup.settings)
+        if not self.is_serving():
+            options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
+        source = Source(
+            number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS]
+        )
+        group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
+        summary = [
+            f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
+            f"tables lifted: {len(plan.tables)}",
+            f"inputs shared: {len(plan.shared)}",
+            f"unbatched, since {plan.unbatched}" if plan.unbatched else "batched",
+        ]
+        if plan.lowering:
+            summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
+        _log.info("model %s is built from version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
+        return group
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"setting warmup_file: cannot read {path}: {error.strerror}") from None
+
+
+def _with_row_numbers(requests: Sequence[Arrays], keyed: Mapping[str, Vocabulary]) -> list[Arrays]:
+    """As the export itself takes them. A key that is not in the vocabulary, perhaps no longer, gets row 0."""
+    mapped = [dict(request) for request in requests]
+    for name, vocabulary in keyed.items() if requests else ():
+        known = key_codes(vocabulary.keys)
+        order = np.argsort(known)
+        known, rows = np.append(known[order], 0), np.append(vocabulary.rows[order], 0)
+        for request in (request for request in mapped if name in request):
+            if request[name].size and request[name].dtype.kind not in ("OUS" if vocabulary.kind == "string" else "iu"):
+                raise ModelError(f"input {quote(name)} of a warm-up request must hold {vocabulary.kind} keys")
+            codes = key_codes(request[name])
+            places = np.searchsorted(known[:-1], codes)
+            request[name] = np.where(known[places] == codes, rows[places], 0)
+    return mapped

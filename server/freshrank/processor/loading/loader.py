@@ -1,0 +1,113 @@
+"""Plans exports in a process of its own, since parsing and rewriting hold the GIL, and caches the plans."""
+
+import logging
+import os
+import select
+import subprocess
+import sys
+import threading
+from collections.abc import Hashable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from freshrank.processor.loading.loader_process import Answer, Job, receive, send
+from freshrank.processor.loading.plan_cache import PlanCache
+from session_group.errors import ModelError, SettingsError, UnavailableError
+from session_group.graph.export import read_export
+from session_group.plan import Brief, Plan
+
+_log = logging.getLogger(__name__)
+_IDLE_S = 2
+_JOB_TIMEOUT_S = 600
+
+
+class Loader:
+    """Any thread may call it; jobs take turns. The process starts with the first job and exits when idle."""
+
+    def __init__(self, cache_dir: Path | None) -> None:
+        self._cache = PlanCache(cache_dir)
+        self._turn = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._idle: threading.Timer | None = None
+        self._closed = False
+
+    def plan(self, path: Path, content_id: str, brief: Brief) -> Plan:
+        if plan := self._cache.get(content_id, brief):
+            return plan
+        files = read_export(path).files
+        stamps = list(map(file_stamp, files))
+        # A loader may be killed from outside; if it dies twice, a generated request is the likely cause.
+        for attempt in (brief, brief, msgspec.structs.replace(brief, generate=False)):
+            if answer := self._ask(Job(str(path.absolute()), attempt)):
+                if answer.plan is None:
+                    raise (SettingsError if answer.blames_settings else ModelError)(answer.error)
+                if attempt is brief and list(map(file_stamp, files)) == stamps:
+                    self._cache.put(content_id, brief, answer.plan)
+                return answer.plan
+            if self._closed:
+                raise UnavailableError("the server is shutting down")
+            _log.warning("the loader died while planning %s", path)
+        raise ModelError(f"the loader died three times while planning {path}; it may be out of memory")
+
+    def close(self) -> None:
+        self._closed = True
+        if process := self._process:
+            process.kill()
+        self._stop()
+
+    def _ask(self, job: Job) -> Answer | None:
+        with self._turn:
+            if self._closed:
+                return None
+            if self._idle:
+                self._idle.cancel()
+            if self._process is None or self._process.poll() is not None:
+                self._end_process()
+                self._process = _start()
+            assert self._process.stdin and self._process.stdout
+            try:
+                send(self._process.stdin, job)
+                waiting = select.poll()
+                waiting.register(self._process.stdout)
+                answer = receive(self._process.stdout, Answer) if waiting.poll(_JOB_TIMEOUT_S * 1000) else None
+            except BrokenPipeError:
+                answer = None
+            if answer is None:
+                self._end_process()
+            self._idle = threading.Timer(_IDLE_S, self._stop)
+            self._idle.daemon = True
+            self._idle.start()
+            return answer
+
+    def _stop(self) -> None:
+        with self._turn:
+            if self._idle and (self._closed or self._idle is threading.current_thread()):
+                self._idle.cancel()
+                self._end_process()
+
+    def _end_process(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with suppress(BrokenPipeError), process:
+                pass
+
+
+def file_stamp(path: Path) -> Hashable:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "freshrank.processor.loading.loader_process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,
+    )

@@ -1,0 +1,57 @@
+"""Opens and plans a model's newest version without serving it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from freshrank.checkpoints.reading.repository import Base, ModelFolder, find_models
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.checkpoints.storage.store import Store
+from freshrank.processor.following.follower_file import lone_base
+from freshrank.processor.loading.builder import Builder, Setup
+from session_group.delta import nearest
+from session_group.errors import ModelError, SettingsError
+from session_group.plan import Plan
+from session_group.tensors import quote
+
+
+class Opened(NamedTuple):
+    name: str
+    path: str
+    store: Store | None  # None for a lone export
+    base: Base
+    setup: Setup
+    plan: Plan
+
+
+@contextmanager
+def open_newest(path: str, model: str | None, builder: Builder, scratch: Path) -> Iterator[Opened]:
+    """An export, a model's folder, or one model of a repository. Its files are valid inside the block only."""
+    store = open_store(path)
+    if (local := store.local_path) and local.is_file():
+        setup, base = builder.read_setup(None, None), lone_base(local)
+        yield Opened(local.stem, str(local), None, base, setup, builder.plan(base, setup))
+        return
+    name, store = _choose(find_models(store), model, path)
+    folder = ModelFolder(store)
+    listing = folder.list()
+    if (version := folder.newest_sound(listing, listing.highest)) is None:
+        raise ModelError(f"no version in {store} can be read; `freshrank history` says why")
+    with ExitStack() as stack:
+        if folder.chain(listing, version).deltas:
+            base = folder.materialise(listing, version, scratch / "original")
+        else:
+            base = stack.enter_context(folder.open_base(listing, version))
+        setup = builder.read_setup(store, listing)
+        yield Opened(name, str(store), store, base, setup, builder.plan(base, setup))
+
+
+def _choose(models: dict[str, Store], name: str | None, path: str) -> tuple[str, Store]:
+    if not models:
+        raise SettingsError(f"there is no model in {quote(path)}; name an .onnx file, or a folder with versions")
+    if name is None and len(models) == 1:
+        return next(iter(models.items()))
+    if name is None or name not in models:
+        raise SettingsError(f"choose a model of {quote(path)} with --model; {nearest(name or '', models)}")
+    return name, models[name]

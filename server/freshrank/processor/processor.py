@@ -1,0 +1,201 @@
+"""The processor: the one place that holds models. It follows the repository and takes requests from any thread."""
+
+import logging
+import threading
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Self
+
+from freshrank.checkpoints.reading.repository import ModelFolder, find_models
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.checkpoints.storage.scratch import sweep_scratch
+from freshrank.checkpoints.storage.store import Store
+from freshrank.config.model import parse_overrides
+from freshrank.config.server import ServerSettings
+from freshrank.config.triton import TRITON_CONFIG
+from freshrank.processor.following.follower import Follower
+from freshrank.processor.following.follower_file import FileFollower
+from freshrank.processor.following.watch import FileEvents, Poller
+from freshrank.processor.loading.builder import Builder
+from freshrank.processor.loading.loader import Loader
+from freshrank.processor.model import Model
+from freshrank.service.status import ModelMetadata, ModelStatus
+from session_group.backends.select import require_gpu
+from session_group.delta import nearest
+from session_group.errors import NotFoundError, SettingsError, UnavailableError
+from session_group.request import Request
+from session_group.tensors import quote
+
+_log = logging.getLogger(__name__)
+_STOP_TIMEOUT_S = 5
+
+
+def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[str]) -> Builder:
+    values = parse_overrides(overrides)
+    backend = str(values.get("backend", "auto")).strip().lower()
+    if settings.device == "cuda" or backend not in ("auto", "cpu"):
+        require_gpu(backend)
+    return Builder(loader, values, settings)
+
+
+class Processor:
+    def __init__(self, path: str, settings: ServerSettings, overrides: Sequence[str] = ()) -> None:
+        """`path` is an `.onnx` file, one model's folder, a folder of those, or an `s3://` URL of either."""
+        self.path, self.overrides = path, tuple(overrides)
+        self._settings = settings
+        self._store = open_store(path)
+        local = self._store.local_path
+        if local and not local.exists():
+            raise SettingsError(f"there is no file or folder {quote(path)}")
+        self._file: Path | None = local if local and local.is_file() else None
+        self._loader = Loader(settings.cache_dir)
+        self._builder = make_builder(self._loader, settings, overrides)
+        self._builder.is_serving = lambda: any(model.serving for model in self._models.values())
+        # Both are replaced whole, by the discovery thread alone.
+        self._models: dict[str, Model] = {}
+        self._pollers: dict[str, Poller] = {}
+        self._single = False  # the path is the model itself, so there is nothing more to find
+        self._absent_since: dict[str, float] = {}
+        self._problem: str | None = "the repository has not been read yet"
+        self._was_ready = False
+        self._discovery = Poller("discovery", self._discover, self._discovered, settings.poll_interval_s)
+        self._events = FileEvents(local, self._changed) if local and not self._file else None
+
+    def __enter__(self) -> Self:
+        sweep_scratch()
+        if self._events:
+            self._events.start()
+        self._discovery.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._events:
+            self._events.stop()
+        self._discovery.stop()
+        self._discovery.join(_STOP_TIMEOUT_S)
+        for poller in self._pollers.values():
+            poller.stop()
+        self._loader.close()
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        for poller in self._pollers.values():
+            poller.join(deadline - time.monotonic())
+
+    def submit(self, model: str, request: Request) -> None:
+        """Never blocks. It raises, or else the request's sink is called later."""
+        (self._models.get(model) or self._model(model)).submit(request)
+
+    def why_not_ready(self) -> str | None:
+        """It first turns ready when every model found has loaded or failed, and stays so while any serves."""
+        models = list(self._models.values())
+        if not self._was_ready and (loading := [model for model in models if not model.settled]):
+            return f"model {quote(loading[0].name)} is loading"
+        if any(model.serving for model in models):
+            self._was_ready = True
+            return None
+        reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
+        return "; ".join(reasons) or self._problem or f"there is no model in {self._store}"
+
+    def why_not_live(self) -> str | None:
+        """Something that only a restart will mend."""
+        faults = ((model.name, model.why_not_live()) for model in self._models.values())
+        return next((f"model {quote(name)}: {fault}" for name, fault in faults if fault), None)
+
+    def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
+        return self._model(model).metadata(version)
+
+    def newest_version(self, model: str) -> int | None:
+        return self._model(model).newest_version
+
+    def hurry(self, model: str) -> None:
+        """Somebody waits for a newer version, so the repository is listed now. It never blocks, and limits its rate."""
+        if (found := self._models.get(model)) and (poller := self._pollers.get(model)):
+            poller.hurry(found.newest_version)
+
+    def is_serving(self, model: str) -> bool:
+        return (found := self._models.get(model)) is not None and found.serving
+
+    def has_model(self, model: str) -> bool:
+        return model in self._models
+
+    def status(self) -> list[ModelStatus]:
+        return [model.status() for model in self._models.values()]
+
+    def _model(self, name: str) -> Model:
+        models = self._models
+        if name in models:
+            return models[name]
+        if self._problem and not models:
+            raise UnavailableError(self._problem)
+        raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
+
+    def _discover(self) -> None:
+        if self._single:
+            return
+        found = {self._file.stem: self._store} if self._file else find_models(self._store)
+        if self._problem and not self._file:
+            self._report_foreign(found)
+        models = {name: Model(name) for name in found if name not in self._models}
+        pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
+        self._models, self._pollers = self._models | models, self._pollers | pollers
+        self._single = len(self._models) == 1 and self._store in found.values()
+        for poller in pollers.values():
+            poller.start()
+        self._unload_removed(set(self._models) - set(found))
+
+    def _report_foreign(self, found: Collection[str]) -> None:
+        view = self._store.view()
+        for name in view.names():
+            if name not in found and view.stat(f"{name}/{TRITON_CONFIG}"):
+                _log.warning("folder %s has a %s but no ONNX version, so it is not served", quote(name), TRITON_CONFIG)
+
+    def _poller(self, model: Model, store: Store) -> Poller:
+        def ended(problem: str) -> None:
+            if problem:
+                model.report(problem)
+            model.settled = True
+
+        stop = threading.Event()
+        if self._file:
+            poll = FileFollower(model, self._file, self._builder).poll
+        else:
+            poll = Follower(model, ModelFolder(store), self._builder, stop).poll
+        interval_s = self._settings.poll_interval_s
+        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=lambda: model.serve({}, 0))
+
+    def _discovered(self, problem: str) -> None:
+        if problem and problem != self._problem:
+            _log.error("%s", problem)
+        elif not problem and self._problem and not self._models:
+            _log.warning(
+                "there is no model in %s yet; one is served once it has a version, from `freshrank publish` "
+                "or as NAME/1/model.onnx. To serve a lone .onnx file, name the file",
+                self._store,
+            )
+        self._problem = problem or None
+
+    def _unload_removed(self, unlisted: set[str]) -> None:
+        """A model goes only once its whole folder has stayed away: a store may leave things out for a while."""
+        names, now = set(self._store.view().names()) if unlisted else set(), time.monotonic()
+        gone = unlisted - names if names else set()
+        self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
+        for name, since in self._absent_since.items():
+            if now - since >= self._settings.unload_after_s:
+                _log.info("model %s is unloaded: its folder has gone", quote(name))
+                self._unload(name)
+
+    def _unload(self, name: str) -> None:
+        """The model's own thread closes it, after any load that it is in the middle of."""
+        self._pollers[name].stop()
+        self._models = {other: kept for other, kept in self._models.items() if other != name}
+        self._pollers = {other: kept for other, kept in self._pollers.items() if other != name}
+
+    def _changed(self, entries: set[str]) -> None:
+        """An entry that is no model's folder may be a new one, or what the models' links lead through."""
+        pollers = self._pollers
+        others = self._single or not entries <= pollers.keys()
+        for name, poller in pollers.items():
+            if others or name in entries:
+                poller.wake()
+        if others and not self._single:
+            self._discovery.wake()

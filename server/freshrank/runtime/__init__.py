@@ -1,0 +1,1 @@
+"""What Freshrank's processes need from the system: ports, logs, interpreter settings and child processes."""

@@ -1,0 +1,1 @@
+"""What the server records about requests: metrics, timelines and log lines."""

@@ -1,0 +1,190 @@
+"""Prometheus metrics. They live in the processor alone, so totals are exact however many gateways come and go."""
+
+import mmap
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from freshrank.service.interface import ModelSummary
+from freshrank.service.status import ModelStatus
+from freshrank.telemetry.traffic import CAUSES, OUTCOMES, STAGES, Histogram, Traffic
+
+_UNKNOWN_MODEL = ""
+_STATES = ("loading", "ready", "failed")
+
+_Samples = Sequence[tuple[Sequence[object], float | None]]
+
+
+class Models(Protocol):
+    def has_model(self, model: str) -> bool: ...
+
+    def status(self) -> list[ModelStatus]: ...
+
+
+class Metrics(Collector):
+    """One thread records; any thread may scrape `registry`."""
+
+    def __init__(self, models: Models) -> None:
+        self.gateways = 0
+        self.gateway_restarts = 0
+        self.gateway_pids: set[int] = set()
+        self._models = models
+        self._live = {_UNKNOWN_MODEL: Traffic()}
+        self._benchmark: dict[str, Traffic] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def traffic(self, model: str, benchmark: bool = False) -> Traffic:
+        """Names come from callers, so only those of real models become labels."""
+        counts = self._benchmark if benchmark else self._live
+        name = model if model in counts or self._models.has_model(model) else _UNKNOWN_MODEL
+        return counts.get(name) or counts.setdefault(name, Traffic(scored=not benchmark and name != _UNKNOWN_MODEL))
+
+    def recorded(self, model: str, benchmark: bool) -> Traffic:
+        """For readers: unlike `traffic`, it starts no series."""
+        return (self._benchmark if benchmark else self._live).get(model) or Traffic()
+
+    def summary(self, model: ModelStatus) -> ModelSummary:
+        both = list(filter(None, (self._live.get(model.name), self._benchmark.get(model.name))))
+        return ModelSummary(
+            model.name,
+            model.state,
+            model.reason,
+            model.retained,
+            answered=sum(counts.outcomes["ok"] for counts in both),
+            failed=sum(sum(counts.causes.values()) for counts in both),
+            batches=sum(session.batches for session in model.sessions),
+            stage_s=tuple(sum((counts.stages[stage].sum for counts in both), 0.0) for stage in range(len(STAGES))),
+            last_answer=max((counts.last_answer for counts in both), default=0.0),
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        models = self._models.status()
+        for counts in (self._live, self._benchmark):
+            for name in list(counts):
+                if name != _UNKNOWN_MODEL and not self._models.has_model(name):
+                    counts.pop(name, None)
+        live = {model.name: Traffic() for model in models} | self._live
+        yield from _traffic_families(
+            [((name, "live"), counts) for name, counts in live.items()]
+            + [((name, "benchmark"), counts) for name, counts in dict(self._benchmark).items()]
+        )
+        yield from _score_families(live)
+        yield _gauge("gateways", "Gateway processes that take requests.", "", [((), self.gateways)])
+        yield _counter("gateway_restarts", "Gateways that ended unasked.", "", [((), self.gateway_restarts)])
+        memory = [(("processor",), _resident_bytes("self"))]
+        memory.append((("gateways",), sum(map(_resident_bytes, list(self.gateway_pids)))))
+        yield _gauge("resident_memory_bytes", "Memory in use, by kind of process.", "process", memory)
+        yield from _model_families(models)
+        yield from _session_families(models)
+        yield from _table_families(models)
+
+
+def _resident_bytes(pid: int | str) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except (OSError, IndexError):
+        return 0  # it has just ended
+
+
+def _traffic_families(traffic: list[tuple[tuple[str, str], Traffic]]) -> Iterator[Metric]:
+    outcomes = [((*key, outcome), counts.outcomes[outcome]) for key, counts in traffic for outcome in OUTCOMES]
+    yield _counter("requests", "Inference requests, by how they ended.", "model traffic outcome", outcomes)
+    causes = [((*key, cause), counts.causes[cause]) for key, counts in traffic for cause in CAUSES]
+    yield _counter("request_errors", "Requests that failed, by cause.", "model traffic cause", causes)
+    known = [(key, counts) for key, counts in traffic if key[0] != _UNKNOWN_MODEL]
+    stages = [((*key, stage), one) for key, counts in known for stage, one in zip(STAGES, counts.stages, strict=True)]
+    yield _histogram("request_duration_seconds", "Time that answered requests took.", "model traffic stage", stages)
+    batches = [(key, counts.batch_rows) for key, counts in known]
+    yield _histogram("request_batch_rows", "Rows of the batch that answered each request.", "model traffic", batches)
+
+
+def _score_families(traffic: dict[str, Traffic]) -> Iterator[Metric]:
+    outputs = [((model, name), scores) for model, counts in traffic.items() for name, scores in counts.scores.items()]
+    for _, scores in outputs:
+        scores.count_pending()
+    finite = [(key, scores.histogram) for key, scores in outputs]
+    yield _histogram("scores", "The finite values of a float output.", "model output", finite)
+    others = [(key, scores.non_finite) for key, scores in outputs]
+    yield _counter("non_finite_scores", "Its values that were NaN or infinite.", "model output", others)
+
+
+def _model_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    def each(value: Callable[[ModelStatus], float | None]) -> _Samples:
+        return [((model.name,), value(model)) for model in models]
+
+    states = [((model.name, state), model.state == state) for model in models for state in _STATES]
+    yield _gauge("model_state", "1 for the state that the model is in.", "model state", states)
+    gauges: list[tuple[str, str, Callable[[ModelStatus], float | None]]] = [
+        ("model_version", "The newest version that serves.", lambda model: model.version),
+        ("model_retained_versions", "Versions that can be asked for.", lambda model: len(model.retained)),
+        ("model_served_timestamp_seconds", "When the newest version began to serve.", lambda model: model.served_at),
+        ("model_version_age_seconds", "How long it has served.", lambda m: m.served_at and time.time() - m.served_at),
+        ("model_update_lag_seconds", "From the newest version's commit to then.", lambda model: model.update_lag_s),
+        ("model_queued_requests", "Requests that wait for a session.", lambda model: model.queued_requests),
+        ("model_table_bytes", "Bytes reserved for all retained tables and keys.", lambda model: model.table_bytes),
+    ]
+    for name, text, value in gauges:
+        yield _gauge(name, text, "model", each(value))
+    yield _counter("model_updates", "Versions served since the start.", "model", each(lambda model: model.updates))
+    refusals = [((model.name, cause), count) for model in models for cause, count in model.refusal_counts.items()]
+    yield _counter("model_refusals", "Versions that were refused.", "model cause", refusals)
+    unknown = [((model.name, name), count) for model in models for name, count in model.unknown_ids.items()]
+    yield _counter("unknown_ids", "Ids and keys that had no row.", "model input", unknown)
+
+
+def _session_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    sessions = [((model.name, index, one.device), one) for model in models for index, one in enumerate(model.sessions)]
+    labels = "model session device"
+    for name, field, text in (
+        ("session_batches", "batches", "Batches run."),
+        ("session_requests", "requests", "Requests in those batches."),
+        ("session_rows", "rows", "Candidate rows in those batches."),
+        ("session_busy_seconds", "busy_s", "Time spent running them."),
+    ):
+        yield _counter(name, text, labels, [(key, getattr(session, field)) for key, session in sessions])
+    yield _gauge("session_threads", "Threads of the session.", labels, [(key, one.threads) for key, one in sessions])
+    device = [(key, session.device_bytes) for key, session in sessions]
+    yield _gauge("session_device_bytes", "Bytes of tables on the session's GPU.", labels, device)
+    pinned = [(key, len(session.cpuset)) for key, session in sessions]
+    yield _gauge("session_pinned_cpus", "CPUs in the session's cpuset; 0 if it is not pinned.", labels, pinned)
+
+
+def _table_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    tables = [((model.name, table.name), table) for model in models for table in model.tables]
+    yield _gauge("table_rows", "Rows of the table.", "model table", [(key, table.rows) for key, table in tables])
+    yield _gauge("table_bytes", "Bytes of the table.", "model table", [(key, table.bytes) for key, table in tables])
+
+
+def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"freshrank_{name}", text, labels=labels.split()), samples)
+
+
+def _counter(name: str, text: str, labels: str, samples: _Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"freshrank_{name}", text, labels=labels.split()), samples)
+
+
+def _histogram(name: str, text: str, labels: str, samples: Sequence[tuple[Sequence[str], Histogram]]) -> Metric:
+    family = HistogramMetricFamily(f"freshrank_{name}", text, labels=labels.split())
+    for key, histogram in samples:
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        family.add_metric(key, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum)
+        if histogram.bounds[0] < 0:  # the library leaves these out where a sum can fall
+            named = dict(zip(labels.split(), key, strict=True))
+            family.add_sample(f"{family.name}_count", named, family.samples[-1].value)
+            family.add_sample(f"{family.name}_sum", named, histogram.sum)
+    return family
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:
+    for labels, value in samples:
+        if value is not None:
+            family.add_metric([str(label) for label in labels], float(value))
+    return family
