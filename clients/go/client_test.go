@@ -1,4 +1,4 @@
-// What is particular to Go. tests/sdks holds what all clients share.
+// What is particular to Go. tests/clients holds what all clients share.
 
 package freshrank
 

@@ -7,7 +7,7 @@ from freshrank.config import deeprec as deeprec_config
 from freshrank.config.model import ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
 from session_group.errors import SettingsError
-from tests.wire import models
+from tests.api import models
 
 CONFIG = {
     "session_num": 2,

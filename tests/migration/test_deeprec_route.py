@@ -20,8 +20,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from freshrank import Publisher
 from freshrank.api.http.deeprec import codec as deeprec_codec
 from freshrank.api.http.deeprec.codec import PredictRequest, PredictResponse
+from tests.api import models
 from tests.support.calls import until
-from tests.wire import models
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "YS10b2tlbg=="

@@ -11,8 +11,8 @@ import pytest
 
 from freshrank import EmbeddedProcessor, FreshrankError, Publisher
 from freshrank_client import TensorMetadata
+from tests.api import models
 from tests.support.calls import until
-from tests.wire import models
 
 EXAMPLE = Path(__file__).parents[2] / "examples/load_deeprec_tables.py"
 

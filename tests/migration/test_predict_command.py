@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from freshrank.cli import app
 from session_group.errors import FreshrankError
-from tests.wire import models
+from tests.api import models
 
 BIG = 2**53 + 1
 

@@ -1,5 +1,5 @@
-// The driver lets tests/sdks use this client: one JSON command a line in, one JSON answer a line out.
-// tests/sdks/drivers.py describes the commands.
+// The driver lets tests/clients use this client: one JSON command a line in, one JSON answer a line out.
+// tests/clients/drivers.py describes the commands.
 package main
 
 import (

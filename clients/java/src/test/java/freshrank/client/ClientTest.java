@@ -27,7 +27,7 @@ import java.util.stream.LongStream;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** What is particular to Java. tests/sdks holds what all clients share. */
+/** What is particular to Java. tests/clients holds what all clients share. */
 class ClientTest {
   @Test
   void bytesThatAreNotTextSurvive() {

@@ -28,7 +28,7 @@ import java.util.Map;
 import java.util.concurrent.CompletableFuture;
 
 /**
- * Lets tests/sdks use this client: one JSON command a line in, one JSON answer a line out. tests/sdks/drivers.py
+ * Lets tests/clients use this client: one JSON command a line in, one JSON answer a line out. tests/clients/drivers.py
  * describes the commands. A single call blocks, and calls made together use futures.
  */
 public final class Driver {
