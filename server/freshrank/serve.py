@@ -60,9 +60,11 @@ def _allow_open_files() -> None:
 
 
 def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSettings:
+    limits = {name: getattr(settings, name) for name in Limits.__struct_fields__}
+    limits["max_bytes_in_flight"] = max(settings.max_bytes_in_flight, settings.max_request_bytes)
     return FrontEndSettings(
         ports.addresses["grpc"],
-        Limits(**{name: getattr(settings, name) for name in Limits.__struct_fields__}),
+        Limits(**limits),
         read_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca),
         read_token("token", settings.token_file),
         settings.grpc_compression,

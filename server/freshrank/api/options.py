@@ -12,6 +12,7 @@ class Limits(Struct, frozen=True):
     """Each is the server setting of the same name."""
 
     max_request_bytes: int = 64 * 2**20
+    max_bytes_in_flight: int = 256 * 2**20  # never less than `max_request_bytes`
     max_string_bytes: int = 2**20
     max_json_depth: int = 64
     max_connections: int = 4096

@@ -12,7 +12,7 @@ from freshrank.config.server import ServerSettings
 from freshrank.runtime.interpreter import pause_collection
 
 _METAVARS = {"port": "PORT", "s": "SECONDS", "bytes": "BYTES", "dir": "FOLDER", "gateways": "N", "connections": "N"}
-_METAVARS |= dict.fromkeys(("cert", "key", "ca"), "FILE")
+_METAVARS |= {"flight": "BYTES", "cert": "FILE", "key": "FILE", "ca": "FILE"}
 
 
 def serve(

@@ -23,6 +23,13 @@ class ServerSettings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where models run, unless they say otherwise.")
     drain_delay_s: float = Field(1, ge=0, le=3600, description="How long to keep accepting requests after SIGTERM.")
     max_request_bytes: int = Field(64 * 2**20, ge=1024, le=2**30, description="The largest request body.")
+    max_bytes_in_flight: int = Field(
+        256 * 2**20,
+        ge=1024,
+        le=2**40,
+        description="The bytes of large requests and replies that each port of each front end may hold at once. "
+        "It is raised to --max-request-bytes if that is more.",
+    )
     max_string_bytes: int = Field(2**20, ge=1, le=2**30, description="The longest string in a tensor.")
     max_json_depth: int = Field(64, ge=5, le=512, description="How deeply a request's JSON may be nested.")
     max_connections: int = Field(4096, ge=1, le=2**20, description="Open connections, on each port of each front end.")
