@@ -1,12 +1,17 @@
 """One exception tree. Each transport has one table from `kind` to its own status."""
 
-from typing import ClassVar
+import copy
+from typing import ClassVar, Self
 
 
 class FreshrankError(Exception):
     """The base of every error that Freshrank raises on purpose. Its text names the cause."""
 
     kind: ClassVar[str] = "internal"
+
+    def without_frames(self) -> Self:
+        """A copy with no traceback or cause, whose frames would keep a request's data or a version alive."""
+        return copy.copy(self)
 
 
 class InvalidRequestError(FreshrankError):
@@ -35,6 +40,11 @@ class UnavailableError(FreshrankError):
     """The model is not ready or its queue is full; the same request may succeed later."""
 
     kind = "unavailable"
+
+    def __init__(self, text: str, retry_after_s: float | None = None) -> None:
+        """An overloaded model gives `retry_after_s`: how long it needs before it could take the request."""
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
 
 
 class DeadlineError(FreshrankError):
