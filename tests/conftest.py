@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 
@@ -11,3 +12,11 @@ def _private_plan_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FRESHRANK_CACHE_DIR", str(tmp_path_factory.mktemp("plans")))
         yield
+
+
+@pytest.fixture(scope="session")
+def start(_private_plan_cache):
+    """Starts a real server on the CPU. All of them share the run's plan cache."""
+    from freshrank.runtime.launch import launch
+
+    return partial(launch, env={"FRESHRANK_DEVICE": "cpu"}, timeout_s=120)

@@ -1,19 +1,10 @@
-from functools import partial
 
 import pytest
 from onnx import TensorProto
 
-from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.api import models
 from tests.api.calls import TRANSPORTS
-
-
-@pytest.fixture(scope="session")
-def start(tmp_path_factory):
-    """`launch` on the CPU, with one plan cache for the whole run."""
-    cache = tmp_path_factory.mktemp("plans")
-    return partial(launch, env={"FRESHRANK_CACHE_DIR": str(cache), "FRESHRANK_DEVICE": "cpu"})
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import pytest
 
@@ -7,7 +6,6 @@ from freshrank import Publisher
 from freshrank.config.server import ServerSettings
 from freshrank.processor import processor
 from freshrank.processor.loading import loader
-from freshrank.runtime.launch import launch
 from tests.processor.serving import Served
 from tests.support.models import echo, save
 
@@ -47,12 +45,6 @@ def serve(serving):
     """`serving`, until the test ends."""
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(serving(*arguments, **options))
-
-
-@pytest.fixture
-def start(plans):
-    """A real server."""
-    return partial(launch, env={"FRESHRANK_CACHE_DIR": str(plans), "FRESHRANK_DEVICE": "cpu"}, timeout_s=120)
 
 
 @pytest.fixture

@@ -17,6 +17,11 @@ from tests.support.calls import until
 EXAMPLE = Path(__file__).parents[2] / "examples/load_deeprec_tables.py"
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("FRESHRANK_DEVICE", "cpu")
+
+
 @pytest.fixture
 def repository(tmp_path):
     return models.write_repository(tmp_path / "models", ranker=models.ranker(), types=models.every_type())
