@@ -17,7 +17,7 @@ from session_group.execution.ids import IdRules
 from session_group.execution.inline import Shortcut, largest_tiny_request
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
-from session_group.execution.session import Session, Shelf
+from session_group.execution.session import Session
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.plan import Plan, Port
@@ -53,7 +53,7 @@ class Source:
 class SessionGroup:
     """`submit` may be called from any thread. All else belongs to one thread, which applies the updates.
 
-    Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
+    A group makes versions and runs them; its owner decides which of them callers get. Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
     """
 
     def __init__(
@@ -83,22 +83,31 @@ class SessionGroup:
         self._guards = Guards(self._program, _guard_samples(source), options.max_score_drift)
         first.scores = self._guards.score(first)
 
-        self._shelf = Shelf()
         self._batcher = Batcher(len(seats), self._program.max_batch_rows, options)
-        self.sessions = tuple(Session(n, seat, plan, self._batcher, self._shelf) for n, seat in enumerate(seats))
+        self.sessions = tuple(Session(n, seat, plan, self._batcher) for n, seat in enumerate(seats))
         self._readers = self.sessions
         self._shortcut: Shortcut | None = None
         self._started = False
-        self._shelve([first])
 
-    def submit(self, request: Request) -> None:
-        """Raises at once, or else calls the request's sink later."""
+    def submit(self, request: Request, version: Version | None = None) -> None:
+        """Checks a request, pins it to a version and queues it; a session then runs it and calls its sink.
+
+        It raises at once, or else the sink is called later. The caller must keep `retain` from dropping `version`
+        until this returns. By default that is the newest, which is safe only while no deltas are applied.
+        """
         self._program.bind(request)
         for name in request.outputs:
             if name not in self._output_names:
                 raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
-        if self._batcher.queued or not (self._shortcut and self._shortcut.takes(request)):  # it never jumps a queue
-            self._batcher.put(request)
+        request.pinned = version = version or self.newest
+        version.pins.add(request)
+        try:
+            if self._batcher.queued or not (self._shortcut and self._shortcut.takes(request)):  # it never jumps a queue
+                self._batcher.put(request)
+        except BaseException:
+            request.pinned = None
+            version.pins.discard(request)
+            raise
 
     def start(self) -> None:
         """Returns once every session is warm and has given the right answers."""
@@ -108,7 +117,7 @@ class SessionGroup:
         try:
             for version in self._history.held:
                 self._prepare(version)
-            newest = self._shelf.versions[None]
+            newest = self.newest
             warmup = Warmup(self._program, self._warmup, newest, self._guards, newest.number == self._first_number)
             warming = [session.start(partial(self._warmed_runner, warmup)) for session in self.sessions]
             wait(warming)
@@ -119,33 +128,29 @@ class SessionGroup:
             self.close()
             raise
 
-    def apply(self, number: int, parent: int, delta: Delta) -> None:
+    def apply(self, number: int, parent: int, delta: Delta) -> Version:
         """Makes the newest version from a retained one. If it raises, no request ever sees any of the delta."""
         try:
-            version = self._history.extend(self._shelf.versions[parent], number, delta, self._guards, self._prepare)
+            return self._history.extend(self._history.find(parent), number, delta, self._guards, self._prepare)
         except Exception:
-            if self._await_batches():
+            running = [(session, session.batches) for session in self._readers if session.running]
+            if _comes_true(lambda: all(not s.running or s.batches != batches for s, batches in running)):
                 self._history.store.reclaim_aborted()
             raise
-        self._shelve([*(held for key, held in self._shelf.versions.items() if key is not None), version])
 
     def retain(self, numbers: Collection[int]) -> None:
-        """Keeps these versions and the newest. The others are freed here, once no batch is reading them."""
-        newest = self._shelf.versions[None]
-        kept = [v for key, v in self._shelf.versions.items() if key is not None and (key in numbers or v is newest)]
-        if len(kept) + 1 < len(self._shelf.versions):
-            self._shelve(kept)
-        self._history.drop_all_but([*kept, *filter(None, (session.reading for session in self._readers))])
+        """Keeps these versions and the newest. Others are freed here, now or once no request is pinned to them."""
+        self._history.drop_all_but(numbers)
 
-    def check_as_successor(self, parent: "SessionGroup", number: int) -> None:
+    def check_as_successor(self, parent: "SessionGroup", before: Version) -> None:
         """The guards for a whole new export, against a version of the group that it follows."""
         if self._history.bad_values > parent._history.bad_values:
             raise DeltaError(f"{self._history.bad_values} of its weights are NaN, or are infinite or huge in a table")
-        before = parent._guards.score_others(parent._shelf.versions[number], self._guards.samples)
-        compare(before, self._shelf.versions[None].scores, self._options.max_score_drift)
+        scores = parent._guards.score_others(before, self._guards.samples)
+        compare(scores, self.newest.scores, self._options.max_score_drift)
         # The parent's samples too, where they still run: an export that scores nothing finite has none of its own.
-        after = self._guards.score_others(self._shelf.versions[None], parent._guards.samples)
-        pairs = zip(parent._shelf.versions[number].scores, after, strict=True)
+        after = self._guards.score_others(self.newest, parent._guards.samples)
+        pairs = zip(before.scores, after, strict=True)
         compare([old if new else None for old, new in pairs], after, None)
 
     def close(self) -> None:
@@ -153,6 +158,7 @@ class SessionGroup:
         self._batcher.close()
         for session in self.sessions:
             session.join(self._options.max_batch_s)
+        _comes_true(lambda: not any(version.pins for version in self._history.held))  # those on an event loop
 
     def why_not_live(self) -> str | None:
         """A fault that only a restart can mend."""
@@ -179,7 +185,7 @@ class SessionGroup:
     @property
     def looks_sound(self) -> bool:
         """Whether the guards that need no parent found nothing."""
-        return not self._history.bad_values and all_finite(self._shelf.versions[None].scores)
+        return not self._history.bad_values and all_finite(self.newest.scores)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -191,8 +197,8 @@ class SessionGroup:
         return self.plan.outputs
 
     @property
-    def versions(self) -> list[int]:
-        return [number for number in self._shelf.versions if number is not None]
+    def newest(self) -> Version:
+        return self._history.held[-1]
 
     @property
     def queued_requests(self) -> int:
@@ -204,13 +210,10 @@ class SessionGroup:
 
     def table_sizes(self) -> dict[str, tuple[int, int]]:
         """Each lifted table's rows and bytes, in the newest version."""
-        return self._history.store.sizes(self._shelf.versions[None].view)
+        return self._history.store.sizes(self.newest.view)
 
     def unknown_ids(self) -> Counter[str]:
         return sum((session.unknown_ids for session in self._readers), Counter())
-
-    def _shelve(self, versions: Sequence[Version]) -> None:
-        self._shelf.versions = {**{version.number: version for version in versions}, None: versions[-1]}
 
     def _prepare(self, version: Version) -> None:
         if self._started and version.dense is None:
@@ -219,19 +222,9 @@ class SessionGroup:
                 twin.dense if twin else self._backend.prepare({n: version.weights[n] for n in self.plan.dense.weights})
             )
 
-    def _await_batches(self) -> bool:
-        """Whether every batch that is running now has finished within the grace period."""
-        running = [(session, session.batches) for session in self._readers if session.reading]
-        deadline = time.monotonic() + _GRACE_S
-        while any(session.reading and session.batches == batches for session, batches in running):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.001)
-        return True
-
     def _warmed_runner(self, warmup: Warmup, session: int) -> Runner:
         runner = Runner(self._program, self._backend.open(session, self.tables))
-        warmup.run(runner, 2 * self._backend.tolerance, self._batcher.pace)
+        warmup.run(runner, 2 * self._backend.tolerance, self._batcher.cost)
         return runner
 
     def _open_shortcut(self, warmup: Warmup) -> None:
@@ -242,11 +235,19 @@ class SessionGroup:
         if placed or on_disk or options.backend != "cpu" or self.plan.unbatched or not warmup.samples:
             return
         runner = Runner(self._program, self._backend.open(0, self.tables))
-        if max_bytes := largest_tiny_request(runner, self._shelf.versions[None], warmup.samples):
-            session = Session(len(self.sessions), Seat(1, (), None), self.plan, self._batcher, self._shelf)
+        if max_bytes := largest_tiny_request(runner, self.newest, warmup.samples):
+            session = Session(len(self.sessions), Seat(1, (), None), self.plan, self._batcher)
             session.device = "cpu, on the event loop"
             self._shortcut = Shortcut(session, runner, max_bytes, self._program.max_batch_rows)
             self._readers = (*self.sessions, session)
+
+
+def _comes_true(condition: Callable[[], bool]) -> bool:
+    """Waits for it, at most for the grace period."""
+    deadline = time.monotonic() + _GRACE_S
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return met
 
 
 def _guard_samples(source: Source) -> list[Mapping[str, Array]]:

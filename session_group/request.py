@@ -34,6 +34,7 @@ class Request:
         "outputs",
         "owned",
         "packed",
+        "pinned",
         "priority",
         "queue_s",
         "results",
@@ -70,6 +71,7 @@ class Request:
         self.batch_rows = 0  # of the batch that it ran in
         self.queue_s = self.compute_s = 0.0
         # The group's own.
+        self.pinned: Any = None  # the `Version` that will answer, held from `submit` until it has
         self.binding: Any = None
         self.packed = data
         self.arrays: Any = None

@@ -10,7 +10,8 @@ from functools import partial
 from session_group.execution.runner import Runner
 from session_group.execution.session import Session
 from session_group.request import Request
-from session_group.scheduling.queue import Lane
+from session_group.scheduling.cost import Cost
+from session_group.scheduling.queue import RequestQueue
 from session_group.tables.version import Version
 
 _MAX_FIXED_S = 200e-6  # for a batch, however small
@@ -19,6 +20,7 @@ _MAX_WAITING = 64  # so the loop is never held for more than a few milliseconds
 # A call takes several turns of the loop to come through gRPC. An empty turn costs a microsecond or two.
 _QUIET_TURNS, _ENOUGH_REQUESTS = 12, 16
 _TIMINGS = 8
+_NO_COST = Cost()
 
 
 class Shortcut:
@@ -26,28 +28,28 @@ class Shortcut:
 
     def __init__(self, session: Session, runner: Runner, max_bytes: int, max_rows: int) -> None:
         self.session, self._runner, self._max_bytes, self._max_rows = session, runner, max_bytes, max_rows
-        self._lane, self._turns = Lane(), 0
+        self._queue, self._turns = RequestQueue(), 0
 
     def takes(self, request: Request) -> bool:
         """Size stands for cost, so that a long history counts like many candidates."""
-        if request.defer is None or _size(request) > self._max_bytes or self._lane.count >= _MAX_WAITING:
+        if request.defer is None or _size(request) > self._max_bytes or self._queue.count >= _MAX_WAITING:
             return False
         request.submitted = time.monotonic()
         if request.deadline <= request.submitted:
             return False
-        if not self._lane.count:
+        if not self._queue.count:
             request.defer(partial(self._run_waiting, request.defer))
         self._turns = _QUIET_TURNS
-        self._lane.add(request)
+        self._queue.add(request)
         return True
 
     def _run_waiting(self, defer: Callable[[Callable[[], None]], object]) -> None:
-        if self._turns and self._lane.count < _ENOUGH_REQUESTS:
+        if self._turns and self._queue.count < _ENOUGH_REQUESTS:
             self._turns -= 1
             defer(partial(self._run_waiting, defer))
             return
-        while self._lane.count:
-            self.session.serve(self._runner, self._lane.form_batch(self._max_rows, time.monotonic(), 0))
+        while self._queue.count:
+            self.session.serve(self._runner, self._queue.form_batch(self._max_rows, time.monotonic(), _NO_COST))
 
 
 def largest_tiny_request(runner: Runner, version: Version, samples: Sequence[Request]) -> int:

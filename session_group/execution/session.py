@@ -4,11 +4,11 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
 
-from session_group.errors import DeadlineError, DeviceError, FreshrankError, NotFoundError, UnavailableError
+from session_group.errors import DeadlineError, DeviceError, FreshrankError, UnavailableError
 from session_group.execution.runner import Runner
 from session_group.machine import pin_thread
 from session_group.plan import Plan
@@ -22,21 +22,13 @@ from session_group.tensors import Array, Tensor, encode
 _log = logging.getLogger(__name__)
 
 
-class Shelf:
-    """The one reference that an update swaps. `versions` has each that can be asked for, and the newest under None."""
-
-    def __init__(self) -> None:
-        self.versions: Mapping[int | None, Version] = {}
-
-
 class Session:
-    def __init__(self, number: int, seat: Seat, plan: Plan, batcher: Batcher, shelf: Shelf) -> None:
+    def __init__(self, number: int, seat: Seat, plan: Plan, batcher: Batcher) -> None:
         self.number, self.seat = number, seat
-        self._plan, self._batcher, self._shelf = plan, batcher, shelf
+        self._batcher = batcher
         self._outputs = {port.name: (position, port.datatype) for position, port in enumerate(plan.outputs)}
         self._thread: threading.Thread | None = None
-        # The version of the batch in hand. While it is set, the updater frees nothing that the version reaches.
-        self.reading: Version | None = None
+        self.running = False
         self.device = ""
         self.batches = self.requests = self.rows = self.exact_rows = 0
         self.failure: str | None = None
@@ -84,9 +76,13 @@ class Session:
                 )
             else:
                 request.error = UnavailableError(f"the request waited {MAX_WAIT_S} s behind others of higher priority")
+            _unpin([request])
         _hand_back(batch.dropped)
         if batch.requests:
-            self._run_on_version(runner, batch.requests, batch.rows)
+            self.running = True
+            self._run(runner, batch.requests, batch.rows, batch.requests[0].pinned)
+            self.running = False
+            _unpin(batch.requests)
             compute_s = monotonic() - started
             self.batches, self.requests = self.batches + 1, self.requests + len(batch.requests)
             self.rows, self.busy_s, self.exact_rows = self.rows + batch.rows, self.busy_s + compute_s, runner.exact_rows
@@ -98,20 +94,6 @@ class Session:
                 )
             _hand_back(batch.requests)
         return True
-
-    def _run_on_version(self, runner: Runner, batch: list[Request], rows: int) -> None:
-        # Read again after announcing it: if the shelf is unchanged, the updater is certain to see the announcement.
-        versions, wanted = None, batch[0].version
-        while versions is not self._shelf.versions:
-            versions = self._shelf.versions
-            self.reading = versions.get(wanted)
-        del versions
-        if self.reading is None:
-            for request in batch:
-                request.error = NotFoundError(f"version {wanted} is no longer retained")
-        else:
-            self._run(runner, batch, rows, self.reading)
-        self.reading = None
 
     def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
         """A batch that fails is run again in halves, so only the requests at fault fail."""
@@ -127,7 +109,7 @@ class Session:
                     self._run(runner, half, sum(request.binding.rows for request in half), version)
                 return
             if isinstance(error, FreshrankError):
-                batch[0].error = type(error)(*error.args)  # without the frames, which hold the version
+                batch[0].error = error.without_frames()
             else:
                 _log.exception("a request failed unexpectedly")
                 batch[0].error = FreshrankError(f"the request failed unexpectedly: {error!r}")
@@ -144,6 +126,14 @@ class Session:
                 output = outputs[position] if whole else outputs[position][start:stop]
                 request.results.append(Tensor(name, datatype, output.shape, encode(output)))
             start = stop
+
+
+def _unpin(requests: list[Request]) -> None:
+    """The references go before the pins do, so that the thread that applies updates is the one to free a version."""
+    pins = requests[0].pinned.pins
+    for request in requests:
+        request.pinned = None
+    pins.difference_update(requests)
 
 
 def _hand_back(requests: list[Request]) -> None:

@@ -89,9 +89,12 @@ class History:
         self.held.append(version)
         return version
 
-    def drop_all_but(self, wanted: Collection[Version]) -> None:
-        """The newest is always held. No batch may be reading any other version that is dropped."""
-        self.held = [version for version in self.held if version in wanted or version is self.held[-1]]
+    def find(self, number: int) -> Version:
+        return next(version for version in reversed(self.held) if version.number == number)
+
+    def drop_all_but(self, numbers: Collection[int]) -> None:
+        """The newest is always held, and so is any that a request is pinned to."""
+        self.held = [v for v in self.held if v.number in numbers or v.pins or v is self.held[-1]]
         self.store.reclaim(self.held[0].view)
         self._touched = [touched for touched in self._touched if touched.epoch > self.held[0].view.epoch]
 

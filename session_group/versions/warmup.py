@@ -8,8 +8,7 @@ from session_group.accuracy.compare import disagreement
 from session_group.errors import InvalidRequestError, ModelError
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
-from session_group.scheduling.cost import Pace
-from session_group.scheduling.queue import work_of
+from session_group.scheduling.cost import Cost
 from session_group.tables.version import Version
 from session_group.tensors import Array
 from session_group.versions.guards import Guards
@@ -35,9 +34,9 @@ class Warmup:
             if wanted and (program.plan.lowering or not as_planned):  # a model that answers at random has none
                 wanted = guards.answer(request, version)
             self._checks.append((request, wanted))
-        self.samples = sorted((request for request, _ in self._checks), key=work_of)
+        self.samples = sorted((request for request, _ in self._checks), key=lambda request: request.binding.rows)
 
-    def run(self, runner: Runner, tolerance: float, pace: Pace) -> None:
+    def run(self, runner: Runner, tolerance: float, cost: Cost) -> None:
         version = self._version
         feeds = []
         for number, request in enumerate(self._examples, 1):
@@ -47,11 +46,12 @@ class Warmup:
             except InvalidRequestError as error:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
         runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in self._checks])
+        timings = []
         for request, wanted in self._checks:
             started = time.thread_time()  # not the clock, since all sessions warm at once
             got = runner.answer(request, version, "rows")
-            if request is self.samples[-1]:
-                pace.guess(work_of(request), time.thread_time() - started)
+            timings.append((request.binding.rows, time.thread_time() - started))
+            cost.guess(min(timings), max(timings))
             lowering = self._plan.lowering
             if reason := disagreement(got, wanted, lowering.tolerance if lowering else tolerance):
                 if runner.executor.place:

@@ -52,9 +52,7 @@ def test_versions_arrive_under_traffic_and_are_loaded_and_freed_by_the_update_th
                 served.reach(writer.publish(export(filled(step)), full=step % 3 > 0), name)
     assert all(answer["rows"][0, 0] == answer.version for answer in answers if answer.version > 1)
     until(lambda: alive(lives) == 4, 10)
-    assert {record[0] for record in lives} == {"update-m", "update-other"}
-    # This thread reads the status, and so may be the last to hold a group. A request's thread never is.
-    assert {name for record in lives for name in record} - {"MainThread"} == {"update-m", "update-other"}
+    assert {name for record in lives for name in record} == {"update-m", "update-other"}
 
 
 def test_nothing_keeps_a_group_that_was_refused_replaced_or_unloaded(

@@ -1,5 +1,4 @@
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +6,6 @@ import pytest
 
 from freshrank import Publisher
 from freshrank.files.requests import read_requests
-from freshrank.processor.model import Model
 from session_group.errors import NotFoundError, UnknownIdError
 from tests.processor.serving import FIRST, compact, craft, filled, gain, roll_back, row_delta, rows, shifted, traffic
 from tests.support.calls import until
@@ -40,15 +38,11 @@ def test_file_events_bring_versions_without_polling(serve, folder, publisher):
     served.reach(publisher.update(rows({0: 2})))
 
 
-def test_the_version_of_an_answer_can_be_asked_for_at_once(serve, folder, publisher, monkeypatch):
-    served, asked, announce = serve(folder), threading.Event(), Model.serve
-    monkeypatch.setattr(Model, "serve", lambda *arguments: (asked.wait(60), announce(*arguments)))
-    publisher.update(rows({0: 2}))
-    try:
-        until(lambda: served.look_up(0).version == 2)
-        assert served.values(0, version=2) == [2]
-    finally:
-        asked.set()
+def test_the_version_of_an_answer_can_be_asked_for_at_once(serve, folder, publisher):
+    served = serve(folder)
+    with traffic(lambda: served.look_up(0, version=served.look_up(0).version)) as answers:
+        served.reach(publisher.update(rows({0: 2})))
+    assert (answers[-1].version, answers[-1]["rows"][0, 0]) == (2, 2)
 
 
 def test_a_restart_gives_the_scores_of_the_trainers_export(serve, folder, export):

@@ -4,10 +4,11 @@ import pytest
 
 from session_group.backends.select import open_backend
 from session_group.graph.export import read_export
-from session_group.group import SessionGroup, Source
+from session_group.group import Source
 from session_group.options import GroupOptions
 from session_group.plan import Brief, Packed
 from session_group.planning.planner import make_plan
+from tests.support.groups import ServedGroup
 from tests.support.models import save
 
 
@@ -36,7 +37,7 @@ def serve(planned):
         if machine:
             options = {"backend": "cuda", "max_batch_rows": 64} | options
         source = Source(1, plan, export.tensors, vocabularies or {})
-        groups.append(SessionGroup(source, GroupOptions(**options), machine.backend if machine else open_backend))
+        groups.append(ServedGroup(source, GroupOptions(**options), machine.backend if machine else open_backend))
         groups[-1].start()
         return groups[-1]
 

@@ -10,6 +10,7 @@ from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions
 from session_group.plan import Port
 from session_group.request import Request, Sink
+from session_group.tables.version import Version
 from session_group.tensors import Layout, Shape
 
 _CACHED_LAYOUTS = 1024
@@ -49,18 +50,14 @@ class ReshapingGroup(SessionGroup):
     def outputs(self) -> tuple[Port, ...]:
         return _wire_ports(super().outputs, self._reshapes.outputs)
 
-    def submit(self, request: Request) -> None:
-        key, sink = request.layout_key, request.sink
+    def submit(self, request: Request, version: Version | None = None) -> None:
+        key = request.layout_key
         request.layout_key = (self._export_key if len(key) <= _MAX_CACHED_KEY_BYTES else self._export_key.__wrapped__)(
             key
         )
         if self._reshaped_outputs:
-            request.sink = _ReshapingSink(sink, self._reshaped_outputs)
-        try:
-            super().submit(request)
-        except BaseException:
-            request.layout_key, request.sink = key, sink  # it may be given to the group that follows this one
-            raise
+            request.sink = _ReshapingSink(request.sink, self._reshaped_outputs)
+        super().submit(request, version)
 
 
 @dataclass(frozen=True, slots=True)

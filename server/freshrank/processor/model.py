@@ -1,10 +1,11 @@
-"""One model as callers see it: which session group answers for each version, and what to report."""
+"""One model as callers see it: the versions that they can ask for, and what to report about it."""
 
 import logging
+import threading
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
 
+from freshrank.processor.versions import Retained, Versions
 from freshrank.service.status import (
     ModelMetadata,
     ModelStatus,
@@ -18,7 +19,6 @@ from session_group.errors import NotFoundError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.plan import Port
 from session_group.request import Request
-from session_group.scheduling.batcher import ClosedError
 from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)
@@ -27,44 +27,41 @@ _KEPT_HISTORY = 32
 
 
 class Model:
-    """Any thread may read it and submit to it. Only the model's follower changes it."""
+    """Any thread may read it and submit to it. Only the model's update thread changes it.
+
+    Other threads touch a group only under the lock, which `switch` takes too. So once `switch` has it, no request can
+    still pick an old version, and the update thread is the last to hold an old group, and the one to free it.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.settled = False  # it has been served, or its first load has ended
         self.problem = ""  # with the repository or the settings, not with one version
-        self._groups: Mapping[int | None, SessionGroup] = {}  # by version, and the newest under None
+        self._lock = threading.Lock()
+        self._versions = Versions()
+        self.newest_version: int | None = None
         self._served_at: float | None = None
         self._update_lag_s: float | None = None
         self._updates = 0
         self._history: tuple[Served, ...] = ()
         self._refusals: tuple[Refusal, ...] = ()
         self._refusal_counts: Counter[str] = Counter()
-        # What closed groups counted, and the groups that still count: swapped as one, so the total never dips.
-        self._unknown_ids: tuple[Counter[str], set[SessionGroup]] = Counter(), set()
+        self._unknown_ids: Counter[str] = Counter()  # as counted by groups that have closed
+        self._closing: frozenset[SessionGroup] = frozenset()  # they still count, until they have closed
 
     @property
     def serving(self) -> bool:
-        return bool(self._groups)
-
-    @property
-    def newest_version(self) -> int | None:
-        group = self._groups.get(None)
-        return group.versions[-1] if group else None
+        return self.newest_version is not None
 
     def submit(self, request: Request) -> None:
-        while True:
-            groups = self._groups
-            try:
-                return (groups.get(request.version) or self._group(request.version)).submit(request)
-            except ClosedError:
-                if groups is self._groups:
-                    raise
+        with self._lock:
+            entry = self._find(request.version)
+            entry.group.submit(request, entry.version)
+            del entry  # before the lock is released
 
     def metadata(self, version: int | None) -> ModelMetadata:
-        group = self._group(version)
-        versions = tuple(str(number) for number in self._groups if number is not None)
-        return ModelMetadata(self.name, versions, "onnxruntime_onnx", _tensors(group.inputs), _tensors(group.outputs))
+        with self._lock:
+            return _metadata(self.name, self._versions, self._find(version).group)
 
     def why_not_serving(self) -> str:
         if not self.settled:
@@ -73,66 +70,30 @@ class Model:
         return self.problem or (f"version {refusal.version}: {refusal.reason}" if refusal else "it has no version")
 
     def why_not_live(self) -> str | None:
-        return next(filter(None, (group.why_not_live() for group in set(self._groups.values()))), None)
+        with self._lock:
+            return next(filter(None, [group.why_not_live() for group in self._versions.groups]), None)
 
     def status(self) -> ModelStatus:
-        groups = self._groups
-        refusals, counts = self._refusals, dict(self._refusal_counts)
-        if not groups:
-            state = "failed" if self.settled else "loading"
-            return ModelStatus(self.name, state, self.why_not_serving(), refusals=refusals, refusal_counts=counts)  # type: ignore[arg-type]
-        retained, distinct = tuple(number for number in groups if number is not None), set(groups.values())
-        counted, counting = self._unknown_ids
-        return ModelStatus(
-            self.name,
-            "ready",
-            self.problem,
-            version=retained[-1],
-            retained=retained,
-            served_at=self._served_at,
-            update_lag_s=self._update_lag_s,
-            updates=self._updates,
-            history=self._history,
-            refusals=refusals,
-            refusal_counts=counts,
-            unknown_ids=dict(sum((group.unknown_ids() for group in counting), counted)),
-            queued_requests=sum(group.queued_requests for group in distinct),
-            table_bytes=sum(group.table_bytes for group in distinct),
-            sessions=tuple(
-                SessionStatus(
-                    s.device,
-                    s.seat.cpus,
-                    s.seat.threads,
-                    s.batches,
-                    s.requests,
-                    s.rows,
-                    s.busy_s,
-                    groups[None].device_bytes(s.number),
-                    s.exact_rows,
-                )
-                for s in groups[None].working_sessions
-            ),
-            tables=tuple(
-                TableStatus(name, *size, groups[None].tables[name].home.tier)
-                for name, size in groups[None].table_sizes().items()
-            ),
-        )
+        with self._lock:
+            return self._status(self._versions)
 
-    def serve(self, groups: Mapping[int, SessionGroup], written: float) -> None:
-        """Switches to started groups, given oldest first, and closes those left out. None stops serving."""
-        before, (counted, counting) = self._groups, self._unknown_ids
-        self._unknown_ids = counted, counting | set(groups.values())
-        self._groups = {**groups, None: groups[max(groups)]} if groups else {}  # type: ignore[dict-item]
-        if groups:
-            self._served_at, self._updates = time.time(), self._updates + 1
-            self._update_lag_s = max(0.0, self._served_at - written) if before else None
-            served = Served(max(groups), self._served_at, self._update_lag_s)
-            self._history = (*self._history, served)[-_KEPT_HISTORY:]
-        self.settled = True
-        for group in set(before.values()) - set(groups.values()):
+    def switch(self, versions: Versions) -> None:
+        """The one place where what is served changes. The groups must be started; those left out are closed here."""
+        with self._lock:
+            before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
+            self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
+            if versions.newest:
+                now = time.time()
+                # The same version under changed settings is no late update.
+                is_update = before.newest and before.newest.number != versions.newest.number
+                lag_s = max(0.0, now - versions.newest.written) if is_update else 0.0 if before.newest else None
+                self._history = (*self._history, Served(versions.newest.number, now, lag_s))[-_KEPT_HISTORY:]
+                self._served_at, self._update_lag_s, self._updates = now, lag_s, self._updates + 1
+        for group in self._closing:
             group.close()
-            counted = counted + group.unknown_ids()
-        self._unknown_ids = counted, set(groups.values())
+        with self._lock:
+            self._unknown_ids = sum((group.unknown_ids() for group in self._closing), self._unknown_ids)
+            self._closing = frozenset()
 
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
@@ -147,16 +108,59 @@ class Model:
             _log.error("model %s: %s", quote(self.name), problem)
         self.problem = problem
 
-    def _group(self, version: int | None) -> SessionGroup:
-        groups = self._groups
-        if not groups:
+    def _find(self, number: int | None) -> Retained:
+        versions = self._versions
+        if entry := (versions.newest if number is None else versions.by_number.get(number)):
+            return entry
+        if not versions.newest:
             raise UnavailableError(f"model {quote(self.name)} is not ready: {self.why_not_serving()}")
-        if version not in groups and version == groups[None].versions[-1]:
-            return groups[None]  # a delta answers a moment before `serve` hears of it
-        if version not in groups:
-            retained = ", ".join(str(number) for number in groups if number is not None)
-            raise NotFoundError(f"model {quote(self.name)} has no version {version}; it retains {retained}")
-        return groups[version]
+        retained = ", ".join(map(str, versions.by_number))
+        raise NotFoundError(f"model {quote(self.name)} has no version {number}; it retains {retained}")
+
+    def _status(self, versions: Versions) -> ModelStatus:
+        refusals, counts = self._refusals, dict(self._refusal_counts)
+        if not versions.newest:
+            state = "failed" if self.settled else "loading"
+            return ModelStatus(self.name, state, self.why_not_serving(), refusals=refusals, refusal_counts=counts)  # type: ignore[arg-type]
+        newest = versions.newest.group
+        return ModelStatus(
+            self.name,
+            "ready",
+            self.problem,
+            version=versions.newest.number,
+            retained=tuple(versions.by_number),
+            served_at=self._served_at,
+            update_lag_s=self._update_lag_s,
+            updates=self._updates,
+            history=self._history,
+            refusals=refusals,
+            refusal_counts=counts,
+            unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),
+            queued_requests=sum(group.queued_requests for group in versions.groups),
+            table_bytes=sum(group.table_bytes for group in versions.groups),
+            sessions=tuple(
+                SessionStatus(
+                    s.device,
+                    s.seat.cpus,
+                    s.seat.threads,
+                    s.batches,
+                    s.requests,
+                    s.rows,
+                    s.busy_s,
+                    newest.device_bytes(s.number),
+                    s.exact_rows,
+                )
+                for s in newest.working_sessions
+            ),
+            tables=tuple(
+                TableStatus(name, *size, newest.tables[name].home.tier) for name, size in newest.table_sizes().items()
+            ),
+        )
+
+
+def _metadata(name: str, versions: Versions, group: SessionGroup) -> ModelMetadata:
+    numbers = tuple(map(str, versions.by_number))
+    return ModelMetadata(name, numbers, "onnxruntime_onnx", _tensors(group.inputs), _tensors(group.outputs))
 
 
 def _tensors(ports: tuple[Port, ...]) -> tuple[TensorMetadata, ...]:

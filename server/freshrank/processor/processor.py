@@ -20,6 +20,7 @@ from freshrank.processor.following.watch import FileEvents, Poller
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.model import Model
+from freshrank.processor.versions import Versions
 from freshrank.service.status import ModelMetadata, ModelStatus
 from session_group.backends.select import require_gpu
 from session_group.delta import nearest
@@ -161,7 +162,7 @@ class Processor:
         else:
             poll = Follower(model, ModelFolder(store), self._builder, stop).poll
         interval_s = self._settings.poll_interval_s
-        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=lambda: model.serve({}, 0))
+        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=lambda: model.switch(Versions()))
 
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from session_group.delta import Delta
 from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
 from session_group.request import Request
 from session_group.tensors import pack
@@ -169,10 +170,25 @@ def test_tiny_requests_run_as_one_batch_on_the_callers_loop_and_large_ones_on_a_
     assert until(lambda: answered[2:])[0][0] != threading.get_ident()
     assert [session.requests for session in group.working_sessions] == [1, 2]
     last = submit([1])
-    group.close()
+    (closing := threading.Thread(target=group.close)).start()
+    until(lambda: not any(session._thread.is_alive() for session in group.sessions))
+    assert closing.is_alive()  # the group outlives the request that is still pinned to it
     while deferred:
         deferred.pop()()
+    closing.join()
     assert (answered[-1][1], last.results[0].array()[:, 0].tolist()) == ([last], [4])
+
+
+def test_a_waiting_request_keeps_its_version_whatever_is_applied_and_dropped(serve):
+    group, request = serve(echo()), {"id": np.arange(16)}
+    with held(group, request):
+        answer = send(group.submit, request)
+        for number in range(2, 6):
+            group.apply(number, number - 1, Delta(weights={"table": np.full((16, 4), number, np.float32)}))
+            group.retain(())
+    assert (answer.result().version, answer.result()["rows"].ravel().tolist()) == (1, list(range(64)))
+    group.retain(())
+    assert [version.number for version in group._history.held] == [5]
 
 
 @pytest.mark.parametrize("shared", [(), ("ignored",)])

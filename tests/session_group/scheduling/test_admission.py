@@ -11,7 +11,7 @@ from session_group.errors import DeadlineError, UnavailableError
 from session_group.options import GroupOptions
 from session_group.request import Request
 from session_group.scheduling.batcher import Batcher
-from session_group.scheduling.cost import REQUEST_ROWS, Pace
+from session_group.scheduling.cost import Cost
 from session_group.tensors import pack
 from tests.session_group.holding import held
 from tests.support.calls import until
@@ -24,14 +24,14 @@ class Queue:
     def __init__(self, sessions=1, **options):
         self.now = 100.0
         self.batcher = Batcher(sessions, 1000, GroupOptions(**options), lambda: self.now)
-        self.batcher.pace.record(100, 0.010, self.now)
+        self.batcher.cost.record(1, 100, 0.010, self.now)
         if sessions == 1:
             self.put()
             self.batcher.take(0)
 
-    def put(self, name=None, within_s=math.inf, priority=0, shape=(False,)):
+    def put(self, name=None, within_s=math.inf, priority=0, shape=(False,), rows=100):
         request = Request(b"", b"", print, name)
-        request.binding = SimpleNamespace(rows=100 - REQUEST_ROWS, row_shapes=shape)
+        request.binding = SimpleNamespace(rows=rows, row_shapes=shape)
         request.deadline, request.priority = self.now + within_s, priority
         self.batcher.put(request)
         return request
@@ -103,19 +103,29 @@ def test_a_batch_is_bounded_by_rows_by_shape_and_by_the_nearest_deadline():
 @pytest.mark.parametrize(("request_s", "second"), [(0.0005, [3, 4, 5]), (0.010, [3])])
 def test_a_burst_is_spread_over_the_sessions_and_a_long_batch_leaves_work_for_the_busy_ones(request_s, second):
     queue = Queue(sessions=2)
-    queue.batcher.pace.seconds_per_row = request_s / 100
+    queue.batcher.cost.row_s = request_s / 100
     for number in range(6):
         queue.put(number)
     assert [queue.take(0, session)[0] for session in (0, 1)] == [[0, 1, 2], second]
 
 
-def test_one_slow_batch_does_not_make_an_idle_group_refuse_for_ever():
+def test_a_free_session_accepts_whatever_the_estimate():
     queue = Queue(sessions=2)
-    queue.batcher.pace.record(100, 5, queue.now)
-    with pytest.raises(UnavailableError):
+    queue.batcher.cost.record(1, 100, 5, queue.now)
+    queue.put("first", within_s=0.1), queue.put("second", within_s=0.1)
+    with pytest.raises(UnavailableError, match="overloaded") as refusal:
         queue.put(within_s=0.1)
-    queue.now += 3
-    queue.put(within_s=0.1)
+    assert refusal.value.retry_after_s > 1
+
+
+def test_steady_one_row_traffic_does_not_price_a_long_request_out():
+    queue = Queue()  # a row takes 0.1 ms
+    for _ in range(5000):
+        queue.put(rows=1)
+        queue.take(after_s=0.001)
+    queue.put("long", rows=200, within_s=0.05)
+    assert queue.take(after_s=0.001) == (["long"], [])
+    assert queue.batcher.cost.of(1, 1) == pytest.approx(0.001, rel=0.1)
 
 
 def test_a_dropped_request_is_told_so(serve):
@@ -138,8 +148,7 @@ def test_a_hung_session_turns_liveness_false(serve):
 
 
 def test_one_quick_batch_after_a_pause_undoes_a_stall():
-    pace = Pace()
-    pace.record(100, 0.010, 0)
-    pace.record(100, 5, 5)
-    pace.record(100, 0.010, 8)
-    assert pace.seconds_per_row == pytest.approx(0.010 / 100)
+    cost = Cost()
+    for seconds, now in ((0.010, 0), (5, 5), (0.010, 8)):
+        cost.record(1, 100, seconds, now)
+    assert cost.of(1, 100) == pytest.approx(0.010)

@@ -10,6 +10,7 @@ from freshrank.processor.following.refusals import FIRST_RETRY_S, LAST_RETRY_S, 
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.loading.loader import file_stamp
 from freshrank.processor.model import Model
+from freshrank.processor.versions import Retained, Versions
 from session_group.errors import FreshrankError, UnavailableError
 from session_group.machine import pin_thread
 
@@ -44,7 +45,7 @@ class FileFollower:
         except FreshrankError as error:
             self._model.refuse(*Fault.of(1, error))
         else:
-            self._model.serve({1: group}, base.time)
+            self._model.switch(Versions([Retained(group.newest, group, base.content_id, base.time)]))
         finally:
             self._retry_at, self._delay_s = time.monotonic() + self._delay_s, min(2 * self._delay_s, LAST_RETRY_S)
         self._model.report("")

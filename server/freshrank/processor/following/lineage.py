@@ -3,11 +3,9 @@
 import gc
 import logging
 import threading
-import time
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder
@@ -16,19 +14,13 @@ from freshrank.processor.following.refusals import VERDICTS, Fault, Refusals, is
 from freshrank.processor.following.route import DeadEnd, Route, find_route
 from freshrank.processor.loading.builder import Builder, Setup
 from freshrank.processor.model import Model
+from freshrank.processor.versions import Retained, Versions
 from session_group.errors import DeltaError, FreshrankError, ReplanError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.machine import return_free_memory
 from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)
-
-
-class _Held(NamedTuple):
-    number: int
-    content_id: str
-    written: float
-    group: SessionGroup
 
 
 class _DoubtfulStartError(Exception):
@@ -51,18 +43,19 @@ class Lineage:
         self.live = False
         self.loads = 0  # of whole models, whether or not they passed
         self.last_reason = ""
-        self._held: dict[int, _Held] = {}  # oldest first
+        self._versions = Versions()  # the model's own record, once this is live
         self._refusals = Refusals()
         self._last_guarded = -1  # the highest version that was refused for what it holds
         self._start_at_once = False  # else a first pass starts only the groups that it ends with
 
     @property
     def newest(self) -> int:
-        return next(reversed(self._held), -1)
+        return self._versions.newest.number if self._versions.newest else -1
 
     def catch_up(self, listing: Listing) -> None:
         """A `StoreError` means: try again later."""
         loads, served = self.loads, self.newest
+        self._free_dropped()
         # A limit on drift compares each version with the one before, so none may be skipped.
         stepwise = self.setup.settings.max_score_drift is not None
         while listing.versions:
@@ -84,14 +77,14 @@ class Lineage:
     def close(self) -> None:
         """Ends groups that were started and never served."""
         if not self.live:
-            for entry in self._held.values():
-                entry.group.close()
-        self._held = {}
+            for group in self._versions.groups:
+                group.close()
+        self._versions = Versions()
 
     def _advance(self, listing: Listing, stepwise: bool) -> None:
         self._refusals.begin(listing)
         for version in listing.conflicts:
-            if version in self._held:
+            if version in self._versions.by_number:
                 self._model.refuse(version, "checkpoint", f"a conflict: {self._folder.store} holds it more than once")
         newer = listing.versions[bisect_right(listing.versions, self.newest) :]
         # Newest first, except that a first pass takes in order those that are to be retained.
@@ -99,7 +92,7 @@ class Lineage:
         for version in (*newer[split:], *reversed(newer[:split])):
             while version > self.newest and not self._refusals.fault(version):
                 self._refusals.stamp(version)
-                held = {number: entry.content_id for number, entry in self._held.items()}
+                held = {number: entry.content_id for number, entry in self._versions.by_number.items()}
                 route = find_route(self._folder, listing, version, held, self._refusals)
                 if isinstance(route, DeadEnd):
                     self._refuse(listing, *route)
@@ -108,7 +101,7 @@ class Lineage:
 
     def _travel(self, listing: Listing, route: Route, stepwise: bool) -> None:
         """Each step is served as soon as it passes. The first that fails is refused."""
-        tip, number = self._held[route.start] if route.held else None, route.start
+        tip, number = self._versions.by_number[route.start] if route.held else None, route.start
         try:
             for number in route.deltas if tip else (route.start, *route.deltas):
                 if self._stop.is_set():
@@ -131,22 +124,22 @@ class Lineage:
             else:
                 self._refuse(listing, [number], fault)
 
-    def _load(self, listing: Listing, route: Route, stepwise: bool) -> _Held:
+    def _load(self, listing: Listing, route: Route, stepwise: bool) -> Retained:
         number = route.start
         self.loads += 1
         self._refusals.stamp(None)
-        last = self._held.get(self.newest)
+        last = self._versions.newest
         if last and number > last.number and number in listing.dropped and last.group.plan.keyed_tables:
             raise DeltaError("a hand-dropped export has no keys, and this model is keyed; use `freshrank publish`")
         with self._rebuilt(listing, number) if route.rebuilt else self._folder.open_base(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
         if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
-            group.check_as_successor(last.group, last.number)
+            group.check_as_successor(last.group, last.version)
         elif not (_is_sound(group) or last or stepwise or number == listing.versions[0]):
             raise _DoubtfulStartError
         elif not group.looks_sound:
             _log.warning("model %s version %d has weights or sample scores that are not finite", self._name, number)
-        return _Held(number, base.content_id, base.time, group)
+        return Retained(group.newest, group, base.content_id, base.time)
 
     def _succeeds_newest(self, listing: Listing, number: int) -> bool:
         """Not after a gap, where many small changes would add up to a jump, unless a refusal made that gap."""
@@ -155,9 +148,11 @@ class Lineage:
         if number in listing.dropped or self._last_guarded > self.newest:
             return True
         header = self._folder.header(listing, number)
-        return header.kind == "full" and (header.parent in self._held or header.parent in listing.versions)
+        return header.kind == "full" and (
+            header.parent in self._versions.by_number or header.parent in listing.versions
+        )
 
-    def _apply(self, listing: Listing, parent: _Held, number: int) -> _Held:
+    def _apply(self, listing: Listing, parent: Retained, number: int) -> Retained:
         commit = self._folder.read_commit(number)
         if (commit.kind, commit.parent, commit.parent_id) != ("delta", parent.number, parent.content_id):
             raise CheckpointError(f"version {number} or its parent changed while it was read")
@@ -169,48 +164,50 @@ class Lineage:
             self.loads += 1
             with self._rebuilt(listing, number) as base:
                 group = self._builder.build(self._model.name, number, base, self.setup)
-            group.check_as_successor(parent.group, parent.number)
-        return _Held(number, commit.content_id, commit.time, group)
+            group.check_as_successor(parent.group, parent.version)
+        return Retained(group.newest, group, commit.content_id, commit.time)
 
     @contextmanager
     def _rebuilt(self, listing: Listing, number: int) -> Iterator[Base]:
         with scratch_folder() as scratch:
             yield self._folder.materialise(listing, number, scratch)
 
-    def _accept(self, tip: _Held) -> None:
+    def _accept(self, tip: Retained) -> None:
         if tip.number <= self.newest:  # only on the way to a rollback's target, in a group of its own
             tip.group.retain(())
             return
         if self.live or self._start_at_once:
             tip.group.start()
-        left = self._groups()
-        kept = [*self._held.values(), tip][-self.setup.settings.retained_versions :]
-        self._held = {entry.number: entry for entry in kept}
+        versions = self._versions.followed_by(tip, self.setup.settings.retained_versions)
+        left, self._versions = set(self._versions.groups - versions.groups), versions
         if self.live:
-            self._serve(tip.written)
-        for group in self._groups():
-            group.retain(self._held)
-        if left := left - self._groups():
+            self._serve()
+        self._free_dropped()
+        if left:
             while left:
                 left.pop().close()
             return_free_memory()
 
+    def _free_dropped(self) -> None:
+        for group in self._versions.groups:
+            group.retain(self._versions.by_number)
+
     def _go_live(self) -> bool:
         """If a group does not start, the pass is made again in a way that shows which version is at fault."""
         try:
-            for group in self._groups():
+            for group in self._versions.groups:
                 group.start()
         except Exception as error:
             self.close()
             self._start_at_once, self.last_reason = True, str(error)
             return False
         self.live = True
-        self._serve(time.time())  # changed settings are no late update
+        self._serve()
         return_free_memory()
         return True
 
-    def _serve(self, written: float) -> None:
-        self._model.serve({number: entry.group for number, entry in self._held.items()}, written)
+    def _serve(self) -> None:
+        self._model.switch(self._versions)
         self._refusals.served()
         _log.debug("model %s has switched to version %d", self._name, self.newest)
 
@@ -228,9 +225,6 @@ class Lineage:
             self._model.refuse(last, fault.cause, fault.reason)
         else:
             self._model.refuse(last, "parent", f"it builds on version {fault.culprit}: {fault.reason}")
-
-    def _groups(self) -> set[SessionGroup]:
-        return {entry.group for entry in self._held.values()}
 
     def _is_delta(self, listing: Listing, version: int) -> bool:
         try:
