@@ -56,8 +56,8 @@ def test_a_file_is_read_in_time_order_however_it_was_saved(tmp_path, form):
         (PLAIN + "1,1.000,3,5\n", 'line 5: movieId is "1.000"'),
         (PLAIN + f"{2**63},2,3,5\n", "up to 64 bits"),
         (PLAIN + "1,2,3,01/02/2024\n", "a date such as 2018-09-24"),
-        (PLAIN + "1,2,3\n", "line 5 should have 4 columns, and has 3"),
-        (PLAIN + "1,2,3,5,900\n", "line 5 should have 4 columns, and has 5"),
+        (PLAIN + "1,2,3\n", "line 5 has 3 values, and there are 4 columns"),
+        (PLAIN + "1,2,3,5,900\n", "line 5 has 5 values, and there are 4 columns"),
         (HEADER + "1,2,3,0\n1,3,4,0\n", "the same timestamp"),
     ],
 )

@@ -3,9 +3,11 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import json5
 
 from freshrank.config import notation
 from freshrank.config.model import MAX_CONFIG_BYTES, ModelSettings
@@ -48,10 +50,8 @@ _REASONS = {
 }
 UNUSED = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}
 _WARMUP_SUFFIXES = (".npz", ".json", ".jsonl", ".csv", ".parquet")
-# DeepRec's manual shows the file with comments, and people keep them. Strings are matched so as to be left alone.
-_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
-_COMMENT = re.compile(_STRING + r"|(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*+[}\]])")
+# DeepRec's manual shows the file with `#` comments, which JSON5 lacks. The group skips strings and other comments.
+_HASH_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|//.*|(?s:/\*.*?(?:\*/|\Z)))|#.*""")
 _log = logging.getLogger(__name__)
 
 
@@ -117,21 +117,18 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise SettingsError(f"it cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"it is not JSON: {error}") from None
+        raise SettingsError(f"it is not JSON: {str(error).replace('<string>:', 'line ')}") from None
     if not isinstance(config, dict):
         raise SettingsError('it must hold one JSON object, such as {"session_num": 2}')
     return config
 
 
 def _parse(text: str) -> Any:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    for pattern in (_COMMENT, _LAST_COMMA):
-        # Blanks of the same length keep the line and column of an error right.
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    return json.loads(text, object_pairs_hook=_object)
+    text = _HASH_COMMENT.sub(r"\1", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return json5.loads(text, object_pairs_hook=_object)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if values.setdefault(notation.word(key), value) != value:

@@ -1,30 +1,34 @@
 """Finds a model's inputs among the columns of a file, whose format is told from its content."""
 
-import gzip
+import io
 import re
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from freshrank.files import delimited
+from freshrank.files.cells import CellError, CellType, decimal_mark, parse_lists, parse_values
+from freshrank.files.delimited import HeaderError, open_rows
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays, json_requests, looks_like_json, npz_requests
-from freshrank.files.text import decode_text
+from freshrank.files.source import open_source
+from freshrank.files.text import decode_table
 from session_group.delta import nearest
 from session_group.plan import Port
 from session_group.tensors import DTYPES, Array, quote
 
 _MAX_ROWS = 2**22
 _PARQUET_BATCH_ROWS = 2**14
+_CELL_TYPES: dict[str, CellType] = {"O": "text", "f": "float", "b": "label"}  # by NumPy's kind
 _NUMBERED = re.compile(r"(.*?)[_.\[]*(\d+)\]?")
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """The columns to read: a model's inputs (every column, if none is given), a label and a grouping column."""
+
     ports: tuple[Port, ...]
     label: str | None = None
     group: str | None = None
@@ -45,41 +49,38 @@ class Wanted:
             exact = [at for at, given in enumerate(header) if given == name]
             places = exact or [at for at, given in enumerate(plain) if given == _plain(name)]
             if len(places) > 1:
-                raise ValueError(f"it has {len(places)} columns named {quote(name)}")
+                raise HeaderError(f"it has {len(places)} columns named {quote(name)}")
             if not places:
                 parts = [(_NUMBERED.fullmatch(given), at) for at, given in enumerate(plain) if given not in taken]
                 places = [at for _, at in sorted((int(m[2]), at) for m, at in parts if m and m[1] == _plain(name))]
-            if not places:
-                raise ValueError(f"it has no column {quote(name)}; {nearest(name, header)}")
             found[name] = places
+        if missing := [name for name, places in found.items() if not places]:
+            raise HeaderError(f"it has no column {quote(missing[0])}; {nearest(missing[0], header)}", len(missing))
         return found
 
-    def kind(self, name: str) -> delimited.Kind:
+    def cell_type(self, name: str) -> CellType:
         port = next((port for port in self.ports if port.name == name), None)
         if port is None:
-            return delimited.Kind("label" if name == self.label else "text" if name == self.group else "float", False)
-        kinds: dict[str, delimited.Word] = {"O": "text", "f": "float", "b": "label"}
-        lists = any(size != 1 for size in (port.shape or ())[1:])
-        return delimited.Kind(kinds.get(DTYPES[port.datatype].kind, "int"), lists)
+            return "label" if name == self.label else "text" if name == self.group else "float"
+        return _CELL_TYPES.get(DTYPES[port.datatype].kind, "int")
+
+    def holds_lists(self, name: str) -> bool:
+        return any(size != 1 for port in self.ports if port.name == name for size in (port.shape or ())[1:])
 
 
 def read_file(path: Path, wanted: Wanted) -> tuple[Arrays | list[Arrays], list[str]]:
-    """A table or a list of records, by the wanted names, and a note if only the start of the file was read."""
-    try:
-        with path.open("rb") as file:
-            magic = file.peek(4)[:4]
-            content: Arrays | list[Arrays]
-            if magic == b"PAR1":
-                content, cut = _parquet(file, wanted)
-            elif magic == b"PK\x03\x04":
-                records, cut = npz_requests(file, cut_rows=True, keep=lambda names: _needed(names, wanted))
-                content = [_named(record, wanted, number) for number, record in enumerate(records, 1)]
-            else:
-                content, cut = _text(gzip.GzipFile(fileobj=file) if magic[:2] == b"\x1f\x8b" else file, wanted)
-    except OSError as error:
-        raise ValueError(error.strerror or str(error)) from None
-    except (EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(str(error)) from None
+    """Returns a table or a list of records, and a note if only the start of the file was read. Raises ValueError."""
+    content: Arrays | list[Arrays]
+    with open_source(path) as (kind, file):
+        if kind == "parquet":
+            content, cut = _parquet(file, wanted)
+        elif kind == "zip":
+            records, cut = npz_requests(file, cut_rows=True, keep=lambda names: _needed(names, wanted))
+            content = [_named(record, wanted, number) for number, record in enumerate(records, 1)]
+        elif kind == "text":
+            content, cut = _text(file, wanted)
+        else:
+            raise ValueError("its format is not NPZ, JSON Lines, CSV or Parquet; save it as one of those")
     if not content:
         raise ValueError("it holds no request")
     return content, [f"only the first {MAX_FILE_BYTES // 2**20} MiB or {_MAX_ROWS} rows of the file are used"] * cut
@@ -108,33 +109,54 @@ def _joined(columns: Sequence[Array]) -> Array:
 
 def _typed(array: Array, name: str, wanted: Wanted) -> Array:
     """JSON writers put large ids in quotes, and data frames make numbers of string ids."""
-    word, is_text = wanted.kind(name).word, array.dtype.kind in "OUS"
+    cell_type, is_text = wanted.cell_type(name), array.dtype.kind in "OUS"
     if not wanted.ports and name != wanted.label:
         return array
-    if word == "text" and array.dtype.kind in "iuS":
+    if cell_type == "text" and array.dtype.kind in "iuS":
         return np.char.decode(array) if array.dtype.kind == "S" else array.astype(str)
-    if word != "text" and is_text:
-        return delimited.parse_cells(array.astype(str).ravel().tolist(), word, name).reshape(array.shape)
+    if cell_type != "text" and is_text:
+        try:
+            return parse_values(array.astype(str).ravel().tolist(), cell_type).reshape(array.shape)
+        except CellError as error:
+            raise ValueError(f"{quote(name)}: {error}") from None
     return array
 
 
-def _text(file: IO[bytes] | gzip.GzipFile, wanted: Wanted) -> tuple[Arrays | list[Arrays], bool]:
+def _text(file: IO[bytes], wanted: Wanted) -> tuple[Arrays | list[Arrays], bool]:
     data = file.read(MAX_FILE_BYTES + 1)
     if cut := len(data) > MAX_FILE_BYTES:
         data = data[: data.rfind(b"\n") + 1]
-    if data.startswith((b"\x93NUMPY", b"\x80\x04\x95", b"\x80\x05\x95", b"\xd0\xcf\x11\xe0", b"ARROW1")):
-        raise ValueError("its format is not NPZ, JSON Lines, CSV or Parquet; save it as one of those")
-    try:
-        text = decode_text(data)
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")  # what Excel writes on Windows
+    text = decode_table(data)
     if looks_like_json(text):
         records = json_requests(text, keep=lambda names: _needed(names, wanted))
         return [_named(record, wanted, number) for number, record in enumerate(records, 1)], cut
     if not text.strip():
         return [], False
-    table = delimited.read_table(text, wanted.locate, wanted.kind, _MAX_ROWS)
+    table = _delimited(text, wanted)
     return table, cut or len(next(iter(table.values()))) == _MAX_ROWS
+
+
+def _delimited(text: str, wanted: Wanted) -> Arrays:
+    found = open_rows(io.StringIO(text, newline=""), wanted.locate)
+    cells, lines = {at: list[str]() for places in found.columns.values() for at in places}, list[int]()
+    for line, row in islice(found.rows, _MAX_ROWS):
+        lines.append(line)
+        for at, column in cells.items():
+            column.append(row[at])
+    if not lines:
+        raise ValueError("it has a header and no rows")
+    lists = {name for name, places in found.columns.items() if len(places) == 1 and wanted.holds_lists(name)}
+    numeric = [name for name in found.columns if name not in lists and wanted.cell_type(name) != "text"]
+    point = decimal_mark([cells[at] for name in numeric for at in found.columns[name]], found.delimiter)
+
+    def parse(name: str, at: int) -> Array:
+        cell_type = wanted.cell_type(name)
+        try:
+            return parse_lists(cells[at], cell_type) if name in lists else parse_values(cells[at], cell_type, point)
+        except CellError as error:
+            raise ValueError(f"line {lines[error.position]}, column {quote(found.header[at])}: {error}") from None
+
+    return {name: _joined([parse(name, at) for at in places]) for name, places in found.columns.items()}
 
 
 def _parquet(file: IO[bytes], wanted: Wanted) -> tuple[Arrays, bool]:

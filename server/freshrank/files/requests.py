@@ -2,19 +2,15 @@
 
 import io
 import json
-import math
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import islice
-from tokenize import TokenError
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from numpy.lib import format as npy
 
+from freshrank.files import npz
 from freshrank.files.text import decode_text
 from session_group.errors import SettingsError
 from session_group.tensors import Array, quote
@@ -22,7 +18,6 @@ from session_group.tensors import Array, quote
 Arrays: TypeAlias = dict[str, Array]
 Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
 MAX_FILE_BYTES = 2**28
-_MAX_HEADER_BYTES = 2**16
 # What may stand before, between and after requests: space, comments, and the fences of a Markdown code block.
 _GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
 _SKIP_GAP = re.compile(_GAP)
@@ -53,11 +48,12 @@ def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arra
 def npz_requests(
     file: IO[bytes], *, cut_rows: bool = False, keep: Keep = set, most: int | None = None
 ) -> tuple[list[Arrays], bool]:
-    """Raises ValueError. With `cut_rows`, equally long arrays over the limit give their first rows, and True."""
+    """Returns the requests, and whether they were cut short. Raises ValueError.
+
+    A file over the limit is refused, unless `cut_rows` is set and it is a table: then its first rows are read.
+    """
     with zipfile.ZipFile(file) as archive:
-        members = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
-        if not members:
-            raise ValueError("it is a zip archive with no arrays; save a workbook as CSV, and unpack other archives")
+        members = npz.list_arrays(archive)
         numbered = all(name.partition("/")[0].isdecimal() and "/" in name for name in members)
         groups: dict[int, dict[str, zipfile.ZipInfo]] = {}
         for name, entry in members.items():
@@ -71,10 +67,7 @@ def npz_requests(
         too_large = ValueError(f"unpacked, it is over the limit of {MAX_FILE_BYTES} bytes")
         if share < 1 and (numbered or not cut_rows):
             raise too_large
-        try:
-            requests = [{name: _npy(archive, entry, share) for name, entry in group.items()} for group in chosen]
-        except (RuntimeError, zlib.error, TokenError) as error:  # encrypted, packed in an unknown way, or damaged
-            raise ValueError(str(error)) from None
+        requests = [{name: npz.read_array(archive, entry, share) for name, entry in group.items()} for group in chosen]
     if share < 1 and len({array.shape[:1] for array in requests[0].values()}) > 1:
         raise too_large
     return requests, share < 1
@@ -85,7 +78,7 @@ def looks_like_json(text: str) -> bool:
 
 
 def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
-    """Raises ValueError."""
+    """Reads one request at a time from a JSON object, a list of them, or JSON Lines. Raises ValueError."""
     decoder, position, number = json.JSONDecoder(), 0, 0
     while (position := _SKIP_GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         value, position = decoder.raw_decode(text, position)
@@ -96,37 +89,6 @@ def json_requests(text: str, keep: Keep = set) -> Iterator[Arrays]:
             except (ValueError, TypeError, KeyError, OverflowError) as error:
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise ValueError(f"request {number}: {problem}") from None
-
-
-def _npy(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, share: float) -> Array:
-    """The first `share` of an array's rows, without reading the rest into memory."""
-    with archive.open(entry) as file:
-        length = file.read(2 if npy.read_magic(file) == (1, 0) else 4)
-        shape, by_column, dtype = _header(length, file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES)))
-        if dtype.hasobject or dtype.names:
-            raise ValueError(
-                f"array {quote(entry.filename[:-4])} holds objects or records; "
-                "save one plain array for each input, and strings with dtype=str"
-            )
-        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > entry.file_size:
-            raise ValueError(f"array {quote(entry.filename[:-4])} is shorter than its shape")
-        wanted = (int(shape[0] * share), *shape[1:]) if shape and share < 1 else shape
-        if by_column and wanted != shape:
-            parts = []
-            for _ in range(math.prod(shape[1:])):
-                parts.append(file.read(wanted[0] * dtype.itemsize))
-                file.seek((shape[0] - wanted[0]) * dtype.itemsize, io.SEEK_CUR)
-            data = b"".join(parts)
-        else:
-            data = file.read(math.prod(wanted) * dtype.itemsize)
-    array = np.frombuffer(data, dtype).reshape(wanted, order="F" if by_column else "C")
-    return array.astype(dtype.newbyteorder("="), order="C")
-
-
-@lru_cache(256)
-def _header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Parsing one costs more than reading a small array, and the arrays of many requests have few between them."""
-    return (npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0)(io.BytesIO(length + text))
 
 
 def _request(body: Any, keep: Keep) -> Arrays:

@@ -1,4 +1,7 @@
-"""A config.yaml with some settings changed, and the user's other settings and comments as they were."""
+"""A config.yaml with some settings changed, and the user's other settings and comments as they were.
+
+Whole lines are replaced, since a round-trip YAML library drops the comments that follow a replaced list.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
