@@ -53,7 +53,8 @@ class Source:
 class SessionGroup:
     """`submit` may be called from any thread. All else belongs to one thread, which applies the updates.
 
-    A group makes versions and runs them; its owner decides which of them callers get. Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
+    A group makes versions and runs them; its owner decides which of them callers get.
+    Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
     """
 
     def __init__(

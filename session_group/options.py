@@ -28,6 +28,7 @@ class GroupOptions:
     load_threads: int = 1  # that copy the tables in
     selection: Selection = "least_busy"
     max_batch_rows: int = 1024
+    max_batch_bytes: int = 2**30
     max_request_rows: int = 2**20
     max_queued_requests: int = 4096
     max_queue_s: float = 1

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
-from session_group.errors import DeviceError, InvalidRequestError, ModelError
+from session_group.backends.arena import ArenaRuns, is_arena_full, own_arena
+from session_group.errors import DeviceError, InvalidRequestError, ModelError, TooLargeError
 from session_group.tensors import Array
 
 CPU: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
@@ -60,7 +62,9 @@ class CpuGraph:
         cpus: Sequence[int] = (),
         *,
         optimise: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
+        """`max_bytes` limits the values that its runs hold at once, beside the weights."""
         options = session_options(threads, cpus)
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -68,16 +72,23 @@ class CpuGraph:
         self._weights = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a) for name, a in (weights or {}).items()}
         if self._weights:
             options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        self._session = open_session(model, options)
+        weight_bytes = len(model) + sum(array.nbytes for array in (weights or {}).values())
+        with own_arena(options, max_bytes + 2 * weight_bytes) if max_bytes else nullcontext():  # as given, and packed
+            self._session = open_session(model, options)
         self.inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
         # The Python wrapper repeats checks of the native session, at a cost that grows with the square of the inputs.
-        self._run = getattr(self._session, "_sess", self._session).run
+        run = getattr(self._session, "_sess", self._session).run
+        self._run, self._max_bytes = ArenaRuns(run).run if max_bytes else run, max_bytes
 
     def run(self, feeds: Mapping[str, Array]) -> list[Any]:
         try:
             results: list[Any] = self._run(self.outputs, feeds, None)
         except Exception as error:
+            if is_arena_full(error):
+                raise TooLargeError(
+                    f"the request needs more than the {self._max_bytes} bytes of memory that max_batch_bytes allows"
+                ) from None
             raise InvalidRequestError(f"the model cannot run this request: {explain(error)}") from None
         return results
 

@@ -65,7 +65,7 @@ def why_cpu_only(plan: Plan) -> str | None:
 
 def open_backend(plan: Plan, options: GroupOptions, seats: Sequence[Seat]) -> Backend:
     if options.backend == "cpu":
-        return CpuBackend(plan, seats)
+        return CpuBackend(plan, seats, options.max_batch_bytes)
     require_gpu(options.backend)
     from session_group.backends.cuda.cupy_device import CupyDevice
 

@@ -21,8 +21,9 @@ from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
 class Program:
     def __init__(self, plan: Plan, rules: IdRules, tables: Mapping[str, Table], options: GroupOptions) -> None:
         self.plan, self.rules, self.tables = plan, rules, tables
-        self.index = CpuGraph(plan.index_graph) if plan.index_graph and not plan.id_steps else None
-        self.exact = Reference(plan.lowering.exact) if plan.lowering else None
+        self.max_batch_bytes = limit = options.max_batch_bytes
+        self.index = CpuGraph(plan.index_graph, max_bytes=limit) if plan.index_graph and not plan.id_steps else None
+        self.exact = Reference(plan.lowering.exact, limit) if plan.lowering else None
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
         live = _Intake(plan, rules.kinds, options.max_request_rows)
         self.bind, self.inputs = live.bind, live.given.inputs

@@ -1,13 +1,14 @@
 """Runs one batch on one version."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from session_group.backends.interface import Executor, Feeds
-from session_group.errors import InvalidRequestError
+from session_group.errors import DeadlineError, InvalidRequestError, TooLargeError
 from session_group.execution.ids import KeyMode
 from session_group.execution.inputs import Feeder
 from session_group.execution.program import Program
@@ -38,11 +39,15 @@ class Runner:
             return [
                 np.empty([max(n, 0) for n in port.shape or ()], DTYPES[port.datatype]) for port in self._plan.outputs
             ]
-        if rows <= (step := self._program.max_batch_rows):
+        if rows > self._program.max_batch_rows:
+            return self._run_in_pieces(batch[0], self._program.max_batch_rows, version, keys)
+        try:
             return self._run(batch, rows, version, keys)
-        pieces = (self._program.piece(batch[0], start, start + step, keys) for start in range(0, rows, step))
-        results = [self._run([piece], piece.binding.rows, version, keys) for piece in pieces]
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+        except TooLargeError:
+            if len(batch) > 1 or rows == 1:  # a model whose rows mix sees each request as one row
+                raise
+        self.unknown_ids.clear()
+        return self._run_in_pieces(batch[0], rows // 2, version, keys)
 
     def answer(self, request: Request, version: Version, keys: KeyMode) -> dict[str, Array]:
         outputs = self.run([request], request.binding.rows, version, keys)
@@ -55,6 +60,22 @@ class Runner:
         copies = -(-self._plan.min_rows // request.binding.rows)
         feeds = self._feeder.feed([request] * copies, request.binding.rows * copies, version.view, keys)
         return feeds._replace(arrays={name: array.copy() for name, array in feeds.arrays.items()})
+
+    def _run_in_pieces(self, request: Request, step: int, version: Version, keys: KeyMode) -> list[Array]:
+        """Pieces of `step` rows, which is halved whenever one needs more memory than a batch may have."""
+        results, start = [], 0
+        while start < request.binding.rows:
+            if start and (request.abandoned or time.monotonic() > request.deadline):
+                raise DeadlineError(f"the deadline passed, or the caller left, after {start} rows")
+            piece, counted = self._program.piece(request, start, start + step, keys), self.unknown_ids.copy()
+            try:
+                results.append(self._run([piece], piece.binding.rows, version, keys))
+                start += step
+            except TooLargeError:
+                if piece.binding.rows == 1:
+                    raise
+                step, self.unknown_ids = piece.binding.rows // 2, counted
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
     def _run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> list[Array]:
         copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows

@@ -73,6 +73,13 @@ class ModelSettings(BaseModel):
         description="The most rows in a batch; more are split. By default 4,096 on a GPU, and 1,024 on a CPU, or "
         "down to 64 if the model's values would outgrow the cache.",
     )
+    max_batch_bytes: Annotated[int, BeforeValidator(notation.byte_count)] = Field(
+        2**30,
+        ge=2**20,
+        le=2**44,
+        description="The most memory for the rows that a batch looks up, and for the values that the model computes "
+        "on a CPU, such as `2GiB`. A request that needs more runs in pieces, or is refused if it cannot.",
+    )
     max_request_rows: int = Field(2**20, ge=1, le=2**24, description="The most rows in a request.")
     max_queued_requests: int = Field(
         4096, ge=1, le=2**20, description="Beyond this many waiting, requests are refused."

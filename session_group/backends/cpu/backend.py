@@ -16,20 +16,22 @@ class CpuBackend:
     mirrors = ()
     tolerance = 1e-5
 
-    def __init__(self, plan: Plan, seats: Sequence[Seat]) -> None:
+    def __init__(self, plan: Plan, seats: Sequence[Seat], max_bytes: int) -> None:
         self._model = plan.dense_supplied
-        self._seats = seats
+        self._seats, self._max_bytes = seats, max_bytes
 
     def free_device_bytes(self) -> None:
         return None
 
     def prepare(self, weights: Mapping[str, Array]) -> list[CpuGraph]:
         """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
-        common = CpuGraph(self._model, weights) if any(seat.threads == 1 for seat in self._seats) else None
+        sharing = sum(seat.threads == 1 for seat in self._seats)
+        room = self._max_bytes + (sharing - 1) * (self._max_bytes // 16)  # for the others' ordinary batches
+        common = CpuGraph(self._model, weights, max_bytes=room) if sharing else None
         return [
             common
             if common and seat.threads == 1
-            else CpuGraph(self._model, weights, seat.threads, seat.cpus or allowed_cpus())
+            else CpuGraph(self._model, weights, seat.threads, seat.cpus or allowed_cpus(), max_bytes=self._max_bytes)
             for seat in self._seats
         ]
 
@@ -59,8 +61,8 @@ class Reference:
 
     place = 0
 
-    def __init__(self, graph: DenseGraph) -> None:
-        self._graph = CpuGraph(graph.model)
+    def __init__(self, graph: DenseGraph, max_bytes: int | None = None) -> None:
+        self._graph = CpuGraph(graph.model, max_bytes=max_bytes)
 
     def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
         pass

@@ -212,7 +212,9 @@ def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve, 
     group = serve(model := net.model(y=net.ReduceSum(net.Mul(history, item), one)), shared_inputs=("history",))
     request = {"history": np.ones((1, 64), np.int64), "item_id": np.arange(32)}
     assert_close(call(group.submit, request), reference(model, request))
-    with pytest.raises(TooLargeError, match='input "history" looks up 67584 bytes of rows once broadcast'):
-        call(group.submit, request | {"item_id": np.arange(33)})
+    request["item_id"] = np.arange(33)
+    assert_close(call(group.submit, request), reference(model, request))  # in pieces
+    with pytest.raises(TooLargeError, match='input "history" looks up 65568 bytes of rows'):
+        call(group.submit, request | {"history": np.ones((1, 2049), np.int64)})
     pooled = ranking_request(candidates=33, length=64)
     assert_close(call(serve(ranker(), shared_inputs=USER).submit, pooled), reference(ranker(), pooled))

@@ -1,6 +1,7 @@
 """From a whole export and a model's settings to a session group."""
 
 import logging
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -32,7 +33,7 @@ from session_group.tensors import Array, quote
 _log = logging.getLogger(__name__)
 _WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
 _MAX_WARMUP_REQUESTS, _MAX_JUDGED_REQUESTS = 64, 4000
-_MAX_LOAD_THREADS = 8
+_MAX_LOAD_THREADS, _MAX_LOADS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Builder:
     def __init__(self, loader: Loader, overrides: Mapping[str, Any], server: ServerSettings) -> None:
         self._loader, self._overrides, self._server = loader, overrides, server
         self.is_serving: Callable[[], bool] = lambda: False  # whether a load would take cores from requests
+        # Held while a whole model is read, built or warmed. Hundreds at once would only fight over the GIL.
+        self.loading = threading.BoundedSemaphore(_MAX_LOADS)
 
     def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
         """Changes when a file that `read_setup` reads does."""
