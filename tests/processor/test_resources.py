@@ -85,6 +85,28 @@ def test_nothing_keeps_a_group_that_was_refused_replaced_or_unloaded(
     until(lambda: {thread.name for thread in set(threading.enumerate()) - before} <= {"discovery", "file-events"}, 10)
 
 
+def test_only_a_few_models_load_at_once(serve, folder, export, monkeypatch):
+    loading, most, build, release = set(), [], Builder.build, threading.Event()
+
+    def watched(builder, name, *arguments):
+        loading.add(name)
+        most.append(len(loading))
+        release.wait(60)
+        try:
+            return build(builder, name, *arguments)
+        finally:
+            loading.remove(name)
+
+    monkeypatch.setattr(Builder, "build", watched)
+    for number in range(12):
+        save(echo(), folder.with_name(f"m{number}") / "1" / "model.onnx")
+    served = serve(folder.parent, wait=False)
+    until(lambda: len(loading) >= 4 and len(served.processor.status()) == 12)
+    release.set()
+    served.settle()
+    assert (max(most), {status.state for status in served.processor.status()}) == (4, {"ready"})
+
+
 def test_a_sweep_takes_abandoned_scratch_folders_only(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with scratch_folder() as used:

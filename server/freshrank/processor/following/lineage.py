@@ -5,7 +5,7 @@ import logging
 import threading
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder
@@ -107,8 +107,9 @@ class Lineage:
                 if self._stop.is_set():
                     raise UnavailableError("the model is being unloaded")
                 self._refusals.stamp(number)
-                tip = self._apply(listing, tip, number) if tip else self._load(listing, route, stepwise)
-                self._accept(tip)
+                with nullcontext() if tip else self._builder.loading:
+                    tip = self._apply(listing, tip, number) if tip else self._load(listing, route, stepwise)
+                    self._accept(tip)
         except (UnavailableError, _DoubtfulStartError):
             raise
         except Exception as error:
@@ -162,7 +163,7 @@ class Lineage:
         except ReplanError as reason:
             _log.info("model %s version %d is loaded whole, since %s", self._name, number, str(reason))
             self.loads += 1
-            with self._rebuilt(listing, number) as base:
+            with self._builder.loading, self._rebuilt(listing, number) as base:
                 group = self._builder.build(self._model.name, number, base, self.setup)
             group.check_as_successor(parent.group, parent.version)
         return Retained(group.newest, group, commit.content_id, commit.time)
@@ -195,8 +196,9 @@ class Lineage:
     def _go_live(self) -> bool:
         """If a group does not start, the pass is made again in a way that shows which version is at fault."""
         try:
-            for group in self._versions.groups:
-                group.start()
+            with self._builder.loading:
+                for group in self._versions.groups:
+                    group.start()
         except Exception as error:
             self.close()
             self._start_at_once, self.last_reason = True, str(error)

@@ -16,10 +16,11 @@ from freshrank.config.reshapes import Reshapes, ReshapingGroup
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG, read_triton_config
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays, read_requests
+from freshrank.processor.loading.device import choose_device
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.loading.plan_cache import default_cache_dir
 from session_group.accuracy.precision_gate import describe
-from session_group.backends.select import require_gpu, why_cpu_only, why_no_gpu
+from session_group.backends.select import why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
 from session_group.graph.export import read_export
@@ -113,28 +114,11 @@ class Builder:
 
     def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
         """With the reason, if the model is on the CPU and nobody asked for that."""
-        half = settings.precision in ("fp16", "bf16")
-        if half and settings.backend == "auto" and self._server.device == "cpu":
-            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, and --device is cpu; use int8")
-        wanted = (
-            settings.backend if settings.backend != "auto" else "cuda" if settings.gpus or half else self._server.device
-        )
-        if wanted == "cpu":
-            return self._cpu_options(plan, settings), ""
-        if wanted != "auto":
-            require_gpu(wanted)
-        reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
-        if reason and wanted == "tensorrt":
-            raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
-        if reason and half:
-            raise SettingsError(f"setting precision: {settings.precision} needs a GPU, but {reason}")
-        if reason:
-            return self._cpu_options(plan, settings), reason
-        return self.group_options(settings, settings.gpu_backend), ""
-
-    def _cpu_options(self, plan: Plan, settings: ModelSettings) -> GroupOptions:
-        options = self.group_options(settings, "cpu")
-        return replace(options, max_batch_rows=settings.max_batch_rows or rows_in_cache(plan.widest_row_bytes, options))
+        backend, why_cpu = choose_device(plan, settings, self._server.device)
+        options = self.group_options(settings, backend)
+        if backend == "cpu" and not settings.max_batch_rows:
+            options = replace(options, max_batch_rows=rows_in_cache(plan.widest_row_bytes, options))
+        return options, why_cpu
 
     def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
         cores = max(1, usable_cores() - self._server.gateway_count)
