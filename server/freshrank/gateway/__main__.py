@@ -1,4 +1,4 @@
-"""A gateway process. Its arguments are the descriptors of its link and its HTTP listener; its settings are on stdin.
+"""A gateway process. Its last arguments are the descriptors of its link to the processor and of its HTTP listener.
 
 It never imports the processor, whose runtimes would cost every gateway seconds and memory.
 """
@@ -9,13 +9,13 @@ import signal
 import socket
 import sys
 
-import msgspec
 import uvloop
 
 from freshrank.api.front_end import serve_front_end
 from freshrank.api.options import FrontEndSettings
 from freshrank.gateway import frames
 from freshrank.gateway.remote import RemoteService
+from freshrank.runtime.child import link_to_parent
 from freshrank.runtime.interpreter import tune_for_serving
 from freshrank.runtime.logs import configure_logging
 from session_group.errors import FreshrankError
@@ -45,8 +45,9 @@ def main() -> None:
     # A service manager may signal every process at once. The processor says when to stop, after its drain delay.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
-    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=FrontEndSettings)
+    link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:])
+    with link_to_parent() as parent:
+        settings: FrontEndSettings = parent.recv()
     configure_logging(settings.log_format, settings.log_level)
     try:
         uvloop.run(_serve(link, listener, settings))

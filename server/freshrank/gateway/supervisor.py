@@ -6,16 +6,14 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator
-
-import msgspec
 
 from freshrank.api.front_end import GRACE_S
 from freshrank.api.options import FrontEndSettings
 from freshrank.gateway import frames
 from freshrank.gateway.responder import Responder
 from freshrank.processor.dispatcher import Dispatcher
+from freshrank.runtime.child import ONE_BLAS_THREAD, Child
 from freshrank.runtime.waiting import first_of
 from freshrank.telemetry.metrics import Metrics
 from session_group.errors import FreshrankError
@@ -82,24 +80,15 @@ class _Slot:
                     await asyncio.to_thread(process.wait, _EXIT_TIMEOUT_S)
             finally:
                 self._metrics.gateway_pids.discard(process.pid)
-                process.kill()
-                status = process.wait()
+                status = process.stop()
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return responder.listening.is_set(), f"(pid {process.pid}) {ending}"
 
-    def _spawn(self, link: socket.socket) -> subprocess.Popen[bytes]:
-        descriptors = link.fileno(), self._listener.fileno()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "freshrank.gateway", *map(str, descriptors)],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=descriptors,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a thread for each core, to no use
-            start_new_session=True,  # out of reach of Ctrl-C, even before it can ignore signals
-        )
-        assert process.stdin is not None
-        with process.stdin, contextlib.suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.encode(self._settings))
+    def _spawn(self, link: socket.socket) -> Child:
+        fds = link.fileno(), self._listener.fileno()
+        process = Child("freshrank.gateway", *map(str, fds), fds=fds, env=os.environ | ONE_BLAS_THREAD)
+        with process.link, contextlib.suppress(OSError):
+            process.link.send(self._settings)
         return process
 
 

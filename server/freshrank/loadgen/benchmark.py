@@ -100,7 +100,7 @@ def run_benchmark(
         if not target.running and route.protocol != "in-process":
             route, admin = _start_server(stack, spec, route)
         write_payloads(scratch / "payloads", route, samples.requests)
-        rig = stack.enter_context(Rig(route, scratch / "payloads", admin, observer, counters))
+        rig = stack.enter_context(closing(Rig(route, scratch / "payloads", admin, observer, counters)))
         runner = Runner(spec, rig, len(samples.requests), target.bound_ms, logs)
         first = range(min(_TRIED_FIRST, len(samples.requests)))
         runner.try_first(first, _advice(spec, target, samples))

@@ -3,25 +3,22 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from typing import IO, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from freshrank.checkpoints.storage.scratch import scratch_folder
-from freshrank.loadgen.driver.child import Link, link_to_parent, spawn
 from freshrank.loadgen.driver.messages import Failed, Read
 from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress, Result
 from freshrank.loadgen.report.stages import Reading
 from freshrank.loadgen.spec import Spec
+from freshrank.runtime.child import Child, link_to_parent, listen
 from session_group.errors import FreshrankError, NotFoundError
 from session_group.tensors import quote
 
@@ -50,8 +47,8 @@ def run_isolated(
 ) -> Result:
     """Blocks as `run_benchmark` does, and returns only once the child has ended."""
     deadline = time.monotonic() + limit_s
-    with tempfile.TemporaryFile() as log, scratch_folder() as scratch:
-        process, link = spawn("freshrank.loadgen.isolated", log)
+    with scratch_folder() as scratch, Child(__name__, keep_log=True, grace_s=_UNWIND_S + 1) as child:
+        link = child.link
         try:
             link.send((job, str(scratch), counters is not None))
             while not (cancel and cancel.is_set()):
@@ -68,30 +65,12 @@ def run_isolated(
                     link.send(counters())
             raise CancelledError("the benchmark was cancelled")
         except (EOFError, ConnectionError):
-            status = _end(process, link)
-            raise BenchmarkError(f"the benchmark's process ended with status {status}. {_tail(log)}".strip()) from None
-        finally:
-            _end(process, link)
+            ending = f"ended with status {child.stop()}. {child.log(_SHOWN_LOG_BYTES)}"
+            raise BenchmarkError(f"the benchmark's process {ending}".strip()) from None
 
 
-def _end(process: subprocess.Popen[bytes], link: Link) -> int:
-    link.close()
-    with suppress(subprocess.TimeoutExpired):
-        return process.wait(_UNWIND_S + 1)
-    process.kill()
-    return process.wait()
-
-
-def _tail(log: IO[bytes]) -> str:
-    log.seek(max(0, log.seek(0, 2) - _SHOWN_LOG_BYTES))
-    return log.read().decode(errors="replace")
-
-
-def _listen(link: Link, replies: SimpleQueue[Any], scratch: str) -> None:
-    """When the parent goes, the benchmark gets a moment to unwind. Its own children watch their links likewise."""
-    with suppress(EOFError, OSError):
-        while True:
-            replies.put(link.recv())
+def _exit_with_parent(scratch: str) -> None:
+    """Gives the benchmark a moment to clean up. Its own children watch their links in the same way."""
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(_UNWIND_S)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -113,7 +92,7 @@ def _with_reference(job: Job) -> Spec:
 
 
 def _main() -> None:
-    link, replies = link_to_parent(), SimpleQueue[Any]()
+    link = link_to_parent()
     job, scratch, has_counters = link.recv()
     os.environ.update({"ORT_DISABLE_TELEMETRY": "1", **job.environment})
     tempfile.tempdir = scratch
@@ -124,7 +103,7 @@ def _main() -> None:
         return replies.get()
 
     try:
-        threading.Thread(target=_listen, args=(link, replies, scratch), name="parent", daemon=True).start()
+        replies = listen(link, lambda: _exit_with_parent(scratch))
         from freshrank.loadgen.benchmark import run_benchmark
 
         link.send(run_benchmark(_with_reference(job), progress=link.send, counters=counters if has_counters else None))

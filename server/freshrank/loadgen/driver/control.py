@@ -1,20 +1,18 @@
 """The benchmark's end of the driver: it sends commands, passes progress on, and stops the child when told to."""
 
-import subprocess
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
-from freshrank.loadgen.driver.child import Link, spawn
 from freshrank.loadgen.driver.live import Meter
 from freshrank.loadgen.driver.messages import Failed, Read, Run, Start, Tally, Tick, Warm
 from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress
 from freshrank.loadgen.report.stages import Reading, read_admin
 from freshrank.loadgen.requests.payloads import Route
+from freshrank.runtime.child import Child
 
 _POLL_S = 0.1
 _EXIT_S = 2
@@ -24,7 +22,7 @@ _SHOWN_LOG_BYTES = 4000
 
 
 class Observer:
-    """The caller's two hooks."""
+    """Reports progress to the caller, and raises CancelledError once the caller has cancelled."""
 
     def __init__(self, progress: Callable[[Progress], None] | None, cancel: threading.Event | None) -> None:
         self._progress, self._cancel = progress, cancel
@@ -40,6 +38,8 @@ class Observer:
 
 
 class Rig:
+    """Starts the driver process, and has it send requests. Each call blocks until the driver has finished."""
+
     def __init__(
         self,
         route: Route,
@@ -50,21 +50,18 @@ class Rig:
     ) -> None:
         self.route, self.processes, self._counters = route, 0, counters
         self._payloads, self._admin, self._observer = payloads, admin, observer
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child: tuple[subprocess.Popen[bytes], Link] | None = None
+        self._child: Child | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-        self._log.close()
+    def close(self) -> None:
+        if self._child:
+            self._child.__exit__()
 
     def use(self, processes: int) -> None:
         """Starts the driver, or starts it again with another number of sending processes."""
         if processes != self.processes:
-            self._stop()
-            self._child, self.processes = spawn("freshrank.loadgen.driver.process", self._log), processes
+            self.close()
+            self._child = Child("freshrank.loadgen.driver.process", keep_log=True, grace_s=_EXIT_S)
+            self.processes = processes
             self._ask(Start(self.route, self._payloads, processes), silence_s=_START_S)
 
     def warm(self, warm: Warm) -> Tally:
@@ -89,7 +86,7 @@ class Rig:
 
     def _ask(self, command: object, ticked: Callable[[Tick], None] | None = None, silence_s: float = _SILENCE_S) -> Any:
         assert self._child
-        link, waited_s = self._child[1], 0.0
+        link, waited_s = self._child.link, 0.0
         try:
             link.send(command)
         except OSError:
@@ -112,16 +109,6 @@ class Rig:
         raise self._failure(f"said nothing for {silence_s:g} s")
 
     def _failure(self, what: str) -> BenchmarkError:
-        self._stop()
-        self._log.seek(max(0, self._log.seek(0, 2) - _SHOWN_LOG_BYTES))
-        return BenchmarkError(f"the load generator {what}. Its log:\n{self._log.read().decode(errors='replace')}")
-
-    def _stop(self) -> None:
-        if self._child:
-            (process, link), self._child = self._child, None
-            link.close()
-            try:
-                process.wait(_EXIT_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        assert self._child
+        self._child.stop()
+        return BenchmarkError(f"the load generator {what}. Its log:\n{self._child.log(_SHOWN_LOG_BYTES)}")

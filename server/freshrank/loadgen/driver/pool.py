@@ -8,19 +8,20 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from freshrank.loadgen.driver.child import link_to_parent, spawn
 from freshrank.loadgen.driver.senders import Answer, Done, Order, WireSender
 from freshrank.loadgen.requests.payloads import Payloads, Route
+from freshrank.runtime.child import Child, link_to_parent
 from freshrank.runtime.interpreter import tune_for_serving
 
 
 class PoolSender:
     def __init__(self, route: Route, payloads: Path, done: Done, processes: int) -> None:
         self._done, self._lock, self._turn = done, threading.Lock(), 0
-        self._workers = [spawn(__name__) for _ in range(processes)]
-        for _, link in self._workers:
+        self._workers = [Child(__name__) for _ in range(processes)]
+        self._links = [worker.link for worker in self._workers]
+        for link in self._links:
             link.send((route, payloads))
-        for _, link in self._workers:
+        for link in self._links:
             link.recv()
         threading.Thread(target=self._receive, name="answers", daemon=True).start()
 
@@ -29,14 +30,14 @@ class PoolSender:
         with self._lock:
             for first in range(min(count, len(orders))):
                 self._turn += 1
-                self._workers[self._turn % count][1].send(orders[first::count])
+                self._links[self._turn % count].send(orders[first::count])
 
     def cpu_seconds(self) -> list[float]:
-        return [_cpu_seconds(pid) for pid in (os.getpid(), *(process.pid for process, _ in self._workers))]
+        return [_cpu_seconds(pid) for pid in (os.getpid(), *(worker.pid for worker in self._workers))]
 
     def _receive(self) -> None:
         while True:
-            ready: list[Any] = wait([link for _, link in self._workers])
+            ready: list[Any] = wait(self._links)
             self._done([Answer(*answer) for link in ready for answer in link.recv()])
 
 

@@ -1,7 +1,6 @@
 """The child process that runs LoadGen. It takes one command at a time, and exits when its parent's link closes."""
 
 import os
-import queue
 import resource
 import sys
 import threading
@@ -14,12 +13,12 @@ from typing import Any, NoReturn
 import mlperf_loadgen as loadgen
 import numpy as np
 
-from freshrank.loadgen.driver.child import Link, link_to_parent
 from freshrank.loadgen.driver.ledger import Ledger, Rules
 from freshrank.loadgen.driver.messages import Failed, Run, Start, Tally, Warm
 from freshrank.loadgen.driver.pool import PoolSender
 from freshrank.loadgen.driver.senders import Answer, Sender, WireSender
 from freshrank.loadgen.requests.payloads import Payloads
+from freshrank.runtime.child import Link, link_to_parent, listen
 from freshrank.runtime.interpreter import tune_for_serving
 from session_group.errors import FreshrankError
 
@@ -121,20 +120,12 @@ def _die(*error: Any) -> NoReturn:
     os._exit(1)
 
 
-def _listen(link: Link, commands: "queue.SimpleQueue[object]") -> None:
-    with suppress(EOFError, OSError):
-        while True:
-            commands.put(link.recv())
-    os._exit(0)  # LoadGen has no other way to stop
-
-
 def _main() -> None:
     sys.excepthook, threading.excepthook = _die, lambda failure: _die(*failure)
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    link, commands = link_to_parent(), queue.SimpleQueue[Any]()
-    threading.Thread(target=_listen, args=(link, commands), name="parent", daemon=True).start()
+    commands = listen(link := link_to_parent())  # exiting is the only way to stop LoadGen
     try:
         driver = Driver(link, commands.get())
     except FreshrankError as error:

@@ -2,19 +2,16 @@
 
 import logging
 import os
-import select
-import subprocess
 import sys
 import threading
 from collections.abc import Hashable
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from freshrank.processor.loading.loader_process import Answer, Job, receive, send
 from freshrank.processor.loading.plan_cache import PlanCache
-from session_group.errors import ModelError, SettingsError, UnavailableError
+from freshrank.runtime.child import ONE_BLAS_THREAD, Child
+from session_group.errors import FreshrankError, ModelError, UnavailableError
 from session_group.graph.export import read_export
 from session_group.plan import Brief, Plan
 
@@ -29,7 +26,7 @@ class Loader:
     def __init__(self, cache_dir: Path | None) -> None:
         self._cache = PlanCache(cache_dir)
         self._turn = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._idle: threading.Timer | None = None
         self._closed = False
 
@@ -40,12 +37,10 @@ class Loader:
         stamps = list(map(file_stamp, files))
         # A loader may be killed from outside; if it dies twice, a generated request is the likely cause.
         for attempt in (brief, brief, msgspec.structs.replace(brief, generate=False)):
-            if answer := self._ask(Job(str(path.absolute()), attempt)):
-                if answer.plan is None:
-                    raise (SettingsError if answer.blames_settings else ModelError)(answer.error)
+            if plan := self._ask(path, attempt):
                 if attempt is brief and list(map(file_stamp, files)) == stamps:
-                    self._cache.put(content_id, brief, answer.plan)
-                return answer.plan
+                    self._cache.put(content_id, brief, plan)
+                return plan
             if self._closed:
                 raise UnavailableError("the server is shutting down")
             _log.warning("the loader died while planning %s", path)
@@ -57,7 +52,8 @@ class Loader:
             process.kill()
         self._stop()
 
-    def _ask(self, job: Job) -> Answer | None:
+    def _ask(self, path: Path, brief: Brief) -> Plan | None:
+        """None if the process died or took too long."""
         with self._turn:
             if self._closed:
                 return None
@@ -66,20 +62,18 @@ class Loader:
             if self._process is None or self._process.poll() is not None:
                 self._end_process()
                 self._process = _start()
-            assert self._process.stdin and self._process.stdout
             try:
-                send(self._process.stdin, job)
-                waiting = select.poll()
-                waiting.register(self._process.stdout)
-                answer = receive(self._process.stdout, Answer) if waiting.poll(_JOB_TIMEOUT_S * 1000) else None
-            except BrokenPipeError:
-                answer = None
-            if answer is None:
+                self._process.link.send((str(path.absolute()), msgspec.msgpack.encode(brief)))
+                answer = self._process.receive(_JOB_TIMEOUT_S)
+            except OSError:
                 self._end_process()
+                return None
             self._idle = threading.Timer(_IDLE_S, self._stop)
             self._idle.daemon = True
             self._idle.start()
-            return answer
+        if isinstance(answer, FreshrankError):
+            raise answer
+        return msgspec.msgpack.decode(answer, type=Plan)
 
     def _stop(self) -> None:
         with self._turn:
@@ -90,9 +84,7 @@ class Loader:
     def _end_process(self) -> None:
         if process := self._process:
             self._process = None
-            process.kill()
-            with suppress(BrokenPipeError), process:
-                pass
+            process.stop()
 
 
 def file_stamp(path: Path) -> Hashable:
@@ -103,11 +95,6 @@ def file_stamp(path: Path) -> Hashable:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _start() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "freshrank.processor.loading.loader_process"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,
-    )
+def _start() -> Child:
+    search_path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # an embedding program may have changed it
+    return Child("freshrank.processor.loading.loader_process", env=os.environ | ONE_BLAS_THREAD | search_path)
