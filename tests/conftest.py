@@ -6,6 +6,14 @@ import pytest
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist a file stays on one worker, and so does each folder whose tests build in a shared place."""
+    for item in items:
+        together = item.path.parent if item.path.parent.name in ("clients", "deploy") else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{together.parent.name}.{together.stem}"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_plan_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache."""
