@@ -10,6 +10,8 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 _I8, _I16, _I32, _I64, _FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -23,16 +25,31 @@ READ_VECTOR = types.Array(INT, 1, "C", readonly=True)
 READ_BYTES = types.Array(types.uint8, 1, "C", readonly=True)
 
 
-def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compiles at import, so that no request or delta ever waits for the compiler. Calls release the GIL."""
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own cache first imports its whole compiler, which compiled code does not need."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
+
+
+def kernel(*arguments: Any, release_gil: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compiles at import, so that no request or delta ever waits for the compiler.
+
+    A short kernel should keep the GIL, since getting it back can take longer than the work. A kernel should use loops
+    and not NumPy's functions, such as `sum`: loading one that does imports much of Numba, and SciPy.
+    """
 
     def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
-        options = {"nogil": True, "error_model": "numpy"}
+        options = {"nogil": release_gil, "error_model": "numpy"}
+        compiled: Any = numba.njit(**options)(function)
         try:
-            compiled: Callable[..., Any] = numba.njit(arguments, cache=True, **options)(function)
+            compiled._cache = _KernelCache(function)
+            compiled.compile(arguments)
         except (RuntimeError, OSError):  # no folder that the cache can be written to
             compiled = numba.njit(arguments, **options)(function)
-        return compiled
+        compiled.disable_compile()
+        return compiled  # type: ignore[no-any-return]
 
     return compile_now
 
