@@ -1,14 +1,14 @@
-"""The parts that need no process: the ledger, the search, live figures, generated requests and specs."""
+"""The parts that need no process: the tracker, the search, live figures, generated requests and specs."""
 
 import numpy as np
 import onnx
 import pytest
 
 from freshrank.loadgen import workloads
-from freshrank.loadgen.driver.ledger import Ledger, Rules
-from freshrank.loadgen.driver.live import Histogram, Meter
+from freshrank.loadgen.driver.live import Histogram, LiveStats
 from freshrank.loadgen.driver.messages import Run, Tally, Tick
 from freshrank.loadgen.driver.senders import Answer
+from freshrank.loadgen.driver.tracker import RequestTracker, TrackingRules
 from freshrank.loadgen.report.result import Trial
 from freshrank.loadgen.requests.generate import Recipe, draw_ids, generate
 from freshrank.loadgen.samples import describe, gather
@@ -22,18 +22,18 @@ from session_group.errors import SettingsError
 from tests.support import models
 
 
-def test_the_ledger_ends_each_query_once_and_a_failure_only_at_its_timeout():
+def test_the_tracker_ends_each_query_once_and_a_failure_only_at_its_timeout():
     now, sent, ended = [0], [], []
-    ledger = Ledger(Rules(timeout_s=5, window=2), sent.extend, ended.extend, lambda: now[0])
-    ledger.issue([(10, 0), (11, 1), (12, 2)])
+    tracker = RequestTracker(TrackingRules(timeout_s=5, window=2), sent.extend, ended.extend, lambda: now[0])
+    tracker.issue([(10, 0), (11, 1), (12, 2)])
     assert len(sent) == 2
-    ledger.finish([Answer(sent[0][0], "broken"), Answer(sent[1][0], None)])
+    tracker.finish([Answer(sent[0][0], "broken"), Answer(sent[1][0], None)])
     assert ([query for query, _ in ended], len(sent)) == ([11], 3)
     now[0] = 5
-    ledger.sweep()
-    ledger.finish([Answer(sent[2][0], None)])
+    tracker.expire()
+    tracker.finish([Answer(sent[2][0], None)])
     assert sorted(query for query, _ in ended) == [10, 11, 12]
-    assert (ledger.tally.answered, ledger.tally.errors, ledger.tally.lost) == (1, 1, 1)
+    assert (tracker.tally.answered, tracker.tally.errors, tracker.tally.lost) == (1, 1, 1)
 
 
 @pytest.mark.parametrize("estimate", [100, 1000, 9000])
@@ -52,14 +52,21 @@ def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_fell_behi
     names = ["mean", "max", *(f"{percent}.00_percentile" for percent in (50, 90, 95, 99))]
     log = {f"result_{name}_latency_ns": 50e6 for name in names}
 
-    def limited(**tally):
-        run, own = Run("server", (0,), {}, tmp_path), Histogram().milliseconds()
-        return judge(run, Tally(issued=1000, answered=1000, elapsed_s=1, **tally), log, own, 10).limited
+    def limited(scenario="server", bound_ms=10, server_ms=0, **tally):
+        run, own = Run(scenario, (0,), {}, tmp_path), Histogram().milliseconds()
+        return judge(
+            run, Tally(issued=1000, answered=1000, elapsed_s=1, **tally), log, own, bound_ms, server_ms
+        ).limited
 
     assert not limited(slow_trips=300, busy=0.3)
     assert limited(slow_trips=0, busy=0.3)
     assert limited(slow_trips=300, busy=0.98)
     assert limited(slow_trips=300, slow_starts=200, busy=0.3)
+    assert not limited(slow_trips=300, slow_starts=200, busy=0.98, server_ms=11), "the server alone is over the bound"
+    assert not limited(slow_trips=1000, slow_starts=200, busy=0.98), "no answer came in time"
+    log["result_validity"] = "VALID"
+    assert not limited(bound_ms=60, busy=0.98), "the rate that was asked for was sent"
+    assert limited("single-stream", None, busy=0.7) and not limited("single-stream", None, busy=0.3)
 
 
 def test_live_percentiles_are_within_half_a_percent():
@@ -69,11 +76,11 @@ def test_live_percentiles_are_within_half_a_percent():
 
 
 def test_the_running_average_starts_again_and_failures_are_not_throughput():
-    meter = Meter(reset_s=2)
-    meter.add(Tick(1, np.full(100, 0.1), 0))
-    current, average = meter.add(Tick(2, np.full(300, 0.1), 100))
+    live = LiveStats(reset_s=2)
+    live.add(Tick(1, np.full(100, 0.1), 0))
+    current, average = live.add(Tick(2, np.full(300, 0.1), 100))
     assert (current.qps, average.qps) == (200, 150)
-    assert meter.add(Tick(3, np.full(10, 0.002), 100))[1].mean_ms == 2
+    assert live.add(Tick(3, np.full(10, 0.002), 100))[1].mean_ms == 2
 
 
 @pytest.mark.parametrize(("factor", "over"), [(1, False), (1.08, False), (1.4, True)])

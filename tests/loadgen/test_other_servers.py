@@ -83,6 +83,7 @@ def test_a_missed_bound_is_the_reason(bench):
         result = bench(peer.grpc, latency_ms=5)
     assert not result.valid
     assert "over the bound of 5 ms" in result.reasons[0]
+    assert not result.generator.limited and "generator" not in str(result.notes)
 
 
 def test_requests_are_tried_first_and_the_error_says_what_to_change(bench):
@@ -137,6 +138,14 @@ def test_accuracy_mode_sends_each_request_once_and_scores_it(bench):
     assert result.requests.issued == 60
     assert result.accuracy.auc == pytest.approx(((pairs > 0) + (pairs == 0) / 2).mean())
     assert result.accuracy.log_loss == pytest.approx(-np.log(np.where(truth, scores, 1 - scores)).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("trouble", "valid"), [("hangs", True), ("fails", False)])
+def test_accuracy_mode_asks_again_for_an_answer_that_is_late_but_not_for_an_error(bench, trouble, valid):
+    requests = [{"user": np.zeros(2, int), "item": np.array([number, 500])} for number in range(20)]
+    with serving(**{trouble: lambda number: number == 10}) as peer:
+        result = bench(peer.grpc, requests, [np.array([0, 1])] * 20, accuracy=True, qps=None, latency_ms=9, timeout_s=2)
+    assert (result.valid, result.requests.answered) == (valid, 19 + valid)
 
 
 def cheap_when_busy(peer, user, item):

@@ -113,6 +113,19 @@ def test_accuracy_on_a_table_reaches_fp32(bench, export, tmp_path, protocol):
     assert "of that AUC reached" in summary(result)
 
 
+@pytest.mark.parametrize(
+    "protocol",
+    ["grpc", pytest.param("http", marks=pytest.mark.full), pytest.param("in-process", marks=pytest.mark.full)],
+)
+def test_accuracy_gets_its_verdict_from_a_server_that_it_overloads(bench, protocol):
+    server = {"overrides": ("max_queued_requests=1", "sessions=1"), "table_rows": 100}
+    result = bench("rank", accuracy=True, protocol=protocol, qps=None, candidates="500", samples=32, **server)
+    assert result.valid, result.reasons
+    assert (result.requests.issued, result.requests.answered) == (32, 32)
+    assert result.accuracy.fp32_max_difference < 1e-4
+    assert any("sent again" in note for note in result.notes)
+
+
 def test_a_running_server_is_measured_by_address_and_held_to_a_reference(bench, export, tmp_path):
     requests = [models.ranking_request(seed, candidates=16) for seed in range(30)]
     labels = [models.reference(export, one)["logit"].ravel() > 0 for one in requests]

@@ -17,7 +17,7 @@ import msgspec
 import freshrank
 from freshrank.checkpoints.storage.scratch import scratch_folder, sweep_scratch
 from freshrank.files.requests import Arrays
-from freshrank.loadgen.driver.control import Observer, Rig
+from freshrank.loadgen.driver.control import DriverHandle, Observer
 from freshrank.loadgen.report import result as facts
 from freshrank.loadgen.report.hardware import describe_hardware
 from freshrank.loadgen.report.result import BenchmarkError, Progress, Result
@@ -32,6 +32,7 @@ from freshrank.loadgen.spec import Scenario, Spec
 from freshrank.loadgen.target import Target, open_target
 from freshrank.runtime.launch import launch
 from session_group.errors import SettingsError
+from session_group.machine import usable_cores
 from session_group.tensors import Array
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 KEPT_LOG_FOLDERS = 100
 _TRIED_FIRST = 3
+_NOTED_SHARE_OF_CORES = 0.25
 
 
 @dataclass
@@ -100,8 +102,8 @@ def run_benchmark(
         if not target.running and route.protocol != "in-process":
             route, admin = _start_server(stack, spec, route)
         write_payloads(scratch / "payloads", route, samples.requests)
-        rig = stack.enter_context(closing(Rig(route, scratch / "payloads", admin, observer, counters)))
-        runner = Runner(spec, rig, len(samples.requests), target.bound_ms, logs)
+        driver = stack.enter_context(closing(DriverHandle(route, scratch / "payloads", admin, observer, counters)))
+        runner = Runner(spec, driver, len(samples.requests), target.bound_ms, logs)
         first = range(min(_TRIED_FIRST, len(samples.requests)))
         runner.try_first(first, _advice(spec, target, samples))
         if spec.accuracy:
@@ -109,8 +111,9 @@ def run_benchmark(
         else:
             auditor = Auditor(runner, samples, route.protocol, first) if spec.audit else None
             found = _performance(spec, runner, auditor, updater)
+            found.notes[:0] = _generator_notes(spec, found.measurement, target.on_this_machine)
     found.notes += notes + ["requests went over TLS"] * bool(route.tls)
-    result = _result(spec, target, samples, found, rig.processes, sample_facts, hardware, logs)
+    result = _result(spec, target, samples, found, driver.processes, sample_facts, hardware, logs)
     (logs / "result.json").write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     return result
 
@@ -146,10 +149,6 @@ def _performance(spec: Spec, runner: Runner, auditor: Auditor | None, updater: "
     found = _Findings(measurement, list(outcome.reasons))
     if measurement.search and outcome.reasons:
         found.reasons.insert(0, "no valid rate was found; the figures are those of the last trial")
-    if outcome.limited:
-        found.notes.append(
-            "the load generator, not the server, was the limit; give it more --processes or cores of its own"
-        )
     if spec.scenario != "offline" and not outcome.reasons and outcome.tally.elapsed_s > 1.2 * spec.duration_s + 0.5:
         found.notes.append("the run went on past --duration, until LoadGen had enough queries for its percentile")
     if auditor:
@@ -163,13 +162,29 @@ def _performance(spec: Spec, runner: Runner, auditor: Auditor | None, updater: "
     return found
 
 
+def _generator_notes(spec: Spec, measurement: Measurement, same_machine: bool) -> list[str]:
+    outcome = measurement.outcome
+    if outcome.limited:
+        return ["the load generator, not the server, was the limit; give it more --processes or cores of its own"]
+    at_full_load = spec.scenario == "offline" or measurement.search or outcome.reasons
+    share = outcome.tally.cores / usable_cores()
+    if same_machine and at_full_load and share >= _NOTED_SHARE_OF_CORES and not outcome.server_is_slow:
+        return [f"the load generator took {share:.0%} of this machine's cores; the server may do better without it"]
+    return []
+
+
 def _accuracy(spec: Spec, target: Target, samples: Samples, runner: Runner, observer: Observer) -> _Findings:
-    scenario = _scenario(spec)
-    measurement = runner.each_once(
-        scenario, range(len(samples.requests)), Progress("measuring", spec.qps), spec.concurrency
-    )
-    found, tally = _Findings(measurement, list(measurement.outcome.reasons)), measurement.outcome.tally
-    found.notes.append("this is accuracy mode: each request is sent once, and speed is not judged")
+    indices, notes = range(len(samples.requests)), ["this is accuracy mode: only the answers are judged, not the speed"]
+    measurement = runner.each_once(_scenario(spec), indices, Progress("measuring", spec.qps), spec.concurrency)
+    first = measurement.outcome.tally
+    if first.errors == first.overloaded and (missed := [index for index in indices if index not in first.answers]):
+        notes.append(f"the server was too busy for {len(missed)} requests, so they were sent again one at a time")
+        again = runner.each_once("offline", missed, Progress("measuring"), window=1)
+        outcome = replace(
+            measurement.outcome, tally=first.with_retry(again.outcome.tally), reasons=again.outcome.reasons
+        )
+        measurement = replace(measurement, outcome=outcome, after=again.after)
+    found, tally = _Findings(measurement, list(measurement.outcome.reasons), notes), measurement.outcome.tally
     if len(tally.kept) < tally.answered:
         raise BenchmarkError("the answers are too large to keep; lower --samples")
 

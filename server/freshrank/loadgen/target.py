@@ -43,6 +43,10 @@ class Target:
     workload: Workload | None
     bound_ms: float | None
 
+    @property
+    def on_this_machine(self) -> bool:
+        return not self.running or self.route.address.startswith(("127.", "localhost:", "[::1]:"))
+
 
 class _Metadata(msgspec.Struct):
     inputs: tuple[Port, ...]

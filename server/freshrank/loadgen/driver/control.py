@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from freshrank.loadgen.driver.live import Meter
+from freshrank.loadgen.driver.live import LiveStats
 from freshrank.loadgen.driver.messages import Failed, Read, Run, Start, Tally, Tick, Warm
 from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress
 from freshrank.loadgen.report.stages import Reading, read_admin
@@ -37,7 +37,7 @@ class Observer:
             self._progress(progress)
 
 
-class Rig:
+class DriverHandle:
     """Starts the driver process, and has it send requests. Each call blocks until the driver has finished."""
 
     def __init__(
@@ -69,10 +69,10 @@ class Rig:
         tally: Tally = self._ask(warm)
         return tally
 
-    def run(self, run: Run, phase: Progress, meter: Meter) -> Tally:
+    def run(self, run: Run, phase: Progress, live: LiveStats) -> Tally:
         def ticked(tick: Tick) -> None:
-            current, average = meter.add(tick)
-            counts = {"answered": meter.whole.count - tick.failed, "failed": tick.failed}
+            current, average = live.add(tick)
+            counts = {"answered": live.whole.count - tick.failed, "failed": tick.failed}
             self._observer.tell(replace(phase, elapsed_s=tick.elapsed_s, current=current, average=average, **counts))
 
         self._observer.tell(phase)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import msgspec
 
 from freshrank.config.server import ServerSettings
-from freshrank.loadgen.driver.senders import Answer, Done, Order
+from freshrank.loadgen.driver.senders import Answer, Done, Outgoing
 from freshrank.loadgen.report.stages import Reading
 from freshrank.loadgen.requests.payloads import LENGTH, Payloads, Route
 from freshrank.processor.processor import Processor
-from session_group.errors import FreshrankError, ModelError
+from session_group.errors import DeadlineError, FreshrankError, ModelError, UnavailableError
 from session_group.request import Request
 
 _LOAD_TIMEOUT_S = 600
@@ -31,16 +31,16 @@ class ProcessorSender:
                 raise ModelError(reason)
             time.sleep(_POLL_S)
 
-    def send(self, orders: Sequence[Order]) -> None:
-        for ticket, index in orders:
+    def send(self, outgoing: Sequence[Outgoing]) -> None:
+        for request_id, index in outgoing:
             payload = self._payloads[index]
             split = LENGTH.size + LENGTH.unpack_from(payload)[0]
-            context = ticket, time.monotonic()
-            request = Request(payload[LENGTH.size : split], payload[split:], self._sink, context, connection=ticket)
+            context = request_id, time.monotonic()
+            request = Request(payload[LENGTH.size : split], payload[split:], self._sink, context, connection=request_id)
             try:
                 self._processor.submit(self._model, request)
             except FreshrankError as error:
-                self._done((Answer(ticket, str(error)),))
+                self._done((_failure(request_id, error),))
 
     def cpu_seconds(self) -> list[float]:
         return []
@@ -53,14 +53,18 @@ class ProcessorSender:
     def _sink(self, requests: list[Request]) -> None:
         now, answers, times = time.monotonic(), [], self._times
         for request in requests:
-            ticket, started = request.context
+            request_id, started = request.context
             if request.error:
-                answers.append(Answer(ticket, str(request.error)))
+                answers.append(_failure(request_id, request.error))
                 continue
             reply = msgspec.msgpack.encode(request.results)
-            answers.append(Answer(ticket, None, now - started, str(request.version), reply))
+            answers.append(Answer(request_id, None, now - started, str(request.version), reply))
             times[0] += 1
             times[1] += now - started
             times[2] += request.queue_s
             times[3] += request.compute_s
         self._done(answers)
+
+
+def _failure(request_id: int, error: Exception) -> Answer:
+    return Answer(request_id, str(error), overloaded=isinstance(error, UnavailableError | DeadlineError))

@@ -30,7 +30,7 @@ class Histogram:
         return Latency(*(round(1000 * value, 4) for value in values))
 
 
-class Meter:
+class LiveStats:
     """Turns one run's ticks into the latest window and a running average, which starts again every `reset_s`."""
 
     def __init__(self, reset_s: float | None) -> None:

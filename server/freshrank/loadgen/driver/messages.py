@@ -1,6 +1,6 @@
-"""What the benchmark and its driver say to each other."""
+"""The messages between the benchmark and its driver, the child process that runs LoadGen."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from freshrank.loadgen.requests.payloads import Route
@@ -52,10 +52,13 @@ class Tick:
 
 @dataclass
 class Tally:
+    """What became of the requests of one run."""
+
     issued: int = 0
     answered: int = 0
     errors: int = 0
-    lost: int = 0
+    lost: int = 0  # not answered within the timeout
+    overloaded: int = 0  # of the errors, refusals by a server with too much to do
     first_error: str = ""
     first_failed: int = 0  # its payload
     elapsed_s: float = 0  # until the last answer
@@ -65,7 +68,14 @@ class Tally:
     answers: dict[int, int] = field(default_factory=dict)  # by payload
     kept: list[tuple[int, float, bytes]] = field(default_factory=list)  # payload, round trip and reply
     versions: dict[str, float] = field(default_factory=dict)  # when each first answered, on the monotonic clock
-    busy: float | None = None
+    busy: float | None = None  # the share of a core that the generator's busiest process used
+    cores: float = 0  # what all of its processes used
+
+    def with_retry(self, retry: "Tally") -> "Tally":
+        """This run and a second one, of the requests that failed in it, as one run."""
+        summed = ("answered", "elapsed_s", "round_trip_s", "kept")
+        sums = {name: getattr(self, name) + getattr(retry, name) for name in summed}
+        return replace(retry, issued=self.issued, answers=self.answers | retry.answers, **sums)
 
 
 @dataclass(frozen=True)

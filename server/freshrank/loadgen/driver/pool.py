@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from freshrank.loadgen.driver.senders import Answer, Done, Order, WireSender
+from freshrank.loadgen.driver.senders import Answer, Done, NetworkSender, Outgoing
 from freshrank.loadgen.requests.payloads import Payloads, Route
 from freshrank.runtime.child import Child, link_to_parent
 from freshrank.runtime.interpreter import tune_for_serving
@@ -25,12 +25,12 @@ class PoolSender:
             link.recv()
         threading.Thread(target=self._receive, name="answers", daemon=True).start()
 
-    def send(self, orders: Sequence[Order]) -> None:
+    def send(self, outgoing: Sequence[Outgoing]) -> None:
         count = len(self._workers)
         with self._lock:
-            for first in range(min(count, len(orders))):
+            for first in range(min(count, len(outgoing))):
                 self._turn += 1
-                self._links[self._turn % count].send(orders[first::count])
+                self._links[self._turn % count].send(outgoing[first::count])
 
     def cpu_seconds(self) -> list[float]:
         return [_cpu_seconds(pid) for pid in (os.getpid(), *(worker.pid for worker in self._workers))]
@@ -50,7 +50,7 @@ def _work() -> None:
     link = link_to_parent()
     with suppress(EOFError, OSError):
         route, payloads = link.recv()
-        sender = WireSender(route, Payloads(payloads), lambda answers: link.send([tuple(one) for one in answers]))
+        sender = NetworkSender(route, Payloads(payloads), lambda answers: link.send([tuple(one) for one in answers]))
         tune_for_serving()
         link.send(None)
         while True:

@@ -13,16 +13,16 @@ from typing import Any, NoReturn
 import mlperf_loadgen as loadgen
 import numpy as np
 
-from freshrank.loadgen.driver.ledger import Ledger, Rules
 from freshrank.loadgen.driver.messages import Failed, Run, Start, Tally, Warm
 from freshrank.loadgen.driver.pool import PoolSender
-from freshrank.loadgen.driver.senders import Answer, Sender, WireSender
+from freshrank.loadgen.driver.senders import Answer, NetworkSender, Sender
+from freshrank.loadgen.driver.tracker import RequestTracker, TrackingRules
 from freshrank.loadgen.requests.payloads import Payloads
 from freshrank.runtime.child import Link, link_to_parent, listen
 from freshrank.runtime.interpreter import tune_for_serving
 from session_group.errors import FreshrankError
 
-_SWEEP_S = 0.05
+_EXPIRE_S = 0.05
 _TICK_S = 0.5
 _SCENARIOS = {"single-stream": "SingleStream", "multi-stream": "MultiStream", "server": "Server", "offline": "Offline"}
 
@@ -30,7 +30,7 @@ _SCENARIOS = {"single-stream": "SingleStream", "multi-stream": "MultiStream", "s
 class Driver:
     def __init__(self, link: Link, start: Start) -> None:
         self._link, self._timeout_s = link, start.route.timeout_s
-        self._ledger: Ledger | None = None
+        self._tracker: RequestTracker | None = None
         self.sender: Sender
         if start.route.protocol == "in-process":
             from freshrank.loadgen.driver.in_process import ProcessorSender
@@ -39,34 +39,34 @@ class Driver:
         elif start.processes > 1:
             self.sender = PoolSender(start.route, start.payloads, self._finish, start.processes)
         else:
-            self.sender = WireSender(start.route, Payloads(start.payloads), self._finish)
+            self.sender = NetworkSender(start.route, Payloads(start.payloads), self._finish)
 
     def warm(self, warm: Warm) -> Tally:
         room = threading.Semaphore(warm.window)
-        rules = Rules(self._timeout_s, timed=False)
-        ledger = Ledger(rules, self.sender.send, lambda ended: room.release(len(ended)))
+        rules = TrackingRules(self._timeout_s, timed=False)
+        tracker = RequestTracker(rules, self.sender.send, lambda ended: room.release(len(ended)))
 
         def send() -> None:
-            started, tally = time.monotonic(), ledger.tally
+            started, tally = time.monotonic(), tracker.tally
             while not tally.issued or time.monotonic() - started < warm.seconds:
                 room.acquire()
                 if warm.qps:
                     time.sleep(max(0, started + tally.issued / warm.qps - time.monotonic()))
-                ledger.issue([(0, warm.indices[tally.issued % len(warm.indices)])])
+                tracker.issue([(0, warm.indices[tally.issued % len(warm.indices)])])
             for _ in range(warm.window):
                 room.acquire()
 
-        return self._watch(ledger, send)
+        return self._watch(tracker, send)
 
     def run(self, run: Run) -> Tally:
         bound_s = run.settings.get("server_target_latency_ns", float("inf")) / 1e9
         finite = run.each_once or run.scenario == "offline"
-        rules = Rules(self._timeout_s, run.window, bound_s, not run.each_once, finite, run.keep)
-        ledger, indices = Ledger(rules, self.sender.send, _complete), run.indices
+        rules = TrackingRules(self._timeout_s, run.window, bound_s, not run.each_once, finite, run.keep)
+        tracker, indices = RequestTracker(rules, self.sender.send, _complete), run.indices
 
         def issue(queries: list[int], samples: list[int]) -> None:
             try:
-                ledger.issue(zip(queries, map(indices.__getitem__, samples), strict=True))
+                tracker.issue(zip(queries, map(indices.__getitem__, samples), strict=True))
             except BaseException:  # it must not unwind through LoadGen
                 _die(*sys.exc_info())
 
@@ -80,30 +80,31 @@ class Driver:
         system = loadgen.ConstructFastSUT(issue, lambda: None)
         library = loadgen.ConstructQSL(len(indices), len(indices), lambda _: None, lambda _: None)
         # The empty name keeps LoadGen from reading an audit.config that happens to be in the working folder.
-        tally = self._watch(ledger, lambda: loadgen.StartTestWithLogSettings(system, library, settings, logs, ""))
+        tally = self._watch(tracker, lambda: loadgen.StartTestWithLogSettings(system, library, settings, logs, ""))
         loadgen.DestroyQSL(library)
         loadgen.DestroyFastSUT(system)
         return tally
 
-    def _watch(self, ledger: Ledger, work: Callable[[], None]) -> Tally:
-        self._ledger, worker = ledger, threading.Thread(target=work, name="issue", daemon=True)
+    def _watch(self, tracker: RequestTracker, work: Callable[[], None]) -> Tally:
+        self._tracker, worker = tracker, threading.Thread(target=work, name="issue", daemon=True)
         before, started = self.sender.cpu_seconds(), time.monotonic()
         worker.start()
         ticked = started
         while worker.is_alive():
-            worker.join(_SWEEP_S)
-            ledger.sweep()
-            if not worker.is_alive() or (time.monotonic() - ticked >= _TICK_S and ledger.tally.issued):
+            worker.join(_EXPIRE_S)
+            tracker.expire()
+            if not worker.is_alive() or (time.monotonic() - ticked >= _TICK_S and tracker.tally.issued):
                 ticked = time.monotonic()
-                self._link.send(ledger.tick())
-        self._ledger = None
+                self._link.send(tracker.tick())
+        self._tracker = None
         used = [end - start for start, end in zip(before, self.sender.cpu_seconds(), strict=True)]
-        ledger.tally.busy = max(used) / (time.monotonic() - started) if used else None
-        return ledger.tally
+        if cores := [seconds / (time.monotonic() - started) for seconds in used]:
+            tracker.tally.busy, tracker.tally.cores = max(cores), sum(cores)
+        return tracker.tally
 
     def _finish(self, answers: Sequence[Answer]) -> None:
-        if ledger := self._ledger:
-            ledger.finish(answers)
+        if tracker := self._tracker:
+            tracker.finish(answers)
 
 
 def _complete(ended: list[tuple[int, bytes]]) -> None:

@@ -27,20 +27,23 @@ _SHOWN_CHARACTERS = 400
 
 
 class Answer(NamedTuple):
-    ticket: int
+    """How one request ended."""
+
+    request_id: int
     error: str | None
     round_trip_s: float = 0
     version: str = ""
     reply: bytes = b""
     lag_s: float = 0  # how long the sender's loop took to notice the request
+    overloaded: bool = False  # the error says that the server had too much to do
 
 
-Order: TypeAlias = tuple[int, int]  # a ticket, and the index of a payload
+Outgoing: TypeAlias = tuple[int, int]  # a request's id, and the index of a payload
 Done: TypeAlias = Callable[[Sequence[Answer]], None]
 
 
 class Sender(Protocol):
-    def send(self, orders: Sequence[Order]) -> None:
+    def send(self, outgoing: Sequence[Outgoing]) -> None:
         """Any thread may call it. It does not wait for the server."""
 
     def cpu_seconds(self) -> list[float]:
@@ -48,10 +51,12 @@ class Sender(Protocol):
 
 
 class _FailureError(Exception):
-    pass
+    def __init__(self, text: str, overloaded: bool = False) -> None:
+        super().__init__(text)
+        self.overloaded = overloaded
 
 
-class WireSender:
+class NetworkSender:
     def __init__(self, route: Route, payloads: Payloads, done: Done) -> None:
         self._payloads, self._done, self._timeout_s = payloads, done, route.timeout_s
         self._waiting: deque[tuple[int, int, float, float]] = deque()  # bounded by the driver
@@ -61,16 +66,16 @@ class WireSender:
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="sender", daemon=True).start()
 
-    def send(self, orders: Sequence[Order]) -> None:
-        self._loop.call_soon_threadsafe(self._take, orders, time.monotonic() + self._timeout_s)
+    def send(self, outgoing: Sequence[Outgoing]) -> None:
+        self._loop.call_soon_threadsafe(self._take, outgoing, time.monotonic() + self._timeout_s)
 
     def cpu_seconds(self) -> list[float]:
         return [time.process_time()]
 
-    def _take(self, orders: Sequence[Order], deadline: float) -> None:
+    def _take(self, outgoing: Sequence[Outgoing], deadline: float) -> None:
         lag_s = time.monotonic() - (deadline - self._timeout_s)
-        for ticket, index in orders:
-            self._waiting.append((ticket, index, deadline, lag_s))
+        for request_id, index in outgoing:
+            self._waiting.append((request_id, index, deadline, lag_s))
             if self._active < self._wire.limit:
                 self._active += 1
                 task = self._loop.create_task(self._call_waiting())
@@ -80,15 +85,17 @@ class WireSender:
     async def _call_waiting(self) -> None:
         try:
             while self._waiting:
-                ticket, index, deadline, lag_s = self._waiting.popleft()
+                request_id, index, deadline, lag_s = self._waiting.popleft()
                 started = time.monotonic()
                 try:
                     if started >= deadline:
                         raise _FailureError(LOST)
                     version, reply = await self._wire.call(self._payloads[index], deadline - started)
-                    answer = Answer(ticket, None, time.monotonic() - started, version, reply, lag_s)
+                    answer = Answer(request_id, None, time.monotonic() - started, version, reply, lag_s)
                 except _FailureError as failure:
-                    answer = Answer(ticket, str(failure)[:_SHOWN_CHARACTERS], lag_s=lag_s)
+                    answer = Answer(
+                        request_id, str(failure)[:_SHOWN_CHARACTERS], lag_s=lag_s, overloaded=failure.overloaded
+                    )
                 self._done((answer,))
         finally:
             self._active -= 1
@@ -111,7 +118,8 @@ class _Grpc:
             response = messages.ModelInferResponse.FromString(reply)
         except grpc.RpcError as error:
             status = error.code().name
-            raise _FailureError(LOST if status == "DEADLINE_EXCEEDED" else f"{status}: {error.details()}") from None
+            text = LOST if status == "DEADLINE_EXCEEDED" else f"{status}: {error.details()}"
+            raise _FailureError(text, status in ("UNAVAILABLE", "RESOURCE_EXHAUSTED")) from None
         except DecodeError:
             raise _FailureError("the reply is not a ModelInferResponse") from None
         if not response.outputs:
@@ -148,7 +156,9 @@ class _Http:
             raise _FailureError(LOST if isinstance(error, TimeoutError) else f"connection: {error}") from None
         self._idle.append(connection)
         if status != 200:
-            raise _FailureError(f"HTTP {status}: {body[:_SHOWN_CHARACTERS].decode(errors='replace')}")
+            raise _FailureError(
+                f"HTTP {status}: {body[:_SHOWN_CHARACTERS].decode(errors='replace')}", status in (429, 503, 504)
+            )
         try:
             document = self._decode(body[:length])
         except (ValueError, RecursionError):

@@ -60,6 +60,11 @@ def read_admin(address: str, model: str, tls: Tls | None) -> Reading:
     return Reading(counts["total"], sums, status.sessions)
 
 
+def mean_ms(before: Reading | None, after: Reading | None) -> float:
+    """How long a request between two readings spent inside the server, or 0 if that is not known."""
+    return sum(stage_means(before, after, round_trip_ms=0).values())
+
+
 def stage_means(before: Reading | None, after: Reading | None, round_trip_ms: float) -> dict[str, float]:
     """In milliseconds. With no readings there is only the round trip."""
     if not before or not after or after.requests <= before.requests:

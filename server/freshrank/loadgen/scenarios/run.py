@@ -1,4 +1,4 @@
-"""Runs LoadGen's four scenarios on a rig: the warm-up, the settings that each needs, and the search for a peak."""
+"""Runs LoadGen's four scenarios: the warm-up, the settings that each needs, and the search for a peak."""
 
 import math
 import sys
@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.loadgen.driver.control import Rig
-from freshrank.loadgen.driver.live import Meter
+from freshrank.loadgen.driver.control import DriverHandle
+from freshrank.loadgen.driver.live import LiveStats
 from freshrank.loadgen.driver.messages import Run, Tally, Warm
 from freshrank.loadgen.report.result import BenchmarkError, Progress, Trial
-from freshrank.loadgen.report.stages import Reading
+from freshrank.loadgen.report.stages import Reading, mean_ms
 from freshrank.loadgen.scenarios.search import PRECISION, best_rate, next_rate
 from freshrank.loadgen.scenarios.verdict import Outcome, judge, read_log
 from freshrank.loadgen.spec import MAX_QUERIES, Scenario, Spec
@@ -45,12 +45,12 @@ def seeds(seed: int) -> dict[str, int]:
 
 
 class Runner:
-    def __init__(self, spec: Spec, rig: Rig, samples: int, bound_ms: float | None, logs: Path) -> None:
+    def __init__(self, spec: Spec, driver: DriverHandle, samples: int, bound_ms: float | None, logs: Path) -> None:
         self.keep: frozenset[int] = frozenset()  # the samples whose answers under load are wanted
         self.during: Callable[[], AbstractContextManager[object]] = nullcontext  # surrounds each timed run
-        self._spec, self._rig, self._bound_ms, self._logs = spec, rig, bound_ms, logs
+        self._spec, self._driver, self._bound_ms, self._logs = spec, driver, bound_ms, logs
         self._indices, self._runs = tuple(range(samples)), 0
-        in_process = rig.route.protocol == "in-process"
+        in_process = driver.route.protocol == "in-process"
         self._most_processes = 1 if in_process else spec.processes or max(1, usable_cores() // 2)
         self._scale(spec.qps or 0)
 
@@ -58,7 +58,7 @@ class Runner:
         """A failure that does not repeat is the server's, and is left for the run to count."""
         for index in indices:
             for _ in range(3):
-                if (tally := self._rig.warm(Warm((index,)))).answered:
+                if (tally := self._driver.warm(Warm((index,)))).answered:
                     break
             else:
                 raise BenchmarkError(f"request {index + 1} fails with {quote(tally.first_error)}; {advice}")
@@ -108,7 +108,8 @@ class Runner:
         while rate := next_rate(trials, capacity, least, most):
             attempt(rate, trial_s, Progress("searching", rate))
         peak = best_rate(trials) or trials[-1].qps
-        limited = any(found.outcome.limited for rate, found in runs.items() if peak < rate <= peak * PRECISION**2)
+        next_up = min((rate for rate in runs if rate > peak), default=peak)
+        limited = any(runs[rate].outcome.limited for rate in runs if peak < rate <= max(next_up, peak * PRECISION**2))
         for step in range(_ATTEMPTS) if best_rate(trials) and trial_s < spec.duration_s else ():
             peak = round(peak / PRECISION ** (2 * step), 1)
             if attempt(peak, spec.duration_s, Progress("measuring", peak)):
@@ -129,7 +130,7 @@ class Runner:
                 Run(spec.scenario, self._indices, settings, self._folder(phase), limit, keep=self.keep), phase
             )
             outcome, attempts = found.outcome, attempts + 1
-            if outcome.limited and self._grow():
+            if outcome.limited and spec.scenario == "offline" and self._grow():
                 rate = _rate(self._warm(max(spec.warmup_s, 0.2), window))
             elif outcome.too_short and attempts < _ATTEMPTS and outcome.tally.answered == outcome.tally.issued:
                 rate = max(rate, outcome.qps) * 1.1**attempts
@@ -164,19 +165,21 @@ class Runner:
         }
 
     def _run(self, run: Run, phase: Progress) -> Measurement:
-        meter, before = Meter(self._spec.reset_s), self._rig.reading()
+        live, before = LiveStats(self._spec.reset_s), self._driver.reading()
         with self.during():
-            tally = self._rig.run(run, phase, meter)
+            tally = self._driver.run(run, phase, live)
         try:
-            after = self._rig.reading()
+            after = self._driver.reading()
         except BenchmarkError:  # a server that died in the run still gets its verdict
             after = None
-        outcome = judge(run, tally, read_log(run.logs), meter.whole.milliseconds(), self._bound_ms)
+        outcome = judge(
+            run, tally, read_log(run.logs), live.whole.milliseconds(), self._bound_ms, mean_ms(before, after)
+        )
         return Measurement(outcome, phase.target_qps, before, after)
 
     def _warm(self, seconds: float, window: int, qps: float | None = None) -> Tally:
         order = np.random.default_rng(self._runs).choice(len(self._indices), 4096)
-        return self._rig.warm(Warm(tuple(order.tolist()), seconds, window, qps))
+        return self._driver.warm(Warm(tuple(order.tolist()), seconds, window, qps))
 
     def _seeded(self, settings: dict[str, int | float]) -> dict[str, int | float]:
         return {**settings, **seeds(self._spec.seed)}
@@ -186,13 +189,13 @@ class Runner:
         return self._logs / f"{self._runs:02}-{phase.phase}"
 
     def _scale(self, qps: float) -> None:
-        wanted = self._spec.processes or max(1, self._rig.processes, math.ceil(qps / _QPS_PER_PROCESS))
-        self._rig.use(min(wanted, self._most_processes))
+        wanted = self._spec.processes or max(1, self._driver.processes, math.ceil(qps / _QPS_PER_PROCESS))
+        self._driver.use(min(wanted, self._most_processes))
 
     def _grow(self) -> bool:
-        before = self._rig.processes
-        self._rig.use(min(2 * before, self._most_processes))
-        return self._rig.processes > before
+        before = self._driver.processes
+        self._driver.use(min(2 * before, self._most_processes))
+        return self._driver.processes > before
 
 
 def _rate(tally: Tally) -> float:

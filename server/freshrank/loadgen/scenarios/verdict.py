@@ -10,7 +10,8 @@ from freshrank.loadgen.report.result import BenchmarkError, Latency
 from session_group.tensors import quote
 
 _MARK = ":::MLLOG "
-_BUSY = 0.9
+# A generator that uses this much of a core sets the rate. With one request in flight it takes turns with the server.
+_BUSY = {"server": 0.9, "offline": 0.9, "multi-stream": 0.9, "single-stream": 0.5}
 _PERCENTILES = {"server": "p99", "multi-stream": "p99", "single-stream": "p90"}
 
 
@@ -23,6 +24,7 @@ class Outcome:
     too_short: bool  # LoadGen ran out of queries before the time was up
     limited: bool  # by the generator
     version: str
+    server_is_slow: bool = False  # it would miss the bound whatever the generator did
 
 
 def read_log(folder: Path) -> dict[str, Any]:
@@ -43,29 +45,37 @@ def failures(tally: Tally) -> list[str]:
     return reasons
 
 
-def judge(run: Run, tally: Tally, log: dict[str, Any], own: Latency, bound_ms: float | None) -> Outcome:
-    """`own` is the driver's measure of each request, for runs in which LoadGen times none singly."""
+def judge(
+    run: Run, tally: Tally, log: dict[str, Any], own: Latency, bound_ms: float | None, server_ms: float = 0
+) -> Outcome:
+    """Says whether a run is valid, and whether the generator was its limit.
+
+    `own` is the driver's measure of each request, for runs in which LoadGen times none singly. `server_ms` is the
+    mean time that a request spent inside the server, if the server reports it.
+    """
     reasons, version = failures(tally), str(log.get("loadgen_version", "")).split(" @")[0]
     qps = tally.answered / tally.elapsed_s if tally.elapsed_s else 0.0
-    busy = tally.busy is not None and tally.busy >= _BUSY
     if run.each_once:
         return Outcome(tally, own, qps, tuple(reasons), False, False, version)
     if not reasons:
         qps = log.get("result_completed_samples_per_sec", log.get("result_samples_per_second", qps))
     latency = own if run.scenario == "offline" else _latency(log, "query_" * (run.scenario == "multi-stream"))
 
-    late = False
+    late = server_is_slow = False
     if bound_ms and (percentile := _PERCENTILES.get(run.scenario)):
         measured = getattr(latency, percentile)
         if late := measured > bound_ms:
-            reasons.append(f"{percentile} latency is {measured:.3f} ms, over the bound of {bound_ms:g} ms")
+            server_is_slow = server_ms > bound_ms or tally.slow_trips == tally.answered
+            cause = f"; the server itself took {server_ms:.3f} ms on average" * (server_ms > bound_ms)
+            reasons.append(f"{percentile} latency is {measured:.3f} ms, over the bound of {bound_ms:g} ms{cause}")
     too_short = not log.get("result_min_duration_met", True)
     if log.get("result_validity") != "VALID" and not reasons:
         reasons.append(_why_invalid(run, tally, log, too_short))
     prompt = late and run.scenario == "server" and tally.slow_trips < 0.005 * tally.answered
     behind = late and (tally.slow_starts > 0.01 * tally.issued or (prompt and not failures(tally)))
-    limited = behind or (busy and (bool(reasons) or run.scenario == "offline"))
-    return Outcome(tally, latency, qps, tuple(reasons), too_short, limited, version)
+    busy = (tally.busy or 0) >= _BUSY[run.scenario] and (bool(reasons) or run.scenario != "server")
+    limited = (behind or busy) and not server_is_slow
+    return Outcome(tally, latency, qps, tuple(reasons), too_short, limited, version, server_is_slow)
 
 
 def _latency(log: dict[str, Any], prefix: str) -> Latency:

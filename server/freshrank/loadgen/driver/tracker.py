@@ -11,33 +11,36 @@ from itertools import count, takewhile
 import numpy as np
 
 from freshrank.loadgen.driver.messages import Tally, Tick
-from freshrank.loadgen.driver.senders import LOST, Answer, Order
+from freshrank.loadgen.driver.senders import LOST, Answer, Outgoing
 
 _KEPT_BYTES = 2**30
 _KEPT_UNDER_LOAD = 4096
 _KEPT_VERSIONS = 10**6
 _SILENT_TIMEOUTS = 3
 _USUAL_LAG_S = 0.002  # more processes would not bring a sender under this
-_tickets = count()  # LoadGen reuses its own ids, and an answer may outlive its run
+_request_ids = count()  # LoadGen reuses its own ids, and an answer may outlive its run
 
 
 @dataclass(frozen=True)
-class Rules:
+class TrackingRules:
     timeout_s: float
-    window: int | None = None
-    bound_s: float = float("inf")
+    window: int | None = None  # the most requests in flight
+    bound_s: float = float("inf")  # on latency
     timed: bool = True  # a failure then ends only at its timeout, so that it never counts as a fast answer
     finite: bool = False  # the work is a list, which is given up when the server stays silent
-    keep: Collection[int] = ()
+    keep: Collection[int] = ()  # the payloads whose replies are wanted
 
 
-class Ledger:
-    """Any thread may call it. `complete` gets each query id exactly once, with its reply if that is kept."""
+class RequestTracker:
+    """Takes LoadGen's queries, passes them to `send` as the window allows, and counts how each one ends.
+
+    Any thread may call it. `complete` gets each query id exactly once, with its reply if that is kept.
+    """
 
     def __init__(
         self,
-        rules: Rules,
-        send: Callable[[Sequence[Order]], None],
+        rules: TrackingRules,
+        send: Callable[[Sequence[Outgoing]], None],
         complete: Callable[[list[tuple[int, bytes]]], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -45,8 +48,8 @@ class Ledger:
         self._rules, self._send, self._complete, self._clock = rules, send, complete, clock
         self._lock = threading.Lock()
         self._waiting: deque[tuple[int, int]] = deque()  # query id and payload, until the window has room
-        self._flying: dict[int, tuple[int, int, float]] = {}  # by ticket, oldest first, with the time sent
-        self._held: deque[tuple[float, int]] = deque()
+        self._in_flight: dict[int, tuple[int, int, float]] = {}  # by request id, oldest first, with the time sent
+        self._held: deque[tuple[float, int]] = deque()  # failed queries, each until its timeout
         self._latencies: list[float] = []
         self._started = self._heard = clock()
         self._keepable = self._kept_bytes = 0
@@ -59,19 +62,20 @@ class Ledger:
             if not self.tally.issued:
                 self._started = self._heard = self._clock()
             self.tally.issued += len(self._waiting) - before
-            orders = self._admit()
-        if orders:
-            self._send(orders)
+            outgoing = self._admit()
+        if outgoing:
+            self._send(outgoing)
 
     def finish(self, answers: Sequence[Answer]) -> None:
         now, tally, ended, refill = self._clock(), self.tally, [], False
         with self._lock:
-            for ticket, error, round_trip_s, version, reply, lag_s in answers:
+            for request_id, error, round_trip_s, version, reply, lag_s, overloaded in answers:
                 tally.slow_starts += lag_s > max(self._rules.bound_s, _USUAL_LAG_S)
-                if (flight := self._flying.pop(ticket, None)) is None:
+                if (flight := self._in_flight.pop(request_id, None)) is None:
                     continue
                 query, index, sent = flight
                 if error is not None:
+                    tally.overloaded += overloaded
                     ended += self._fail(query, index, sent, error)
                     continue
                 tally.answered += 1
@@ -84,28 +88,30 @@ class Ledger:
                 self._latencies.append(now - sent)
                 kept = index in self._rules.keep and self._keep(index, round_trip_s, reply)
                 ended.append((query, reply if kept else b""))
-            # A sender may refuse from within `send`, so room made by a failure is left for `sweep` to fill.
-            orders = self._admit() if refill else []
+            # A sender may refuse from within `send`, so room made by a failure is left for `expire` to fill.
+            outgoing = self._admit() if refill else []
         if ended:
             self._complete(ended)
-        if orders:
-            self._send(orders)
+        if outgoing:
+            self._send(outgoing)
 
-    def sweep(self) -> None:
+    def expire(self) -> None:
         """Ends what has timed out. Call it often."""
         now, rules, ended = self._clock(), self._rules, []
         with self._lock:
-            for ticket in list(takewhile(lambda one: self._flying[one][2] + rules.timeout_s <= now, self._flying)):
-                ended += self._fail(*self._flying.pop(ticket), LOST)
+            for request_id in list(
+                takewhile(lambda one: self._in_flight[one][2] + rules.timeout_s <= now, self._in_flight)
+            ):
+                ended += self._fail(*self._in_flight.pop(request_id), LOST)
             while self._waiting and rules.finite and now - self._heard > _SILENT_TIMEOUTS * rules.timeout_s:
                 ended += self._fail(*self._waiting.popleft(), self._heard, LOST)
             while self._held and self._held[0][0] <= now:
                 ended.append((self._held.popleft()[1], b""))
-            orders = self._admit()
+            outgoing = self._admit()
         if ended:
             self._complete(ended)
-        if orders:
-            self._send(orders)
+        if outgoing:
+            self._send(outgoing)
 
     def tick(self) -> Tick:
         with self._lock:
@@ -113,13 +119,13 @@ class Ledger:
             failed = self.tally.errors + self.tally.lost
         return Tick(self._clock() - self._started, np.array(latencies), failed)
 
-    def _admit(self) -> list[Order]:
-        orders, now, window = [], self._clock(), self._rules.window
-        while self._waiting and (window is None or len(self._flying) < window):
-            ticket, (query, index) = next(_tickets), self._waiting.popleft()
-            self._flying[ticket] = query, index, now
-            orders.append((ticket, index))
-        return orders
+    def _admit(self) -> list[Outgoing]:
+        outgoing, now, window = [], self._clock(), self._rules.window
+        while self._waiting and (window is None or len(self._in_flight) < window):
+            request_id, (query, index) = next(_request_ids), self._waiting.popleft()
+            self._in_flight[request_id] = query, index, now
+            outgoing.append((request_id, index))
+        return outgoing
 
     def _fail(self, query: int, index: int, sent: float, error: str) -> list[tuple[int, bytes]]:
         tally = self.tally
