@@ -18,6 +18,7 @@ TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
 OWNER = "freshrank/owner"  # for each row, the number of its user
 USER_PREFIX = "freshrank/user/"  # before the name of an input or value that has one row for each user
+CHECKED_PREFIX = "freshrank/checked/"  # before the name of a value that is another, once its shape has been checked
 BY_POSITION = "its ids come from the request's shape, as positions do"  # why a table stays a dense weight
 
 
@@ -25,6 +26,18 @@ class Port(Struct, frozen=True):
     name: str
     datatype: str
     shape: Shape | None  # -1 for a free size; None if even the rank is free
+
+
+class Axis(NamedTuple):
+    input: str
+    number: int
+
+
+class Length(Struct, frozen=True):
+    """An axis that is declared free, though the model runs only if it has a certain size, or that of another."""
+
+    axis: Axis
+    equals: Axis | int
 
 
 class Lookup(Struct, frozen=True):
@@ -199,7 +212,9 @@ class Sharing(Struct, frozen=True):
 class Plan(Struct, frozen=True, kw_only=True):
     inputs: tuple[Port, ...]  # the export's
     outputs: tuple[Port, ...]
-    unbatched: str | None  # why requests cannot be batched, broadcast, padded or split
+    unbatched: str | None  # why requests cannot be batched, padded or split
+    aligned: tuple[tuple[str, ...], ...] = ()  # if `unbatched`, groups of row inputs within which one row is broadcast
+    lengths: tuple[Length, ...] = ()  # of the row inputs. Rewrites rely on them, so every request is checked
     min_rows: int  # some exports squeeze the batch axis away when it has one row
 
     bags: tuple[Bag, ...]
