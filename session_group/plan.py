@@ -75,7 +75,8 @@ class Bag(Struct, frozen=True):
     offsets: str
     scales: str | None = None  # an input with a factor for each id
     last_offset: bool = False  # the offsets end with the end of the last bag
-    padding: int | None = None  # an id that is skipped
+    ends_with_ids: bool = False  # and the export relies on that being the number of ids
+    padding: tuple[int, ...] = ()  # ids that are skipped
     empty: float = 0.0  # what the export gives for an empty bag
 
 

@@ -26,7 +26,9 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
     """
     inputs = len(row_bytes)
     width = 2 + 2 * inputs
-    total = recipes[1::width].sum()
+    total = 0
+    for request in range(0, len(recipes), width):
+        total += recipes[request + 1]
     owner = out[: total * 8].view(np.int64)
 
     base, first = native.address(data), 0

@@ -170,7 +170,7 @@ class Feeder:
             np.ndarray(len(ids), np.int64, reader.buffer.bytes),
             np.empty((len(bags), bag.width), np.float32),
         )
-        padding = pooling.NO_PADDING if bag.padding is None else bag.padding
+        padding = np.array(bag.padding, np.int64)
         pooling.pool(bags, ids, addresses, pooling.MODES[bag.mode], padding, bag.empty, pooled)
         return pooled
 

@@ -80,6 +80,8 @@ def _describe(bag: Bag, arrays: Mapping[str, Array], owned: list[Array]) -> Arra
     scales = arrays[bag.scales] if bag.scales else None
     if scales is not None and scales.shape != ids.shape:
         raise InvalidRequestError(f"input {quote(bag.scales or '')} needs one value for each id of {quote(bag.ids)}")
+    if bag.ends_with_ids and offsets[-1:].tolist() != [len(ids)]:
+        raise InvalidRequestError(f"input {quote(bag.offsets)} must end with the number of ids, which is {len(ids)}")
     owned.extend((ids,) if scales is None else (ids, scales))
     bags = np.empty((max(0, len(offsets) - bag.last_offset), 3), np.int64)
     if (bad := pooling.describe_bags(ids, 0 if scales is None else scales.ctypes.data, offsets, bags)) >= 0:

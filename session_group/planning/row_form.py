@@ -16,7 +16,7 @@ from session_group.graph.graph import Graph
 from session_group.graph.rewrites.columns import cut_inputs
 from session_group.options import matches
 from session_group.plan import Bag, Columns, Port
-from session_group.planning.bags import pool, pool_bags
+from session_group.planning.bags.replace import pool, pool_bags
 from session_group.planning.evaluate import Weights
 from session_group.planning.samples import Arrays, Batch
 from session_group.tensors import DTYPES, quote

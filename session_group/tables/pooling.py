@@ -3,13 +3,12 @@
 import numpy as np
 
 from session_group import native
-from session_group.native import FLOATS, INT, MATRIX, READ_VECTOR, VECTOR, kernel
+from session_group.native import FLOATS, INT, MATRIX, READ_VECTOR, VECTOR, inlined, kernel
 from session_group.tensors import Array
 
 IDS, COUNT, SCALES = range(3)
 SUM, MEAN, MAX = range(3)
 MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
-NO_PADDING = -(2**63)
 
 
 @kernel(READ_VECTOR, INT, READ_VECTOR, MATRIX)
@@ -40,9 +39,17 @@ def list_ids(bags: Array, ids: Array) -> None:
         at += bags[i, COUNT] * 8
 
 
-@kernel(MATRIX, READ_VECTOR, READ_VECTOR, INT, INT, native.FLOAT, FLOATS)
-def pool(bags: Array, ids: Array, addresses: Array, mode: int, padding: int, empty: float, out: Array) -> None:
-    """Reduces the FP32 rows at `addresses`, where 0 is a row of zeros."""
+@inlined
+def _is_among(value: int, values: Array) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= values[i] == value
+    return found
+
+
+@kernel(MATRIX, READ_VECTOR, READ_VECTOR, INT, READ_VECTOR, native.FLOAT, FLOATS)
+def pool(bags: Array, ids: Array, addresses: Array, mode: int, padding: Array, empty: float, out: Array) -> None:
+    """Reduces the FP32 rows at `addresses`, where 0 is a row of zeros. The ids in `padding` are skipped."""
     first, width, zeros = 0, out.shape[1], np.zeros(out.shape[1], np.float32)
     for i in range(len(bags)):
         taken, result = 0, out[i]
@@ -50,7 +57,7 @@ def pool(bags: Array, ids: Array, addresses: Array, mode: int, padding: int, emp
         for j in range(bags[i, COUNT]):
             if first + j + 4 < len(addresses):
                 native.prefetch(addresses[first + j + 4])
-            if ids[first + j] != padding:
+            if not _is_among(ids[first + j], padding):
                 row = addresses[first + j] or native.address(zeros)
                 scale = native.load_float(bags[i, SCALES] + j * 4) if bags[i, SCALES] else np.float32(1)
                 if mode == MAX:

@@ -10,7 +10,9 @@ from tests.support.calls import call
 from tests.support.models import Net, assert_close, reference, weights_of, with_weights
 
 
-def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangular=False, twist=None, then=None):
+def bag_model(
+    reduction="ReduceMean", scaled=False, last_offset=False, rectangular=False, twist=None, then=None, longest=None
+):
     net = Net()
     table, zero, one = net.weight("table", 30, 4), net.constant([0]), net.constant([1])
     if rectangular:
@@ -33,7 +35,9 @@ def bag_model(reduction="ReduceMean", scaled=False, last_offset=False, rectangul
             node("Unsqueeze", ["turn", zero], ["this"]),
             node("Add", ["this", one], ["next"]),
             node("Gather", [bounds, "this"], ["start"]),
-            node("Gather", [bounds, "next"], ["stop"]),
+            node("Gather", [bounds, "next"], ["end"]),
+            node("Add", ["start", net.constant([longest or 0])], ["cap"]),
+            node("Min", ["end", "cap"], ["stop"]) if longest else node("Identity", ["end"], ["stop"]),
             node("Slice", [rows, "start", "stop", zero], ["taken"]),
             node(reduction, inputs, ["pooled"], keepdims=0, **axes),
             node("Identity", ["go"], ["more"]),
@@ -102,6 +106,37 @@ def test_a_padding_id_is_noticed_and_what_is_not_a_bag_is_left_alone(serve, redu
     assert bool(group.plan.bags) == fused
     arrays = request([2, 3]) | {"ids": np.array([17, 3, 5, 17, 6])}
     assert_close(call(group.submit, arrays), reference(model, arrays))
+
+
+def doubled_for_one_id(net, rows, ids):
+    """The id is mentioned nowhere, being worked out."""
+    special = net.Equal(net.Mul(ids, net.constant(1000)), net.constant(23_000))
+    return net.Where(net.Unsqueeze(special, net.constant([1])), net.Add(rows, rows), rows)
+
+
+def clipped(net, rows, _):
+    limit = net.constant(5, np.float32)
+    return net.Where(net.Greater(rows, limit), limit, rows)
+
+
+def halved_in_long_lists(net, rows, ids):
+    is_long = net.Cast(net.Greater(net.Size(ids), net.constant(400)), to=TensorProto.FLOAT)
+    return net.Div(rows, net.Add(is_long, net.constant(1, np.float32)))
+
+
+@pytest.mark.parametrize("rectangular", [False, True])
+@pytest.mark.parametrize(
+    "step", [{"twist": doubled_for_one_id}, {"twist": clipped}, {"twist": halved_in_long_lists}, {"longest": 64}]
+)
+def test_a_loop_with_one_more_step_that_samples_miss_runs_as_exported(serve, rectangular, step):
+    group = serve(model := bag_model("ReduceSum", rectangular=rectangular, **step))
+    assert "EmbeddingBag" not in group.plan.fused
+    table = weights_of(model)["table"] * 20
+    group.apply(2, 1, Delta(weights={"table": table}))
+    arrays = request([3, 500, 2])
+    if rectangular:
+        arrays = {"ids": arrays["ids"].reshape(-1, 5), "x": np.ones((101, 1), np.float32)}
+    assert_close(call(group.submit, arrays), reference(with_weights(model, table=table), arrays, broadcast=False))
 
 
 def test_the_ids_of_a_bag_can_be_keyed(serve):
