@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from freshrank import Publisher
-from freshrank.loadgen.order import read_order
+from freshrank.loadgen.endpoint import parse_request
 from freshrank.runtime.launch import launch
 from tests.support import models
 
@@ -125,8 +125,10 @@ def test_a_bad_request_starts_nothing(admin, body, status, message):
 
 
 def test_fields_are_read_as_people_write_them():
-    order = read_order('{"scenario": "SingleStream", "duration_s": "2", "qps": "", "samples": null}'.encode("utf-16"))
-    assert (order.scenario, order.duration_s, order.qps, order.samples) == ("single-stream", 2, None, None)
+    request = parse_request(
+        '{"scenario": "SingleStream", "duration_s": "2", "qps": "", "samples": null}'.encode("utf-16")
+    )
+    assert (request.scenario, request.duration_s, request.qps, request.samples) == ("single-stream", 2, None, None)
 
 
 def test_an_unknown_benchmark_is_not_found(admin):

@@ -9,7 +9,7 @@ import pytest
 
 from freshrank.files import requests as request_files
 from freshrank.loadgen.requests.rows import Grouping, load_requests
-from freshrank.loadgen.workloads import Counts
+from freshrank.loadgen.spec import Counts
 from session_group.errors import SettingsError
 from session_group.plan import Port
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from freshrank.admin.self_benchmark import BusyError, SelfBenchmarks
 from freshrank.api.http.web import json_response
-from freshrank.loadgen.order import read_order
+from freshrank.loadgen.endpoint import parse_request
 
 _LISTED = ("id", "state", "request", "started_at")
 
@@ -15,7 +15,7 @@ def benchmark_routes(benchmarks: SelfBenchmarks) -> APIRouter:
     @routes.post("")
     async def start(request: Request) -> Response:
         try:
-            benchmark = benchmarks.start(read_order(await request.body()))
+            benchmark = benchmarks.start(parse_request(await request.body()))
         except BusyError as error:
             return json_response({"error": str(error)}, 409)
         return json_response(benchmark, 202, {"location": f"/benchmarks/{benchmark.id}"})

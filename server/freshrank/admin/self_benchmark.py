@@ -17,10 +17,8 @@ from freshrank.api.options import FrontEndSettings
 from freshrank.config.access import Token
 from freshrank.config.server import ServerSettings
 from freshrank.gateway.supervisor import run_gateways
-from freshrank.loadgen.isolated import Job, run_isolated
-from freshrank.loadgen.order import Order
-from freshrank.loadgen.report.result import CancelledError, Progress, Result
-from freshrank.loadgen.report.stages import Reading
+from freshrank.loadgen.endpoint import BenchmarkRequest
+from freshrank.loadgen.report.result import CancelledError, Progress, Reading, Result
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.processor.local_service import LocalService
 from freshrank.processor.processor import Processor
@@ -54,7 +52,7 @@ class Moment(Struct, frozen=True):
 class Benchmark(Struct, kw_only=True):
     id: str
     state: Literal["running", "done", "failed", "cancelled"] = "running"
-    request: Order
+    request: BenchmarkRequest
     started_at: float
     progress: Progress = Progress("preparing")
     series: list[Moment] = []
@@ -95,17 +93,17 @@ class SelfBenchmarks:
             raise NotFoundError(f"there is no benchmark {quote(id)}; only the latest {KEPT_BENCHMARKS} are kept")
         return self._benchmarks[id]
 
-    def start(self, order: Order) -> Benchmark:
+    def start(self, request: BenchmarkRequest) -> Benchmark:
         names = [model.name for model in self._processor.status()]
-        if not order.model and len(names) != 1:
+        if not request.model and len(names) != 1:
             raise InvalidRequestError(f'say which model to measure in the field "model"; {nearest("", names)}')
-        order = replace(order, model=order.model or names[0])
-        self._processor.metadata(order.model)  # raises unless it serves
+        request = replace(request, model=request.model or names[0])
+        self._processor.metadata(request.model)  # raises unless it serves
         if self._dispatcher.draining:
             raise UnavailableError("the server is shutting down")
         if running := next((one for one in self.all() if one.state == "running"), None):
             raise BusyError(f"benchmark {running.id} is running; wait for it, or DELETE /benchmarks/{running.id}")
-        benchmark = Benchmark(id=secrets.token_hex(8), request=order, started_at=time.time())
+        benchmark = Benchmark(id=secrets.token_hex(8), request=request, started_at=time.time())
         self._benchmarks = dict([*self._benchmarks.items(), (benchmark.id, benchmark)][-KEPT_BENCHMARKS:])
         self._cancel = threading.Event()
         self._task = asyncio.create_task(self._run(benchmark, self._cancel))
@@ -123,7 +121,7 @@ class SelfBenchmarks:
             await asyncio.wait([self._task])
 
     async def _run(self, benchmark: Benchmark, cancel: threading.Event) -> None:
-        order, loop, began = benchmark.request, asyncio.get_running_loop(), 0.0
+        request, loop, began = benchmark.request, asyncio.get_running_loop(), 0.0
 
         def note(progress: Progress) -> None:
             nonlocal began
@@ -135,11 +133,10 @@ class SelfBenchmarks:
         def progressed(progress: Progress) -> None:
             loop.call_soon_threadsafe(note, progress)
 
-        _log.info("benchmark %s of model %s has started", benchmark.id, quote(order.model))
+        _log.info("benchmark %s of model %s has started", benchmark.id, quote(request.model))
         try:
-            async with self._entrance() as (addresses, token):
-                job, counters = self._job(order, addresses, token), self._counters(order.model)
-                result = await asyncio.to_thread(run_isolated, job, LIMIT_S, progressed, cancel, counters)
+            async with self._addresses_to_call() as (addresses, token):
+                result = await asyncio.to_thread(self._measure, request, addresses, token, progressed, cancel)
             benchmark.result = replace(result, notes=(*result.notes, _NO_TLS)) if self._front.tls else result
             benchmark.state = "done"
         except CancelledError:
@@ -150,18 +147,29 @@ class SelfBenchmarks:
             benchmark.state, benchmark.error = "failed", str(error).encode(errors="replace").decode() or repr(error)
         _log.info("benchmark %s has ended: %s", benchmark.id, benchmark.state)
 
-    def _job(self, order: Order, addresses: dict[str, str], token: Token | None) -> Job:
-        transport = "grpc" if order.protocol == "grpc" else "http"
+    def _measure(
+        self,
+        request: BenchmarkRequest,
+        addresses: dict[str, str],
+        token: Token | None,
+        progress: Callable[[Progress], None],
+        cancel: threading.Event,
+    ) -> Result:
+        """Blocks, so it runs on a thread."""
+        from freshrank.loadgen.isolated import Job, run_isolated
+
+        transport = "grpc" if request.protocol == "grpc" else "http"
         host, _, port = addresses[transport].rpartition(":")
         host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-        spec = order.spec(
+        spec = request.spec(
             f"{transport}://{host}:{port}",
             overrides=self._processor.overrides,
             parameters=_PARAMETERS,
             headers={"authorization": f"Bearer {token.secret.decode()}"} if token else {},
         )
         cache = self._settings.cache_dir  # where the model's plan already is
-        return Job(spec, self._processor.path, {"FRESHRANK_CACHE_DIR": str(cache)} if cache else {})
+        job = Job(spec, self._processor.path, {"FRESHRANK_CACHE_DIR": str(cache)} if cache else {})
+        return run_isolated(job, LIMIT_S, progress, cancel, self._counters(request.model))
 
     def _counters(self, model: str) -> Callable[[], Reading]:
         def read() -> Reading:
@@ -173,7 +181,7 @@ class SelfBenchmarks:
         return read
 
     @asynccontextmanager
-    async def _entrance(self) -> AsyncIterator[tuple[dict[str, str], Token | None]]:
+    async def _addresses_to_call(self) -> AsyncIterator[tuple[dict[str, str], Token | None]]:
         """The server's own ports; under TLS, like ones on loopback, opened by a token that is made for this run.
 
         A server holds no client certificate, nor always the authority and name that its own would be checked by.

@@ -10,19 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from freshrank.cli import options
+from freshrank.cli.options import REQUESTS, RUN, SERVER, URL, option
 from session_group.errors import SettingsError
 
 if TYPE_CHECKING:
     from freshrank.loadgen.report.result import Progress
     from freshrank.loadgen.spec import Spec
 
-_RUN, _REQUESTS, _CHECKS, _SERVER, _URL = "The run", "Requests", "Checks", "A model's path", "A running server"
+_CHECKS = "Checks"
 _OWN = ("as_json", "state_dir", "token_file", "tls", "tls_ca", "tls_cert", "tls_key")
 _LOGGED_EVERY_S = 2
-
-
-def option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 def bench(
@@ -34,62 +32,58 @@ def bench(
             "small, rank or dcn, the last two also with -dlrmv2 or -dlrmv3."
         ),
     ],
-    scenario: Annotated[str | None, option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
-    qps: Annotated[float | None, option(_RUN, "Requests a second. Without it, the peak is searched for.")] = None,
-    latency_ms: Annotated[float | None, option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
-    duration_s: Annotated[float | None, option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
-    warmup_s: Annotated[float | None, option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
-    timeout_s: Annotated[float | None, option(_RUN, "Seconds until an answer is lost.", "--timeout")] = None,
-    reset_s: Annotated[float | None, option(_RUN, "Seconds between resets of the live average.", "--reset")] = None,
-    protocol: Annotated[str | None, option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
-    model: Annotated[str | None, option(_RUN, "The model's name, in a repository or on a server.")] = None,
-    concurrency: Annotated[int | None, option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
-    processes: Annotated[int | None, option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
-    seed: Annotated[int | None, option(_RUN, "For the requests and the schedule. Default: 0.")] = None,
-    logs: Annotated[str | None, option(_RUN, "Where LoadGen's logs and result.json go.", metavar="FOLDER")] = None,
-    as_json: Annotated[bool, option(_RUN, "Print the result as JSON.", "--json")] = False,
-    requests: Annotated[str | None, option(_REQUESTS, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
-    label: Annotated[str | None, option(_REQUESTS, "The file's labels, 0 or 1.", metavar="COLUMN")] = None,
-    group_by: Annotated[str | None, option(_REQUESTS, "What tells its requests apart.", metavar="COLUMN")] = None,
-    samples: Annotated[int | None, option(_REQUESTS, "How many different requests to use.")] = None,
-    candidates: Annotated[str | None, option(_REQUESTS, "For each request: 128, 100-700 or 100-700:270.")] = None,
-    ids: Annotated[str | None, option(_REQUESTS, "How ids are drawn: uniform (default) or zipf.")] = None,
-    zipf_exponent: Annotated[float | None, option(_REQUESTS, "Default: 1.05.")] = None,
+    scenario: options.Scenario = None,
+    qps: Annotated[float | None, option(RUN, "Requests a second. Without it, the peak is searched for.")] = None,
+    latency_ms: options.LatencyMs = None,
+    duration_s: options.DurationS = None,
+    warmup_s: options.WarmupS = None,
+    timeout_s: Annotated[float | None, option(RUN, "Seconds until an answer is lost.", "--timeout")] = None,
+    reset_s: Annotated[float | None, option(RUN, "Seconds between resets of the live average.", "--reset")] = None,
+    protocol: options.Protocol = None,
+    model: options.Model = None,
+    concurrency: options.Concurrency = None,
+    processes: options.Processes = None,
+    seed: Annotated[int | None, option(RUN, "For the requests and the schedule. Default: 0.")] = None,
+    logs: Annotated[str | None, option(RUN, "Where LoadGen's logs and result.json go.", metavar="FOLDER")] = None,
+    as_json: Annotated[bool, option(RUN, "Print the result as JSON.", "--json")] = False,
+    requests: options.Requests = None,
+    label: Annotated[str | None, option(REQUESTS, "The file's labels, 0 or 1.", metavar="COLUMN")] = None,
+    group_by: options.GroupBy = None,
+    samples: options.Samples = None,
+    candidates: Annotated[str | None, option(REQUESTS, "For each request: 128, 100-700 or 100-700:270.")] = None,
+    ids: options.Ids = None,
+    zipf_exponent: Annotated[float | None, option(REQUESTS, "Default: 1.05.")] = None,
     id_ranges: Annotated[
-        list[str] | None, option(_REQUESTS, "Ids are below N. May be repeated.", "--id-range", metavar="GLOB=N")
+        list[str] | None, option(REQUESTS, "Ids are below N. May be repeated.", "--id-range", metavar="GLOB=N")
     ] = None,
-    shared_inputs: Annotated[str | None, option(_REQUESTS, "The user's inputs.", metavar="GLOB,...")] = None,
-    length: Annotated[int | None, option(_REQUESTS, "The size of free axes such as a history's.")] = None,
-    tile: Annotated[bool, option(_REQUESTS, "Repeat one-row inputs for each candidate.", "--tile")] = False,
-    table_rows: Annotated[int | None, option(_REQUESTS, "Of a workload's tables. Default: 100,000.")] = None,
+    shared_inputs: Annotated[str | None, option(REQUESTS, "The user's inputs.", metavar="GLOB,...")] = None,
+    length: options.Length = None,
+    tile: Annotated[bool, option(REQUESTS, "Repeat one-row inputs for each candidate.", "--tile")] = False,
+    table_rows: options.TableRows = None,
     accuracy: Annotated[bool, option(_CHECKS, "Judge the answers, not the speed.", "--accuracy")] = False,
     accuracy_target: Annotated[float | None, option(_CHECKS, "The share of FP32's AUC. Default: 0.99.")] = None,
     score: Annotated[str | None, option(_CHECKS, "What labels are compared with.", metavar="OUTPUT")] = None,
     audit: Annotated[bool, option(_CHECKS, "Look for caching and for other answers under load.", "--audit")] = False,
     tolerance: Annotated[float | None, option(_CHECKS, "How far answers may differ. Default: 0.001.")] = None,
-    overrides: Annotated[
-        list[str] | None, option(_SERVER, "A model setting. May be repeated.", "--set", metavar="KEY=VALUE")
-    ] = None,
-    gateways: Annotated[int | None, option(_SERVER, "As for serve.")] = None,
-    device: Annotated[str | None, option(_SERVER, "As for serve.")] = None,
-    state_dir: Annotated[Path | None, option(_SERVER, "As for serve.", metavar="FOLDER")] = None,
-    updates_per_second: Annotated[float | None, option(_SERVER, "Deltas applied to a copy of the model.")] = None,
-    update_rows: Annotated[int | None, option(_SERVER, "Rows in each delta. Default: 1,000.")] = None,
-    reference: Annotated[str | None, option(_URL, "The export that it serves.", metavar="PATH")] = None,
-    admin: Annotated[str | None, option(_URL, "A Freshrank's admin port.", metavar="HOST:PORT")] = None,
+    overrides: options.Overrides = None,
+    gateways: options.Gateways = None,
+    device: options.Device = None,
+    state_dir: options.StateDir = None,
+    updates_per_second: Annotated[float | None, option(SERVER, "Deltas applied to a copy of the model.")] = None,
+    update_rows: Annotated[int | None, option(SERVER, "Rows in each delta. Default: 1,000.")] = None,
+    reference: Annotated[str | None, option(URL, "The export that it serves.", metavar="PATH")] = None,
+    admin: Annotated[str | None, option(URL, "A Freshrank's admin port.", metavar="HOST:PORT")] = None,
     parameters: Annotated[
-        list[str] | None, option(_URL, "Of every request. May be repeated.", "--parameter", metavar="KEY=VALUE")
+        list[str] | None, option(URL, "Of every request. May be repeated.", "--parameter", metavar="KEY=VALUE")
     ] = None,
     headers: Annotated[
-        list[str] | None, option(_URL, "Of every request. May be repeated.", "--header", metavar="KEY=VALUE")
+        list[str] | None, option(URL, "Of every request. May be repeated.", "--header", metavar="KEY=VALUE")
     ] = None,
-    token_file: Annotated[
-        Path | None, option(_URL, "Holds its token; by default FRESHRANK_TOKEN does.", metavar="FILE")
-    ] = None,
-    tls: Annotated[bool, option(_URL, "Use TLS, trusting the public authorities.", "--tls")] = False,
-    tls_ca: Annotated[Path | None, option(_URL, "Use TLS, trusting this authority.", metavar="FILE")] = None,
-    tls_cert: Annotated[Path | None, option(_URL, "The certificate for mutual TLS.", metavar="FILE")] = None,
-    tls_key: Annotated[Path | None, option(_URL, "The key for mutual TLS.", metavar="FILE")] = None,
+    token_file: options.TokenFile = None,
+    tls: options.Tls = False,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
 ) -> None:
     """Measure a model or a running server with MLPerf's LoadGen. An invalid run exits with status 1."""
     import msgspec
@@ -124,7 +118,7 @@ def use_state_dir(folder: Path | None) -> None:
 def spec_from_flags(flags: dict[str, Any]) -> "Spec":
     """Flags that were not given are None or empty."""
     from freshrank.config import notation
-    from freshrank.loadgen.order import spelled
+    from freshrank.loadgen.endpoint import spelled
     from freshrank.loadgen.spec import Spec
     from session_group.tensors import quote
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from freshrank.cli import options
 from session_group.errors import FreshrankError
 
 
@@ -22,13 +23,11 @@ def predict(
     min_version: Annotated[int | None, typer.Option(min=0, help="Take no answer from an older version.")] = None,
     batch_rows: Annotated[int, typer.Option(min=1, help="How many rows of a table make one request.")] = 4096,
     timeout_s: Annotated[float, typer.Option(metavar="SECONDS", help="How long each request may take.")] = 30,
-    token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Holds the server's token; by default FRESHRANK_TOKEN does.")
-    ] = None,
-    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the public authorities.")] = False,
-    tls_ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, trusting this authority.")] = None,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate for mutual TLS.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The key for mutual TLS.")] = None,
+    token_file: options.TokenFile = None,
+    tls: options.Tls = False,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each request, not CSV.")] = False,
 ) -> None:
     """Send the requests or rows in a file to a server, and print the answers in the same order."""

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from freshrank.cli.bench import option, spec_from_flags, use_state_dir
+from freshrank.cli import options
+from freshrank.cli.bench import spec_from_flags, use_state_dir
+from freshrank.cli.options import RUN, option
 from session_group.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from freshrank.loadgen.sweep.grid import Axes
     from freshrank.loadgen.sweep.records import Record
 
-_GRID, _SWEEP, _RUN = "The grid: each flag takes values with commas between", "The sweep", "Every run, as for bench"
+_GRID, _SWEEP = "The grid: each flag takes values with commas between", "The sweep"
 _AXES = ("gpus", "sessions", "max_batch_rows", "precision", "backend", "candidates", "qps")
 _OWN = ("file", "vary", "out", "best", "studies", "budget_s", "retry_failed", "as_json", "state_dir")
 
@@ -42,27 +44,25 @@ def sweep(
     ] = None,
     retry_failed: Annotated[bool, option(_SWEEP, "Run failed points again.", "--retry-failed")] = False,
     as_json: Annotated[bool, option(_SWEEP, "Print the result as JSON.", "--json")] = False,
-    scenario: Annotated[str | None, option(_RUN, "server (default), single-stream, multi-stream or offline.")] = None,
-    latency_ms: Annotated[float | None, option(_RUN, "The bound on p99. Default: the workload's, or 100.")] = None,
-    duration_s: Annotated[float | None, option(_RUN, "Seconds to measure. Default: 10.", "--duration")] = None,
-    warmup_s: Annotated[float | None, option(_RUN, "Seconds of load before that. Default: 1.", "--warmup")] = None,
-    protocol: Annotated[str | None, option(_RUN, "grpc (default), http, http-json or in-process.")] = None,
-    model: Annotated[str | None, option(_RUN, "The model's name, in a repository.")] = None,
-    concurrency: Annotated[int | None, option(_RUN, "Requests in flight when offline. Default: 64.")] = None,
-    processes: Annotated[int | None, option(_RUN, "Processes that send. Default: as the rate needs.")] = None,
-    seed: Annotated[int | None, option(_RUN, "Of the first study. Default: 0.")] = None,
-    requests: Annotated[str | None, option(_RUN, "NPZ, JSON Lines, CSV or Parquet.", metavar="FILE")] = None,
-    group_by: Annotated[str | None, option(_RUN, "What tells its requests apart.", metavar="COLUMN")] = None,
-    samples: Annotated[int | None, option(_RUN, "How many different requests to use.")] = None,
-    ids: Annotated[str | None, option(_RUN, "How ids are drawn: uniform (default) or zipf.")] = None,
-    length: Annotated[int | None, option(_RUN, "The size of free axes such as a history's.")] = None,
-    table_rows: Annotated[int | None, option(_RUN, "Of a workload's tables. Default: 100,000.")] = None,
-    overrides: Annotated[
-        list[str] | None, option(_RUN, "A fixed model setting. May be repeated.", "--set", metavar="KEY=VALUE")
-    ] = None,
-    gateways: Annotated[int | None, option(_RUN, "As for serve.")] = None,
-    device: Annotated[str | None, option(_RUN, "As for serve.")] = None,
-    state_dir: Annotated[Path | None, option(_RUN, "As for serve.", metavar="FOLDER")] = None,
+    scenario: options.Scenario = None,
+    latency_ms: options.LatencyMs = None,
+    duration_s: options.DurationS = None,
+    warmup_s: options.WarmupS = None,
+    protocol: options.Protocol = None,
+    model: options.Model = None,
+    concurrency: options.Concurrency = None,
+    processes: options.Processes = None,
+    seed: Annotated[int | None, option(RUN, "Of the first study. Default: 0.")] = None,
+    requests: options.Requests = None,
+    group_by: options.GroupBy = None,
+    samples: options.Samples = None,
+    ids: options.Ids = None,
+    length: options.Length = None,
+    table_rows: options.TableRows = None,
+    overrides: options.Overrides = None,
+    gateways: options.Gateways = None,
+    device: options.Device = None,
+    state_dir: options.StateDir = None,
 ) -> None:
     """Benchmark a grid of settings, and find the best. Exits with status 1 if no point is valid."""
     if sys.platform != "linux":
@@ -73,10 +73,10 @@ def sweep(
     from freshrank.loadgen.sweep.run import Plan, run_sweep
     from freshrank.loadgen.sweep.table import summary
 
-    axes, options = read_sweep_file(file.expanduser()) if file else ({}, {})
+    axes, from_file = read_sweep_file(file.expanduser()) if file else ({}, {})
     axes |= _axes_from_flags(context.params)
     flags = {name: value for name, value in context.params.items() if name not in _AXES + _OWN and value is not None}
-    plan = Plan(spec_from_flags(options | flags), axes, out or Path("sweep"), best, studies, budget_s, retry_failed)
+    plan = Plan(spec_from_flags(from_file | flags), axes, out or Path("sweep"), best, studies, budget_s, retry_failed)
     use_state_dir(state_dir)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the reports are written
     found = run_sweep(plan, _tell)

@@ -24,7 +24,7 @@ def open_source(path: Path) -> Iterator[tuple[Format, IO[bytes]]]:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             start = file.peek(8)
-            kind = next((kind for kind, marks in _FORMATS.items() if start.startswith(marks)), "text")
+            kind: Format = next((kind for kind, marks in _FORMATS.items() if start.startswith(marks)), "text")
             yield kind, cast(IO[bytes], file)
     except IsADirectoryError:
         raise ValueError("it is a folder; name a file in it") from None

@@ -20,8 +20,8 @@ from freshrank.files.requests import Arrays
 from freshrank.loadgen.driver.control import DriverHandle, Observer
 from freshrank.loadgen.report import result as facts
 from freshrank.loadgen.report.hardware import describe_hardware
-from freshrank.loadgen.report.result import BenchmarkError, Progress, Result
-from freshrank.loadgen.report.stages import Reading, stage_means
+from freshrank.loadgen.report.result import BenchmarkError, Progress, Reading, Result
+from freshrank.loadgen.report.stages import stage_means
 from freshrank.loadgen.requests.payloads import Route, write_payloads
 from freshrank.loadgen.samples import Samples, describe, gather
 from freshrank.loadgen.scenarios.accuracy import assess, outputs_of

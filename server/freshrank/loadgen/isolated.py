@@ -15,8 +15,7 @@ from msgspec.structs import replace
 
 from freshrank.checkpoints.storage.scratch import scratch_folder
 from freshrank.loadgen.driver.messages import Failed, Read
-from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress, Result
-from freshrank.loadgen.report.stages import Reading
+from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress, Reading, Result
 from freshrank.loadgen.spec import Spec
 from freshrank.runtime.child import Child, link_to_parent, listen
 from session_group.errors import FreshrankError, NotFoundError

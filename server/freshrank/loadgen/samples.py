@@ -13,9 +13,8 @@ from freshrank.files.requests import Arrays
 from freshrank.loadgen.report.result import SampleFacts
 from freshrank.loadgen.requests.generate import MAX_SAMPLE_BYTES, Recipe, generate
 from freshrank.loadgen.requests.rows import Grouping, load_requests
-from freshrank.loadgen.spec import Spec
+from freshrank.loadgen.spec import Counts, Spec
 from freshrank.loadgen.target import Target
-from freshrank.loadgen.workloads import Counts
 from session_group.delta import nearest
 from session_group.errors import FreshrankError, SettingsError
 from session_group.execution.binding import Signature

@@ -1,11 +1,12 @@
 """What to measure. The fields are the flags of `freshrank bench`, and are checked when a spec is made."""
 
 import re
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
+import numpy as np
 from msgspec import Struct
 
-from freshrank.loadgen.workloads import DEFAULT_ROWS, Counts
 from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import quote
@@ -14,6 +15,7 @@ Scenario: TypeAlias = Literal["single-stream", "multi-stream", "server", "offlin
 Protocol: TypeAlias = Literal["grpc", "http", "http-json", "in-process"]
 Ids: TypeAlias = Literal["uniform", "zipf"]
 
+DEFAULT_ROWS = 100_000
 MAX_QUERIES = 2 * 10**7  # LoadGen lays out a whole run in memory before it starts
 MAX_CANDIDATES = 2**20
 
@@ -40,6 +42,21 @@ _BOUNDS = {
 }
 _COUNTS = re.compile(r"(\d{1,9})(?:\s*(?:-|\.\.)\s*(\d{1,9})(?:\s*:\s*(\d{1,9}(?:\.\d*)?))?)?", re.ASCII)
 _HEADER_NAME, _HEADER_VALUE = re.compile(r"[A-Za-z0-9_.-]+"), re.compile(r"[ -~]*")
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many candidates a request has: from `least` to `most`, uniformly unless a `mean` skews them."""
+
+    least: int
+    most: int
+    mean: float | None = None
+
+    def draw(self, rng: np.random.Generator) -> int:
+        if self.mean is None or self.least == self.most:
+            return int(rng.integers(self.least, self.most + 1))
+        share = (self.mean - self.least) / (self.most - self.least)
+        return self.least + round(float(rng.beta(4 * share, 4 * (1 - share))) * (self.most - self.least))
 
 
 class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

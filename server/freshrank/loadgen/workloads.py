@@ -12,29 +12,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from freshrank.loadgen.spec import DEFAULT_ROWS, Counts
 from session_group.delta import nearest
 from session_group.errors import SettingsError
 from session_group.tensors import Array, quote
 
-DEFAULT_ROWS = 100_000
 DENSE_FEATURES = 13
 _CHUNK_VALUES = 2**22
 _ALIGNMENT = 4096
-
-
-@dataclass(frozen=True)
-class Counts:
-    """How many candidates a request has: from `least` to `most`, uniformly unless a `mean` skews them."""
-
-    least: int
-    most: int
-    mean: float | None = None
-
-    def draw(self, rng: np.random.Generator) -> int:
-        if self.mean is None or self.least == self.most:
-            return int(rng.integers(self.least, self.most + 1))
-        share = (self.mean - self.least) / (self.most - self.least)
-        return self.least + round(float(rng.beta(4 * share, 4 * (1 - share))) * (self.most - self.least))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from freshrank.loadgen.driver.live import LiveStats
 from freshrank.loadgen.driver.messages import Failed, Read, Run, Start, Tally, Tick, Warm
-from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress
-from freshrank.loadgen.report.stages import Reading, read_admin
+from freshrank.loadgen.report.result import BenchmarkError, CancelledError, Progress, Reading
+from freshrank.loadgen.report.stages import read_admin
 from freshrank.loadgen.requests.payloads import Route
 from freshrank.runtime.child import Child
 

@@ -7,7 +7,7 @@ import msgspec
 
 from freshrank.config.server import ServerSettings
 from freshrank.loadgen.driver.senders import Answer, Done, Outgoing
-from freshrank.loadgen.report.stages import Reading
+from freshrank.loadgen.report.result import Reading
 from freshrank.loadgen.requests.payloads import LENGTH, Payloads, Route
 from freshrank.processor.processor import Processor
 from session_group.errors import DeadlineError, FreshrankError, ModelError, UnavailableError

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from freshrank.loadgen.requests.payloads import Route
 from freshrank.loadgen.spec import Scenario
 from session_group.tensors import Array
+
+if TYPE_CHECKING:  # a server that benchmarks itself imports this module, and has no use for a gRPC client
+    from freshrank.loadgen.requests.payloads import Route
 
 
 @dataclass(frozen=True)
 class Start:
-    route: Route
+    route: "Route"
     payloads: Path
     processes: int
 

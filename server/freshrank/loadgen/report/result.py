@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from freshrank.loadgen.spec import Spec
+from freshrank.service.status import SessionStatus
 from session_group.errors import FreshrankError
 
 DISCLAIMER = "Unverified LoadGen measurement, not an MLPerf result. Result not verified by MLCommons Association."
@@ -16,6 +17,14 @@ class BenchmarkError(FreshrankError):
 
 class CancelledError(BenchmarkError):
     """The caller asked the benchmark to stop."""
+
+
+class Reading(Struct, frozen=True):
+    """A Freshrank server's counters for one model, at one moment."""
+
+    requests: int
+    seconds: dict[str, float]  # by stage, since the server started
+    sessions: tuple[SessionStatus, ...]
 
 
 class Latency(Struct, frozen=True):

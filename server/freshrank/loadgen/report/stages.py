@@ -3,29 +3,21 @@
 import http.client
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote as quote_url
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from freshrank.loadgen.report.result import BenchmarkError
+from freshrank.loadgen.report.result import BenchmarkError, Reading
 from freshrank.loadgen.security import ssl_context
-from freshrank.service.status import ModelStatus, SessionStatus
+from freshrank.service.status import ModelStatus
 from freshrank_client import Tls
 from session_group.tensors import quote
 
 _DURATION = "freshrank_request_duration_seconds"
 _TIMEOUT_S = 30
 _MAX_BODY_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class Reading:
-    requests: int
-    seconds: dict[str, float]  # by stage, since the server started
-    sessions: tuple[SessionStatus, ...]
 
 
 def http_get(address: str, path: str, tls: Tls | None, headers: dict[str, str] | None = None) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from freshrank.files.requests import Arrays
-from freshrank.loadgen.workloads import Counts
+from freshrank.loadgen.spec import Counts
 from session_group.errors import SettingsError
 from session_group.tensors import DTYPES, Array, Shape, quote
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from freshrank.files.columns import Wanted, read_file
 from freshrank.files.requests import Arrays
-from freshrank.loadgen.workloads import Counts
+from freshrank.loadgen.spec import Counts
 from session_group.errors import SettingsError
 from session_group.plan import Port
 from session_group.tensors import Array, quote

@@ -12,8 +12,8 @@ import numpy as np
 from freshrank.loadgen.driver.control import DriverHandle
 from freshrank.loadgen.driver.live import LiveStats
 from freshrank.loadgen.driver.messages import Run, Tally, Warm
-from freshrank.loadgen.report.result import BenchmarkError, Progress, Trial
-from freshrank.loadgen.report.stages import Reading, mean_ms
+from freshrank.loadgen.report.result import BenchmarkError, Progress, Reading, Trial
+from freshrank.loadgen.report.stages import mean_ms
 from freshrank.loadgen.scenarios.search import PRECISION, best_rate, next_rate
 from freshrank.loadgen.scenarios.verdict import Outcome, judge, read_log
 from freshrank.loadgen.spec import MAX_QUERIES, Scenario, Spec

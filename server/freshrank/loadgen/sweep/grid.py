@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from freshrank.config import notation
 from freshrank.config.model import MAX_CONFIG_BYTES, ModelSettings, parse_config
 from freshrank.files.text import decode_text
-from freshrank.loadgen.order import spelled
+from freshrank.loadgen.endpoint import spelled
 from freshrank.loadgen.spec import Spec
 from session_group.delta import nearest
 from session_group.errors import SettingsError

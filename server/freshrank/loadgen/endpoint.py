@@ -25,7 +25,7 @@ _LIMITS = {
 }
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class BenchmarkRequest(Struct, frozen=True, kw_only=True):
     """Each field is the `Spec`'s of the same name."""
 
     model: str = ""
@@ -47,7 +47,7 @@ class Order(Struct, frozen=True, kw_only=True):
         return Spec(target=target, **values)
 
 
-def read_order(body: bytes) -> Order:
+def parse_request(body: bytes) -> BenchmarkRequest:
     """A field that is null or empty was not given."""
     if len(body) > MAX_BODY_BYTES:
         raise InvalidRequestError(f"the body is {len(body)} bytes, over the limit of {MAX_BODY_BYTES}")
@@ -55,23 +55,25 @@ def read_order(body: bytes) -> Order:
         given = msgspec.json.decode(decode_text(body).strip() or "{}", type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f'the body must be a JSON object, such as {{"qps": 100}}: {error}') from None
-    if (odd := next((name for name in given if name not in Order.__struct_fields__), None)) is not None:
-        raise InvalidRequestError(f"a benchmark has no field {quote(odd)}; {nearest(odd, Order.__struct_fields__)}")
+    if (odd := next((name for name in given if name not in BenchmarkRequest.__struct_fields__), None)) is not None:
+        raise InvalidRequestError(
+            f"a benchmark has no field {quote(odd)}; {nearest(odd, BenchmarkRequest.__struct_fields__)}"
+        )
     values = {name: value for name, value in given.items() if value not in (None, "")}
     values |= {name: spelled(values[name]) for name in values.keys() & {"scenario", "protocol", "ids"}}
     try:
-        order = msgspec.convert(values, Order, strict=False)
+        request = msgspec.convert(values, BenchmarkRequest, strict=False)
         for name, most in _LIMITS.items():
-            if (value := getattr(order, name)) is not None and (value > most or math.isnan(value)):
+            if (value := getattr(request, name)) is not None and (value > most or math.isnan(value)):
                 raise SettingsError(f"{name} is {value}, over this endpoint's limit of {most}; use `freshrank bench`")
-        counts = order.spec("").counts()
+        counts = request.spec("").counts()
     except (msgspec.ValidationError, SettingsError) as error:
         raise InvalidRequestError(str(error)) from None
     if counts and counts.most > MAX_CANDIDATES:
         raise InvalidRequestError(f"candidates goes up to {counts.most}, over the limit of {MAX_CANDIDATES}")
-    if order.protocol == "in-process":
+    if request.protocol == "in-process":
         raise InvalidRequestError("protocol is in-process, which a running server has not; use grpc, http or http-json")
-    return order
+    return request
 
 
 def spelled(word: Any) -> Any:
