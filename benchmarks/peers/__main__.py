@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 
 from benchmarks import harness
-from benchmarks.peers import chart, table, triton
+from benchmarks.peers import table, triton
 from benchmarks.peers.arguments import parse
 from benchmarks.peers.environments import install
-from benchmarks.peers.match import Effort, Match
 from benchmarks.peers.mlserver import MLSERVER
 from benchmarks.peers.processes import PeerError
 from benchmarks.peers.results import LABELS, Comparison
+from benchmarks.peers.rounds import Effort, Rounds
 from benchmarks.peers.servers import FRESHRANK, FRESHRANK_INT8
 
 
@@ -32,21 +32,21 @@ def measure(arguments: argparse.Namespace, command: str) -> Comparison:
     }
     failures = install(arguments.peers)
     effort = Effort(arguments.seconds, arguments.trials, arguments.tries, arguments.loadgen_rounds)
-    deadline, matches = time.monotonic() + 60 * arguments.minutes, list[Match]()
+    deadline, runs = time.monotonic() + 60 * arguments.minutes, list[Rounds]()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with harness.scratch() as root:
         try:
             for name in arguments.workloads:
-                matches.append(Match(name, root, arguments.peers, servers, effort))
-                for entry in matches[-1].contest.entries:
+                runs.append(Rounds(name, root, arguments.peers, servers, effort))
+                for entry in runs[-1].result.entries:
                     entry.failure = failures.get(entry.peer)
-                matches[-1].tune()
-            for match in matches * arguments.rounds:
-                if not match.contest.rounds or time.monotonic() + match.next_round_s() < deadline:
-                    match.play_round()
+                runs[-1].tune()
+            for rounds in runs * arguments.rounds:
+                if not rounds.result.rounds or time.monotonic() + rounds.next_round_s() < deadline:
+                    rounds.run_round()
         except KeyboardInterrupt:
             harness.progress("interrupted: these are the figures so far")
-    return Comparison(harness.hardware(), command, [match.contest for match in matches])
+    return Comparison(harness.hardware(), command, [rounds.result for rounds in runs])
 
 
 def read(path: Path) -> Comparison:
@@ -54,7 +54,7 @@ def read(path: Path) -> Comparison:
         comparison = msgspec.json.decode(path.read_text("utf-8-sig"), type=Comparison)
     except ValueError as error:
         raise ValueError(f"{path} is not what --json prints: {error}") from None
-    if unknown := {entry.peer for contest in comparison.contests for entry in contest.entries} - set(LABELS):
+    if unknown := {entry.peer for workload in comparison.workloads for entry in workload.entries} - set(LABELS):
         raise ValueError(f"{path} has the peer {min(unknown)!r}; the peers are {', '.join(LABELS)}")
     return comparison
 
@@ -70,6 +70,8 @@ def run(arguments: argparse.Namespace, command: str) -> None:
         as_json = msgspec.json.format(msgspec.json.encode(comparison), indent=1).decode()
         print(as_json if arguments.json else table.render(comparison))
         if arguments.chart:
+            from benchmarks.peers import chart  # matplotlib is needed for nothing else
+
             arguments.chart.write_text(chart.render(comparison), "utf-8")
 
 

@@ -1,55 +1,50 @@
-"""CPU for each request as an SVG: one panel of bars for each workload.
+"""Draws the CPU time of a request as an SVG, with one panel of bars for each workload.
 
 It has no background, and its colours are mid-tones, since an image cannot tell the colour of the page round it.
 """
 
-from collections.abc import Iterator
-from html import escape
+import io
 
-from benchmarks.peers.results import LABELS, Comparison, Contest
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.peers.results import LABELS, Comparison, WorkloadResult
 from benchmarks.peers.table import number
 
 _INK, _OURS, _THEIRS = "#747d88", "#2f81f7", "#9aa4af"
-_WIDTH, _LABELS_END, _VALUE_ROOM, _TOP, _ROW, _BAR = 800, 176, 58, 62, 24, 14
-_TITLE = "CPU time for each request, in microseconds (less is better)"
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "peers", "text.parse_math": False, "text.color": _INK}
+_METHOD = "gRPC, 16 in flight. Bars are medians and lines span the rounds. Each panel has its own scale."
 
 
 def render(comparison: Comparison) -> str:
-    contests = [one for one in comparison.contests if any(entry.median("cpu_us") for entry in one.entries)]
-    if not contests:
+    workloads = [one for one in comparison.workloads if any(entry.median("cpu_us") for entry in one.entries)]
+    if not workloads:
         raise ValueError("there is no CPU figure to draw")
-    peers = [peer for peer in LABELS if any(entry.peer == peer for one in contests for entry in one.entries)]
-    ours = {entry.peer for one in contests for entry in one.entries if entry.ours}
-    bottom, panel = _TOP + _ROW * len(peers), (_WIDTH - _LABELS_END - 12) / len(contests)
-    parts = [_text(0, 16, _TITLE, 'font-size="15" font-weight="600"')]
-    for row, peer in enumerate(peers):
-        style = f'text-anchor="end" fill="{_OURS if peer in ours else _INK}"'
-        parts.append(_text(_LABELS_END, _TOP + _ROW * row + _BAR - 2, LABELS[peer], style))
-    for column, contest in enumerate(contests):
-        parts += _panel(contest, peers, _LABELS_END + 12 + panel * column, panel - _VALUE_ROOM)
-    method = "gRPC, 16 in flight. Bars are medians and lines span the rounds. Each panel has its own scale."
-    parts += [_text(0, bottom + 14 + 15 * n, s, 'font-size="11"') for n, s in enumerate([method, comparison.hardware])]
-    size = f'width="{_WIDTH}" height="{bottom + 36}" viewBox="0 0 {_WIDTH} {bottom + 36}"'
-    font = f'font-family="system-ui, Helvetica, Arial, sans-serif" font-size="13" fill="{_INK}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>'
-    return "\n".join([head, f"<title>{_TITLE}</title>", *parts, "</svg>\n"])
+    peers = [peer for peer in LABELS if any(entry.peer == peer for one in workloads for entry in one.entries)]
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((9, 1.4 + 0.28 * len(peers)), layout="constrained")
+        figure.suptitle("CPU time for each request, in microseconds (less is better)", weight="bold")
+        figure.supxlabel(f"{_METHOD}\n{comparison.hardware}", size=8)
+        panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False, subplot_kw={"frame_on": False})[0]
+        for panel, workload in zip(panels, workloads, strict=True):
+            _draw(panel, workload, peers)
+        figure.savefig(svg := io.StringIO(), format="svg", transparent=True, metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
 
 
-def _panel(contest: Contest, peers: list[str], left: float, width: float) -> Iterator[str]:
-    counted = f"{contest.candidates:,} candidate{'s' * (contest.candidates != 1)}"
-    yield _text(left, _TOP - 14, f"{contest.workload}, {counted}", 'font-weight="600"')
-    scale = width / max(value for entry in contest.entries for value in entry.rounds.get("cpu_us", ()))
-    for entry in contest.entries:
-        top = _TOP + _ROW * peers.index(entry.peer)
-        if (median := entry.median("cpu_us")) is None:
-            yield _text(left, top + _BAR - 2, "failed" if entry.failure else "not measured", 'font-style="italic"')
-            continue
-        least, most = (left + scale * pick(entry.rounds["cpu_us"]) for pick in (min, max))
-        colour = _OURS if entry.ours else _THEIRS
-        yield f'<rect x="{left:.1f}" y="{top}" width="{scale * median:.1f}" height="{_BAR}" rx="2" fill="{colour}"/>'
-        yield f'<path d="M{least:.1f} {top + _BAR // 2}H{most:.1f}" stroke="#57606a" stroke-width="2"/>'
-        yield _text(most + 5, top + _BAR - 2, number(median), f'fill="{_OURS if entry.ours else _INK}"')
-
-
-def _text(x: float, y: float, words: str, attributes: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{escape(words)}</text>'
+def _draw(panel: Axes, workload: WorkloadResult, peers: list[str]) -> None:
+    panel.set_title(
+        f"{workload.workload}, {workload.candidates:,} candidate{'s' * (workload.candidates != 1)}", loc="left", size=10
+    )
+    for entry in workload.entries:
+        row, rounds = peers.index(entry.peer), entry.rounds.get("cpu_us", [0])
+        label = "failed" if entry.failure else "not measured"
+        if median := entry.median("cpu_us"):
+            label = number(median)
+            panel.barh(row, median, 0.6, color=_OURS if entry.ours else _THEIRS, gid=f"bar-{workload.workload}-{row}")
+            panel.hlines(row, min(rounds), max(rounds), "#57606a")
+        panel.annotate(label, (max(rounds), row), (4, 0), textcoords="offset points", va="center")
+    panel.set(xticks=[], xlim=(0, 1.25 * panel.get_xlim()[1]), ylim=(len(peers) - 0.5, -0.5))
+    panel.set_yticks(range(len(peers)), [LABELS[peer] for peer in peers])
+    panel.tick_params(length=0, labelcolor=_INK)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from benchmarks import harness
 from freshrank.loadgen.report.result import DISCLAIMER, Trial
@@ -77,7 +77,7 @@ class Entry(Struct):
         return harness.median(values) if (values := self.rounds.get(metric)) else None
 
 
-class Contest(Struct):
+class WorkloadResult(Struct):
     """All peers on one workload."""
 
     workload: str
@@ -91,7 +91,7 @@ class Contest(Struct):
 class Comparison(Struct):
     hardware: str
     command: str
-    contests: list[Contest]
+    workloads: list[WorkloadResult] = field(name="contests")  # as in results that were saved earlier
     disclaimer: str = DISCLAIMER
 
 
@@ -101,10 +101,10 @@ def best_try(tries: Sequence[Try]) -> Try:
     return min((one for one in tries if one.qps >= _NEARLY * fastest), key=lambda one: one.cpu_us or 0)
 
 
-def beaten_by(contest: Contest, entry: Entry, metric: str) -> list[str]:
+def beaten_by(workload: WorkloadResult, entry: Entry, metric: str) -> list[str]:
     """The peers whose median is better than that of one of Freshrank's entries."""
     if not entry.ours or (ours := entry.median(metric)) is None:
         return []
     sign = -1 if METRICS[metric].higher_is_better else 1
-    medians = {other.peer: other.median(metric) for other in contest.entries if not other.ours}
+    medians = {other.peer: other.median(metric) for other in workload.entries if not other.ours}
     return [peer for peer, theirs in medians.items() if theirs is not None and sign * theirs < sign * ours]

@@ -12,9 +12,9 @@ from benchmarks.peers import chart, table, triton, wire
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.arguments import parse
 from benchmarks.peers.load import LEAST_QPS, score_difference, search
-from benchmarks.peers.match import Effort, Match
 from benchmarks.peers.processes import PeerError, child, is_loopback
-from benchmarks.peers.results import Comparison, Contest, Entry, Try, beaten_by, best_try
+from benchmarks.peers.results import Comparison, Entry, Try, WorkloadResult, beaten_by, best_try
+from benchmarks.peers.rounds import Effort, Rounds
 from benchmarks.peers.servers import Server
 from freshrank.loadgen.report.result import Trial
 from freshrank.loadgen.scenarios.search import best_rate
@@ -29,15 +29,15 @@ def comparison():
         Entry("triton", rounds={"cpu_us": [200], "peak_qps": [600], "memory_mib": [700]}),
         Entry("mlserver", failure="it exited with status 1\nits log"),
     ]
-    return Comparison("A <b> & c", "the command", [Contest("rank", 128, 20, entries, 100, 3)])
+    return Comparison("A <b> & c", "the command", [WorkloadResult("rank", 128, 20, entries, 100, 3)])
 
 
 def test_a_loss_is_a_worse_median_in_the_direction_of_its_metric(comparison):
-    contest = comparison.contests[0]
-    ours, theirs, _ = contest.entries
-    assert beaten_by(contest, ours, "peak_qps") == ["triton"]
-    assert [beaten_by(contest, ours, metric) for metric in ("cpu_us", "memory_mib", "p99_ms")] == [[], [], []]
-    assert beaten_by(contest, theirs, "cpu_us") == []
+    workload = comparison.workloads[0]
+    ours, theirs, _ = workload.entries
+    assert beaten_by(workload, ours, "peak_qps") == ["triton"]
+    assert [beaten_by(workload, ours, metric) for metric in ("cpu_us", "memory_mib", "p99_ms")] == [[], [], []]
+    assert beaten_by(workload, theirs, "cpu_us") == []
 
 
 def test_the_table_shows_spread_losses_and_failures(comparison):
@@ -49,9 +49,14 @@ def test_the_table_shows_spread_losses_and_failures(comparison):
     assert "not verified by MLCommons" in text
 
 
+def bar_widths(root):
+    outlines = [group[0].get("d").split() for group in root.iter(f"{SVG}g") if group.get("id", "").startswith("bar-")]
+    return [float(words[4]) - float(words[1]) for words in outlines]  # M x y L x y ...
+
+
 def test_the_chart_has_bars_to_scale_and_keeps_text_as_text(comparison):
     root = ElementTree.fromstring(chart.render(comparison))
-    ours, theirs = (float(bar.get("width")) for bar in root.iter(f"{SVG}rect"))
+    ours, theirs = bar_widths(root)
     assert theirs == pytest.approx(2 * ours, abs=0.2)
     assert {"A <b> & c", "failed", "Triton, Python backend"} <= {text.text for text in root.iter(f"{SVG}text")}
 
@@ -60,7 +65,7 @@ def test_saved_results_are_shown_and_drawn_again(comparison, tmp_path, capsys):
     (tmp_path / "saved.json").write_bytes(b"\xef\xbb\xbf" + msgspec.json.encode(comparison) + b"\r\n")
     main(["--from", str(tmp_path / "saved.json"), "--chart", str(tmp_path / "chart.svg")])
     assert "100 (90-400)" in capsys.readouterr().out
-    assert len(list(ElementTree.parse(tmp_path / "chart.svg").iter(f"{SVG}rect"))) == 2
+    assert len(bar_widths(ElementTree.parse(tmp_path / "chart.svg"))) == 2
 
 
 @pytest.mark.parametrize("text", ["", "{}", "a table"])
@@ -124,11 +129,11 @@ def test_a_peer_that_cannot_start_is_recorded_and_sits_out(tmp_path):
             yield process.wait_for(lambda: False, "ready")
 
     server = Server(start, lambda _: [{"n": 1}, {"n": 2}, {"n": 3}])
-    match = Match("small", tmp_path, ["triton"], {"triton": server}, Effort(0.1, 1, tries=2, loadgen_rounds=0))
-    match.tune()
-    match.play_round()
+    rounds = Rounds("small", tmp_path, ["triton"], {"triton": server}, Effort(0.1, 1, tries=2, loadgen_rounds=0))
+    rounds.tune()
+    rounds.run_round()
     assert starts == [{"n": 1}, {"n": 2}]
-    assert "no licence" in match.contest.entries[0].failure
+    assert "no licence" in rounds.result.entries[0].failure
 
 
 def test_a_peer_is_ended_when_the_measurement_fails(tmp_path):

@@ -12,7 +12,7 @@ from benchmarks import harness
 from benchmarks.peers.environments import PINS, environment
 from benchmarks.peers.load import LEAST_QPS, Load, score_difference, search
 from benchmarks.peers.processes import PeerError, child
-from benchmarks.peers.results import BARE, Contest, Entry, Try, best_try
+from benchmarks.peers.results import BARE, Entry, Try, WorkloadResult, best_try
 from benchmarks.peers.servers import HOSTED, Running, Server, export
 from freshrank.loadgen.report.result import Trial
 from freshrank.loadgen.scenarios.search import best_rate
@@ -33,10 +33,10 @@ class Effort:
     loadgen_rounds: int
 
 
-class Match:
+class Rounds:
     def __init__(self, name: str, root: Path, peers: Sequence[str], servers: Mapping[str, Server], effort: Effort):
         shape = workload(name)
-        self.contest = Contest(name, shape.candidates.most, shape.latency_ms, [Entry(peer) for peer in peers])
+        self.result = WorkloadResult(name, shape.candidates.most, shape.latency_ms, [Entry(peer) for peer in peers])
         self._name, self._servers, self._effort = name, servers, effort
         self._round_s = self._loadgen_s = 0.0  # of the last round, and LoadGen's part of it
         self._folder = harness.write_workload(name, root)
@@ -49,7 +49,7 @@ class Match:
     def tune(self) -> None:
         """Chooses each peer's settings, and from their rates the load that all are compared at."""
         rates = []
-        for entry in self._standing():
+        for entry in self._not_failed():
             if entry.ours:
                 entry.settings = dict(self._servers[entry.peer].choices(self._name)[0])
             elif entry.peer != BARE:
@@ -58,31 +58,31 @@ class Match:
                     entry.settings = best.settings
                     rates.append(best.qps)
         if rates:
-            self.contest.equal_qps = _equal_load(min(rates))
+            self.result.equal_qps = _equal_load(min(rates))
 
     def next_round_s(self) -> float:
         """An estimate from the last round; 0 before the first."""
         return self._round_s if self._with_loadgen() else self._round_s - self._loadgen_s
 
-    def play_round(self) -> None:
+    def run_round(self) -> None:
         """Entries that differ only in the form of their requests share a start of their server."""
         turns: dict[Server | None, list[Entry]] = {}
-        for entry in self._standing():
+        for entry in self._not_failed():
             turns.setdefault(self._servers.get(entry.peer), []).append(entry)
         order, started, self._loadgen_s = list(turns.items()), time.monotonic(), 0
-        for server, entries in order[::-1] if self.contest.rounds % 2 else order:
-            with self._recording(entries, f"round {self.contest.rounds + 1}"):
+        for server, entries in order[::-1] if self.result.rounds % 2 else order:
+            with self._recording(entries, f"round {self.result.rounds + 1}"):
                 if server is None:
                     self._measure_bare(entries[0])
                     continue
                 with server.start(self._folder, entries[0].settings) as running:
                     for entry in entries:
                         self._measure(entry, running)
-        self.contest.rounds += 1
+        self.result.rounds += 1
         self._round_s = time.monotonic() - started
 
     def _with_loadgen(self) -> bool:
-        return self.contest.rounds < self._effort.loadgen_rounds
+        return self.result.rounds < self._effort.loadgen_rounds
 
     def _tune(self, entry: Entry) -> Try:
         server, failure = self._servers[entry.peer], ""
@@ -120,18 +120,18 @@ class Match:
             self._loadgen_s += time.monotonic() - started
 
     def _run_loadgen(self, entry: Entry, load: Load, capacity: float) -> None:
-        contest = self.contest
+        found = self.result
 
         def attempt(qps: float) -> Trial:
-            result = load.loadgen(qps, contest.bound_ms, contest.rounds)
+            result = load.loadgen(qps, found.bound_ms, found.rounds)
             if result.generator.limited:
                 entry.note("the load generator was the limit in some trials")
-            if qps == contest.equal_qps and result.requests.answered < result.requests.issued:
+            if qps == found.equal_qps and result.requests.answered < result.requests.issued:
                 entry.note("some requests failed at equal load")
             return Trial(qps, result.valid, result.latency_ms.p99)
 
-        contest.equal_qps = contest.equal_qps or _equal_load(capacity)
-        equal = attempt(contest.equal_qps)
+        found.equal_qps = found.equal_qps or _equal_load(capacity)
+        equal = attempt(found.equal_qps)
         entry.add("p99_ms", equal.p99_ms)
         entry.searches.append(trials := [equal, *search(attempt, capacity, self._effort.trials)])
         entry.add("peak_qps", best_rate(trials) or 0)
@@ -153,12 +153,12 @@ class Match:
         entry.add("cpu_us", float(result["cpu_s"]) * 1e6)
         entry.add("memory_mib", memory / 2**20)
 
-    def _standing(self) -> list[Entry]:
-        return [entry for entry in self.contest.entries if entry.failure is None]
+    def _not_failed(self) -> list[Entry]:
+        return [entry for entry in self.result.entries if entry.failure is None]
 
     @contextmanager
     def _recording(self, entries: Sequence[Entry], step: str) -> Iterator[None]:
-        """A peer that fails, in any way, keeps the rounds that it finished and sits out the rest."""
+        """A peer that fails, in any way, keeps the rounds that it finished and is left out of the rest."""
         harness.progress(f"{self._name}, {step}: {', '.join(entry.peer for entry in entries)}")
         try:
             yield
