@@ -4,8 +4,10 @@ Requests of one kind have equal layouts, so whatever is worked out per tensor is
 """
 
 import math
+import re
 import struct
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -30,6 +32,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
+_RUN = 16
 
 
 class Entry(NamedTuple):
@@ -103,8 +106,39 @@ def encode(array: Array) -> bytes:
     """An array's wire form. A string is its UTF-8 bytes behind a 32-bit length."""
     if array.dtype.kind not in "OUST":
         return array.tobytes()
-    items = (item if isinstance(item, bytes) else str(item).encode() for item in array.ravel().tolist())
-    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+    return pack_strings(item if isinstance(item, bytes) else str(item).encode() for item in array.ravel().tolist())
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    items = list(strings)
+    parts = items * 2
+    parts[::2], parts[1::2] = map(_LENGTH.pack, map(len, items)), items
+    return b"".join(parts)
+
+
+def skip_strings(data: bytes, start: int, count: int, limit: int = 2**32) -> tuple[int, int]:
+    """Where `count` strings end, which is past the data if it is too short, and 0.
+
+    At a string of over `limit` bytes it stops, and gives that length in place of 0.
+    """
+    short_run = _short_run(min(limit, 255)).match
+    while count:
+        if count >= _RUN and (run := short_run(data, start)):
+            start, count = run.end(), count - _RUN
+            continue
+        if start + _LENGTH.size > len(data):
+            return len(data) + 1, 0
+        if (length := _LENGTH.unpack_from(data, start)[0]) > limit:
+            return start, length
+        start, count = start + _LENGTH.size + length, count - 1
+    return start, 0
+
+
+@cache
+def _short_run(longest: int) -> re.Pattern[bytes]:
+    """Passes several strings in one call. A kernel would be quicker, but a gateway would have to load Numba for it."""
+    strings = (re.escape(_LENGTH.pack(length)) + b".{%d}" % length for length in range(longest + 1))
+    return re.compile(b"(?:%b){%d}+" % (b"|".join(strings), _RUN), re.DOTALL)
 
 
 def decode(entry: Entry, data: bytes, start: int = 0) -> tuple[Array, int]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from session_group.delta import key_codes, nearest
+from session_group.delta import nearest
 from session_group.errors import InvalidRequestError, TooLargeError
+from session_group.execution.string_keys import KeyHasher
 from session_group.plan import Port
 from session_group.request import Request
 from session_group.tensors import DTYPES, MAX_ELEMENTS, Array, Entry, Layout, Shape, quote, unpack
@@ -34,6 +35,7 @@ class Binding:
     recipe: bytes  # for the `assemble` kernel
     size: int
     converts: bool  # the bytes as sent will not do
+    hasher: KeyHasher | None  # if there are string keys. The rest then describes the bytes that it gives
 
 
 class Signature:
@@ -53,8 +55,10 @@ class Signature:
         wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
         self.inputs = tuple(Port(p.name, wire_types.get(p.name, p.datatype), p.shape) for p in inputs)
         # Keys travel as int64 codes, and other strings beside the packed bytes.
-        self._packed = [DTYPES["INT64" if p.name in keyed else p.datatype] for p in inputs]
+        self._hashed = {name for name, kind in keyed.items() if kind == "string"} & {port.name for port in inputs}
+        self._coded = tuple(Port(p.name, "INT64", p.shape) if p.name in keyed else p for p in inputs)
         self._batchable, self._max_rows, self._unread = batchable, max_rows, unread
+        self._packed = [DTYPES[port.datatype] for port in self._coded]
         self._bindings: dict[bytes, Binding] = {}
         self._cached_bytes = 0
         self.aliases: Mapping[str, str] = {}  # what the caller calls an input that was made from another
@@ -64,6 +68,8 @@ class Signature:
         binding = self._bindings.get(request.layout_key) or self._remember(Layout.from_key(request.layout_key))
         if binding.converts:
             self._repack(request, self._arrays(binding, request.data))
+        elif binding.hasher:
+            request.packed = binding.hasher.hash(request.data)
         elif len(request.data) != binding.size:
             raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.data)}")
         request.binding = binding
@@ -76,24 +82,20 @@ class Signature:
         self._repack(request, arrays)
 
     def arrays(self, layout: Layout | bytes, data: bytes) -> dict[str, Array]:
-        """A request's inputs, in the model's order, shapes and types. It takes a layout or its key."""
+        """A request's inputs, in the model's order, shapes and types. String keys become their codes."""
         key = layout if isinstance(layout, bytes) else layout.key
         return self._arrays(self._bindings.get(key) or self._remember(Layout.from_key(key)), data)
 
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
-        given = unpack(binding.layout, data)
+        given = unpack(binding.layout, binding.hasher.hash(data) if binding.hasher else data)
         return {
             port.name: _convert(port, given[port.name]).reshape(shape)
-            for port, shape in zip(self.inputs, binding.shapes, strict=True)
+            for port, shape in zip(self._coded, binding.shapes, strict=True)
         }
 
     def _repack(self, request: Request, arrays: Mapping[str, Array]) -> None:
         request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
-        request.packed = b"".join(
-            (key_codes(array) if array.dtype == object else array).tobytes()
-            for array, dtype in zip(arrays.values(), self._packed, strict=True)
-            if dtype.kind != "O"
-        )
+        request.packed = b"".join([array.tobytes() for array in arrays.values() if array.dtype != object])
 
     def _remember(self, layout: Layout) -> Binding:
         binding = self._work_out(layout)
@@ -123,7 +125,9 @@ class Signature:
         if (total := max(rows, 1) * sum(row_bytes)) > MAX_BROADCAST_BYTES:
             raise TooLargeError(f"the inputs make {total} bytes once broadcast; the limit is {MAX_BROADCAST_BYTES}")
 
-        converts = any(entries[p.name].datatype != p.datatype or p.datatype in ("BYTES", "BOOL") for p in self.inputs)
+        hasher = KeyHasher(layout, self._hashed) if self._hashed else None
+        unhashed = [port for port in self.inputs if port.name not in self._hashed]
+        converts = any(entries[p.name].datatype != p.datatype or p.datatype in ("BYTES", "BOOL") for p in unhashed)
         sizes = {
             port.name: 0 if dtype.kind == "O" else math.prod(shape) * dtype.itemsize
             for port, shape, dtype in zip(self.inputs, shapes, self._packed, strict=True)
@@ -133,9 +137,8 @@ class Signature:
             offsets[name], size = size, size + sizes[name]
         places = [number for p, count in zip(self.inputs, counts, strict=True) for number in (offsets[p.name], count)]
         recipe = np.array([size, rows, *places], np.int64).tobytes()
-        return Binding(
-            layout, shapes, rows, row_shapes, np.array(row_bytes, np.int64), sum(row_bytes), recipe, size, converts
-        )
+        coded, widths = hasher.layout if hasher else layout, np.array(row_bytes, np.int64)
+        return Binding(coded, shapes, rows, row_shapes, widths, sum(row_bytes), recipe, size, converts, hasher)
 
     def _entries(self, layout: Layout) -> dict[str, Entry]:
         known, entries = dict.fromkeys(port.name for port in self.inputs), {}

@@ -20,7 +20,7 @@ from session_group.tables.gather import ADDRESS, LENGTH, REFUSE, ZEROS
 from session_group.tables.keys import map_keys
 from session_group.tables.reader import MAX_LOOKUP_BYTES, Buffer, Read, Reader, Strip
 from session_group.tables.store import View
-from session_group.tensors import DTYPES, Array, Shape, quote
+from session_group.tensors import DTYPES, Array, Layout, Shape, quote, unpack
 
 MAX_BAG_IDS = 2**24  # for each bag input, in one batch
 
@@ -203,9 +203,10 @@ def _address_of(array: Array) -> int:
 
 
 def _shown_key(name: str, code: int, batch: Sequence[Request]) -> str:
+    """The key as it was sent."""
     for request in batch:
-        if request.strings and name in request.strings:
-            keys = request.strings[name].ravel()
-            if (found := keys[key_codes(keys) == code]).size:
-                return quote(found[0])
+        whole = request.context if isinstance(request.context, Request) else request  # it may be a piece of another
+        keys = unpack(Layout.from_key(whole.layout_key), whole.data)[name].ravel()
+        if keys.dtype == object and (found := keys[key_codes(keys) == code]).size:
+            return quote(found[0].decode())
     return str(code)

@@ -6,7 +6,6 @@ import numpy as np
 
 from session_group.backends.cpu.backend import Reference
 from session_group.backends.runtime import CpuGraph
-from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError
 from session_group.execution.binding import Signature
 from session_group.execution.ids import IdRules, KeyMode
@@ -41,7 +40,7 @@ class Program:
         signature = self._intakes[keys == "rows"].rows
         arrays = request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
         piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
-        signature.bind(piece)
+        self._intakes[True].rows.bind(piece)  # its string keys are codes by now
         piece.context = request  # which owns the ids of the bags
         return piece
 
@@ -71,12 +70,11 @@ class _Intake:
         arrays.update([(piece.name, arrays[piece.source][:, piece.start : piece.stop]) for piece in self._plan.columns])
         request.arrays = {port.name: arrays[port.name] for port in self._plan.row_inputs}
         self.rows.bind_arrays(request, request.arrays)
-        request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
         request.owned = owned
 
 
 def _describe(bag: Bag, arrays: Mapping[str, Array], owned: list[Array]) -> Array:
-    ids, offsets = np.require(key_codes(arrays[bag.ids]), None, "A"), np.array(arrays[bag.offsets], np.int64)
+    ids, offsets = np.require(arrays[bag.ids], np.int64, ["C", "A"]), np.array(arrays[bag.offsets], np.int64)
     scales = arrays[bag.scales] if bag.scales else None
     if scales is not None and scales.shape != ids.shape:
         raise InvalidRequestError(f"input {quote(bag.scales or '')} needs one value for each id of {quote(bag.ids)}")

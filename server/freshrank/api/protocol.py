@@ -1,16 +1,16 @@
 """The parts of the Open Inference Protocol that are the same on both transports."""
 
 import math
-import struct
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from freshrank import __version__
 from session_group.errors import InvalidRequestError, TooLargeError
-from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, quote
+from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, quote, skip_strings
+from session_group.tensors import pack_strings as pack_strings
 
 SERVER_METADATA: dict[str, Any] = {
     "name": "freshrank",
@@ -19,7 +19,6 @@ SERVER_METADATA: dict[str, Any] = {
 }
 
 _MAX_VERSION_DIGITS = 18
-_LENGTH = struct.Struct("<I")
 # To ignore one of these would be to answer another question than the one asked.
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 
@@ -66,12 +65,11 @@ def check_string_lengths(layout: Layout, data: bytes, limit: int) -> None:
     end = 0
     for entry, size in zip(layout.entries, layout.sizes, strict=True):
         end += max(size, 0)
-        for _ in range(math.prod(entry.shape) if size < 0 else 0):
-            if (length := _LENGTH.unpack_from(data, end)[0]) > limit:
-                raise TooLargeError(
-                    f"input {quote(entry.name)} has a string of {length} bytes; --max-string-bytes is {limit}"
-                )
-            end += _LENGTH.size + length
+        end, length = skip_strings(data, end, math.prod(entry.shape) if size < 0 else 0, limit)
+        if length:
+            raise TooLargeError(
+                f"input {quote(entry.name)} has a string of {length} bytes; --max-string-bytes is {limit}"
+            )
 
 
 def check_size(entry: Entry, needed: int, given: int) -> None:
@@ -90,10 +88,6 @@ def pack_integers(entry: Entry, values: list[int]) -> bytes:
     except OverflowError:
         limits = np.iinfo(DTYPES[entry.datatype])
         raise out_of_range(entry, next(value for value in values if not limits.min <= value <= limits.max)) from None
-
-
-def pack_strings(items: Iterable[bytes]) -> bytes:
-    return b"".join([_LENGTH.pack(len(item)) + item for item in items])
 
 
 def invalid(entry: Entry, problem: str) -> InvalidRequestError:
@@ -120,11 +114,7 @@ def _check_tensors(role: str, tensors: Sequence[Any]) -> None:
 
 
 def _check_strings(entry: Entry, data: bytes) -> None:
-    left, end, last_start = math.prod(entry.shape), 0, len(data) - _LENGTH.size
-    while left and end <= last_start:
-        end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
-        left -= 1
-    if left or end != len(data):
+    if skip_strings(data, 0, math.prod(entry.shape))[0] != len(data):
         raise invalid(
             entry,
             f"its {len(data)} bytes are not the {math.prod(entry.shape)} strings of shape {list(entry.shape)}; "
