@@ -110,6 +110,10 @@ class SessionGroup:
             version.pins.discard(request)
             raise
 
+    def check_layout(self, layout_key: bytes) -> None:
+        """Raises if `submit` would refuse these names, types and shapes, whatever their values."""
+        self._program.check_layout(layout_key)
+
     def start(self) -> None:
         """Returns once every session is warm and has given the right answers."""
         if self._started:

@@ -74,6 +74,10 @@ class Signature:
             raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.data)}")
         request.binding = binding
 
+    def check_layout(self, layout_key: bytes) -> None:
+        """Raises as `bind` would for these names, types and shapes."""
+        self._work_out(Layout.from_key(layout_key))
+
     def bind_arrays(self, request: Request, arrays: Mapping[str, Array]) -> None:
         """As `bind`, for inputs that are already in the model's order and types."""
         entries = [(port.name, port.datatype, arrays[port.name].shape) for port in self.inputs]

@@ -26,6 +26,7 @@ class Program:
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
         live = _Intake(plan, rules.kinds, options.max_request_rows)
         self.bind, self.inputs = live.bind, live.given.inputs
+        self.check_layout = live.given.check_layout
         # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
         self._intakes = {False: _Intake(plan, rules.kinds), True: _Intake(plan, dict.fromkeys(rules.kinds, "int64"))}
 

@@ -50,6 +50,9 @@ class ReshapingGroup(SessionGroup):
     def outputs(self) -> tuple[Port, ...]:
         return _wire_ports(super().outputs, self._reshapes.outputs)
 
+    def check_layout(self, layout_key: bytes) -> None:
+        super().check_layout(self._export_key.__wrapped__(layout_key))
+
     def submit(self, request: Request, version: Version | None = None) -> None:
         key = request.layout_key
         request.layout_key = (self._export_key if len(key) <= _MAX_CACHED_KEY_BYTES else self._export_key.__wrapped__)(
