@@ -63,6 +63,10 @@ class Model:
         with self._lock:
             return _metadata(self.name, self._versions, self._find(version).group)
 
+    def check_layout(self, version: int | None, layout_key: bytes) -> None:
+        with self._lock:
+            self._find(version).group.check_layout(layout_key)
+
     def why_not_serving(self) -> str:
         if not self.settled:
             return "it is loading"
@@ -97,6 +101,7 @@ class Model:
 
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
+        reason = reason.encode(errors="replace").decode()  # it may hold a path that is not UTF-8
         if not any((refusal.version, refusal.reason) == (version, reason) for refusal in self._refusals):
             _log.error("model %s: version %d is refused: %s", quote(self.name), version, reason)
             latest = deque(self._refusals, _KEPT_REFUSALS)
@@ -104,6 +109,7 @@ class Model:
             self._refusals, self._refusal_counts = tuple(latest), self._refusal_counts + Counter([cause])
 
     def report(self, problem: str) -> None:
+        problem = problem.encode(errors="replace").decode()  # it may hold a path that is not UTF-8
         if problem and problem != self.problem:
             _log.error("model %s: %s", quote(self.name), problem)
         self.problem = problem

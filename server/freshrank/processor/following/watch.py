@@ -116,5 +116,5 @@ class FileEvents:
                 paths = [path.removeprefix(root) for _, path in changes if f"/{TEMPORARY_PREFIX}" not in path]
                 if paths:
                     self._changed({path.partition("/")[0] for path in paths})
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, UnicodeError) as error:
             _log.warning("there are no file events for %s, so it is only polled: %s", self._root, error)
