@@ -1,12 +1,21 @@
 """Logging for the processor and its gateways: one line an event, on standard error, in UTC."""
 
 import logging
+import re
+import textwrap
 import time
 from typing import Any
 
 import msgspec
 
 from session_group.tensors import quote
+
+# What would end a line or steer a terminal, and the bytes of a file name that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def _escape(line: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
 
 
 class _Text(logging.Formatter):
@@ -18,7 +27,11 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
         named = [f"{name}={quote(value) if isinstance(value, str) else value}" for name, value in fields.items()]
-        return " ".join([self.formatTime(record), record.levelname, record.message, *named])
+        return _escape(" ".join([self.formatTime(record), record.levelname, record.message, *named]))
+
+    def formatException(self, ei: Any) -> str:
+        """Indented, so that no text in it can pass for an event's line."""
+        return "\n".join(f"  {_escape(line)}" for line in super().formatException(ei).split("\n"))
 
 
 class _Json(_Text):
@@ -32,7 +45,7 @@ class _Json(_Text):
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            event["exception"] = self.formatException(record.exc_info).encode(errors="replace").decode()
+            event["exception"] = textwrap.dedent(self.formatException(record.exc_info))
         return msgspec.json.encode(event).decode()
 
 
