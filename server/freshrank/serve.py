@@ -16,6 +16,7 @@ from freshrank.admin.page import page_routes
 from freshrank.admin.self_benchmark import SelfBenchmarks
 from freshrank.admin.timeline_route import timeline_route
 from freshrank.api.front_end import serve_front_end
+from freshrank.api.grpc.choice import choose_transport, describe_transport
 from freshrank.api.http.probes import probe_routes
 from freshrank.api.http.web import serve_app
 from freshrank.api.options import FrontEndSettings, Limits
@@ -70,6 +71,7 @@ def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSetti
         settings.grpc_compression,
         settings.log_format,
         settings.log_level,
+        choose_transport(settings.grpc_transport),
     )
 
 
@@ -119,6 +121,7 @@ async def _run(
     with processor:
         async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
             dispatcher.listening = True
+            _log.info(describe_transport(front.grpc_transport))
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
             if launcher is not None:
                 talk = asyncio.create_task(

@@ -27,3 +27,4 @@ class FrontEndSettings(Struct, frozen=True):
     grpc_compression: str = "none"
     log_format: str = "text"
     log_level: str = "info"
+    grpc_transport: str = "auto"

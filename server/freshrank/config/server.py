@@ -43,6 +43,9 @@ class ServerSettings(BaseSettings):
     admin_token_file: Path | None = Field(
         None, description="Holds the token for admin actions; or set FRESHRANK_ADMIN_TOKEN."
     )
+    grpc_transport: Literal["auto", "native", "grpcio"] = Field(
+        "auto", description="What serves gRPC: native, grpcio, or auto for the faster native one where it was built."
+    )
     grpc_compression: Literal["none", "gzip", "deflate"] = Field("none", description="How gRPC replies are compressed.")
     log_format: Literal["text", "json"] = Field("text", description="text, or json for one object a line.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
@@ -55,7 +58,7 @@ class ServerSettings(BaseSettings):
     cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
     state_dir: Path | None = Field(None, description="A folder on local disk for tables that do not fit in memory.")
 
-    @field_validator("device", "grpc_compression", "log_format", "log_level", mode="before")
+    @field_validator("device", "grpc_transport", "grpc_compression", "log_format", "log_level", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value

@@ -78,12 +78,16 @@ class Failure(Struct, array_like=True, tag=8):
     ticket: int
     kind: str
     text: str
+    retry_after_s: float | None = None
 
     @classmethod
     def of(cls, ticket: int, error: FreshrankError) -> "Failure":
-        return cls(ticket, error.kind, str(error).encode(errors="replace").decode())
+        text = str(error).encode(errors="replace").decode()
+        return cls(ticket, error.kind, text, getattr(error, "retry_after_s", None))
 
     def error(self) -> FreshrankError:
+        if self.retry_after_s is not None:
+            return UnavailableError(self.text, self.retry_after_s)
         return _ERRORS.get(self.kind, FreshrankError)(self.text)
 
 

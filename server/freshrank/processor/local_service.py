@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+from typing import Any
 
 from freshrank.processor.dispatcher import Dispatcher
-from freshrank.service.interface import Answer, Call, ModelSummary
+from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Outcome, Submit, resolve_futures
 from freshrank.service.status import ModelMetadata
 from session_group.errors import FreshrankError
 from session_group.request import Request
@@ -14,18 +15,38 @@ class LocalService:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._loop = asyncio.get_running_loop()
-        self._sink = dispatcher.sink(self._deliver)
         self._tickets = itertools.count(1)
         self._running: dict[int, Request] = {}
+        self._submit_future = self.submitter(resolve_futures)
 
     def infer(self, call: Call) -> asyncio.Future[Answer]:
         future = self._loop.create_future()
-        request = self._dispatcher.submit(call, self._sink, future)
-        if isinstance(request, FreshrankError):
-            raise type(request)(*request.args)  # a copy, or the error, this frame and the data would form a cycle
-        call.ticket = ticket = next(self._tickets)
-        self._running[ticket] = request
+        if (refusal := self._submit_future(call, future)) is not None:
+            raise refusal.without_frames()  # a copy, or the error, this frame and the data would form a cycle
         return future
+
+    def submitter(self, deliver: Deliver) -> Submit:
+        dispatcher, running, tickets = self._dispatcher, self._running, self._tickets
+
+        def answer(requests: list[Request]) -> None:
+            outcomes: list[tuple[Call, Any, Outcome]] = []
+            for request in requests:
+                call, handle = request.context
+                del running[call.ticket]
+                outcomes.append((call, handle, request.error or Answer(0, request.version or 0, request.results)))
+            deliver(outcomes)
+
+        sink = dispatcher.sink(answer)
+
+        def submit(call: Call, handle: Any) -> FreshrankError | None:
+            request = dispatcher.submit(call, sink, handle)
+            if isinstance(request, FreshrankError):
+                return request
+            call.ticket = ticket = next(tickets)
+            running[ticket] = request
+            return None
+
+        return submit
 
     def abandon(self, call: Call) -> None:
         if request := self._running.get(call.ticket):
@@ -45,14 +66,3 @@ class LocalService:
 
     async def summaries(self) -> list[ModelSummary]:
         return self._dispatcher.summaries()
-
-    def _deliver(self, requests: list[Request]) -> None:
-        for request in requests:
-            call, future = request.context
-            del self._running[call.ticket]
-            if future.cancelled():
-                continue
-            if request.error is None:
-                future.set_result(Answer(0, request.version or 0, request.results))
-            else:
-                future.set_exception(type(request.error)(*request.error.args))

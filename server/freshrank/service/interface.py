@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -39,6 +40,13 @@ class Answer(Struct, array_like=True, tag=1, gc=False):
     results: list[Tensor]
 
 
+Outcome: TypeAlias = Answer | FreshrankError
+# Gets the calls of one batch, each with the handle that it was submitted with. It must not raise.
+Deliver: TypeAlias = Callable[[list[tuple[Call, Any, Outcome]]], None]
+# Takes a call and any handle. It returns a refusal, or else the outcome is delivered in a later turn of the loop.
+Submit: TypeAlias = Callable[[Call, Any], FreshrankError | None]
+
+
 class ModelSummary(Struct, frozen=True):
     """For the repository index and the statistics. Totals are over all versions."""
 
@@ -59,8 +67,11 @@ class Service(Protocol):
     def infer(self, call: Call) -> asyncio.Future[Answer]:
         """Runs a request, and counts it whatever its outcome. A refusal may be raised at once."""
 
+    def submitter(self, deliver: Deliver) -> Submit:
+        """A cheaper form of `infer`, which makes no future and answers a whole batch at once."""
+
     def abandon(self, call: Call) -> None:
-        """Says that nobody waits for a call given to `infer`, so that it is not run if it has not begun."""
+        """Says that nobody waits for a running call, so that it is not run if it has not begun."""
 
     async def count_refusal(self, model: str, error: FreshrankError, request_id: str = "") -> None:
         """Counts a request that could not be made into a `Call`."""
@@ -72,3 +83,14 @@ class Service(Protocol):
     async def metadata(self, model: str, version: int | None) -> ModelMetadata: ...
 
     async def summaries(self) -> list[ModelSummary]: ...
+
+
+def resolve_futures(outcomes: list[tuple[Call, Any, Outcome]]) -> None:
+    """The `Deliver` for handles that are futures, by which a service builds `infer` on `submitter`."""
+    for _, future, outcome in outcomes:
+        if future.cancelled():
+            continue
+        if isinstance(outcome, Answer):
+            future.set_result(outcome)
+        else:
+            future.set_exception(outcome.without_frames())  # or the error, its frames and the data would form a cycle

@@ -1,8 +1,10 @@
 """ModelInfer messages to calls, and answers to messages."""
 
 import math
+from array import array
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,6 +20,7 @@ from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, Shape
 
 _CACHED_REPLY_HEADERS = 4096
 _MAX_CACHED_PARAMETERS = 16
+_OUTPUT_TAG = 6 << 3 | 2  # raw_output_contents, which has a length
 _PARAMETER = messages.ModelInferRequest.ParametersEntry
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -30,42 +33,57 @@ _CONTENTS = {
     "BYTES": "bytes_contents",
 }
 
+_Parts: TypeAlias = tuple[bytes, str, tuple[bytes, ...], bytes, bytes]
+
 
 class _Header(NamedTuple):
     model: str
     version: int | None
     outputs: tuple[str, ...]
     layout: Layout
+    sizes: bytes  # the layout's, packed as the native `split` gives them
 
 
 class GrpcDecoder:
-    def __init__(self, limits: Limits) -> None:
-        self._max_string_bytes = limits.max_string_bytes
+    """`split` is the native transport's shortcut, which saves making an object for each tensor."""
+
+    def __init__(self, limits: Limits, split: Callable[[bytes], _Parts | None] | None = None) -> None:
+        self._max_string_bytes, self._split = limits.max_string_bytes, split
         self._headers: HeaderCache[_Header] = HeaderCache()
 
     def decode(self, message: bytes, peer: int, received: float, deadline: float = math.inf) -> tuple[Call, str]:
         """The call, and the id that its reply must carry."""
-        envelope = parse(messages.RequestEnvelope, message)
-        request_id, tensors, entries = envelope.id, envelope.tensors[:], envelope.parameters[:]
-        if tensors:
-            envelope.ClearField("id")
-            envelope.ClearField("tensors")
-            if entries:
-                envelope.ClearField("parameters")
-            key = envelope.SerializeToString()
-            model, version, outputs, layout = self._headers.get(key) or self._learn(key)
-            data = protocol.join_raw(layout, tensors)
-        else:
-            request = parse(messages.ModelInferRequest, message)
-            model, version, outputs, layout = _read_header(request)
-            data = b"".join(map(_pack_contents, layout.entries, (tensor.contents for tensor in request.inputs)))
+        parts, header = self._split and self._split(message), None
+        if parts:
+            key, request_id, entries, sizes, data = parts
+            header = self._headers.get(key)
+        if header is None or header.sizes != sizes:
+            header, request_id, entries, data = self._parse(message)
+        model, version, outputs, layout, _ = header
         protocol.check_string_lengths(layout, data, self._max_string_bytes)
         logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS]
         call = Call(model, version, outputs, layout.key, data, peer, received, logged_id, deadline)
         if entries:
             short = sum(map(len, entries)) <= parameters.MAX_CACHED_BYTES and len(entries) <= _MAX_CACHED_PARAMETERS
-            (_cached_parameters if short else _read_parameters)(tuple(entries)).apply(call)
+            (_cached_parameters if short else _read_parameters)(entries).apply(call)
         return call, request_id
+
+    def _parse(self, message: bytes) -> tuple[_Header, str, tuple[bytes, ...], bytes]:
+        """The header, the id, the parameters and the joined tensors."""
+        envelope = parse(messages.RequestEnvelope, message)
+        request_id, tensors, entries = envelope.id, envelope.tensors[:], tuple(envelope.parameters[:])
+        if not tensors:
+            request = parse(messages.ModelInferRequest, message)
+            header = _read_header(request)
+            data = b"".join(map(_pack_contents, header.layout.entries, (tensor.contents for tensor in request.inputs)))
+            return header, request_id, entries, data
+        envelope.ClearField("id")
+        envelope.ClearField("tensors")
+        if entries:
+            envelope.ClearField("parameters")
+        key = envelope.SerializeToString()
+        header = self._headers.get(key) or self._learn(key)
+        return header, request_id, entries, protocol.join_raw(header.layout, tensors)
 
     def _learn(self, key: bytes) -> _Header:
         request = parse(messages.ModelInferRequest, key)
@@ -79,11 +97,12 @@ class GrpcDecoder:
 
 def encode_reply(call: Call, request_id: str, answer: Answer) -> bytes:
     results = answer.results if call.top is None else best_rows(call.top, answer.results)
-    envelope = messages.ReplyEnvelope(
-        model_version=str(answer.version), id=request_id, tensors=[tensor.data for tensor in results]
-    )
-    body: bytes = envelope.SerializeToString()
-    return _reply_header(call.model, tuple([tensor[:3] for tensor in results])) + body
+    parts = [_reply_header(call.model, answer.version, tuple([tensor[:3] for tensor in results]))]
+    if request_id:  # serialised messages merge when they are joined
+        parts.append(messages.ReplyEnvelope(id=request_id).SerializeToString())
+    for tensor in results:
+        parts += _tensor_prefix(len(tensor.data)), tensor.data
+    return b"".join(parts)
 
 
 def parse(message_type: Any, message: bytes) -> Any:
@@ -118,8 +137,8 @@ _cached_parameters = lru_cache(parameters.CACHED)(_read_parameters)
 
 def _read_header(request: Any) -> _Header:
     version = protocol.parse_version(request.model_version)
-    outputs = protocol.read_outputs(request.outputs)
-    return _Header(request.model_name, version, outputs, protocol.read_layout(request.inputs))
+    outputs, layout = protocol.read_outputs(request.outputs), protocol.read_layout(request.inputs)
+    return _Header(request.model_name, version, outputs, layout, array("q", layout.sizes).tobytes())
 
 
 def _pack_contents(entry: Entry, contents: Any) -> bytes:
@@ -138,9 +157,16 @@ def _pack_contents(entry: Entry, contents: Any) -> bytes:
 
 
 @lru_cache(_CACHED_REPLY_HEADERS)
-def _reply_header(model: str, outputs: tuple[tuple[str, str, Shape], ...]) -> bytes:
-    header = messages.ModelInferResponse(model_name=model)
+def _reply_header(model: str, version: int, outputs: tuple[tuple[str, str, Shape], ...]) -> bytes:
+    header = messages.ModelInferResponse(model_name=model, model_version=str(version))
     for name, datatype, shape in outputs:
         header.outputs.add(name=name, datatype=datatype, shape=shape)
     encoded: bytes = header.SerializeToString()
     return encoded
+
+
+@lru_cache(_CACHED_REPLY_HEADERS)
+def _tensor_prefix(size: int) -> bytes:
+    """What protobuf writes in front of an output's bytes: the field's tag, and their number in base 128."""
+    digits = [size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7)]
+    return bytes([_OUTPUT_TAG, *(digit | 0x80 for digit in digits[:-1]), digits[-1]])

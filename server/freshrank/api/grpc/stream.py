@@ -1,107 +1,131 @@
-"""One ModelStreamInfer call. Requests run as they arrive, and each reply is sent as soon as it is ready."""
+"""A call that carries any number of requests, each of which gets one reply."""
 
-import asyncio
-import contextlib
-import math
-import time
+from abc import ABC, abstractmethod
 from collections import deque
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
-import grpc
+from freshrank.api.grpc import status
+from freshrank.api.grpc.budget import Budget
+from freshrank.api.grpc.transport import Transport
+from session_group.errors import FreshrankError
 
-from freshrank.api.grpc import codec as grpc_codec
-from freshrank.api.grpc.calls import details_of, fail, status_of
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
-from freshrank_client import _messages as messages
-from session_group.errors import FreshrankError, UnavailableError
-
-# Beyond either, the stream is not read until replies have gone out, so flow control holds the caller back.
+# A request is unanswered until its reply has gone out. At either limit no more are begun or read, so flow control
+# holds the caller back. The bytes are those of the requests and of their replies.
 MAX_UNANSWERED_REQUESTS = 1024
 MAX_UNANSWERED_BYTES = 64 * 2**20
+# Each running request is taken to need the stream's largest reply so far, or this much before the first.
+_FIRST_REPLY_BYTES = 2 * 2**20
 
 
-class InferStream:
-    def __init__(self, service: Service, decoder: grpc_codec.GrpcDecoder, context: Any) -> None:
-        self._service, self._decode, self._context = service, decoder.decode, context
-        self._running: dict[asyncio.Future[Answer], Call] = {}
-        self._replies: deque[tuple[bytes, int]] = deque()  # each with the size of its request
-        self._unanswered = self._unanswered_bytes = 0
-        self._news, self._room = asyncio.Event(), asyncio.Event()
-        self._finishing = False
-        self._reading = asyncio.create_task(self._read())
-        self._reading.add_done_callback(lambda _: self._news.set())
+class Turn:
+    """One request of a stream, from when it is begun until its reply is given to the transport."""
 
-    def finish(self) -> None:
-        """Reads no more. The stream ends as UNAVAILABLE, once all that it has read is answered."""
-        self._finishing = self._reading.cancel()
+    __slots__ = ("ordered", "reply", "size")
 
-    async def serve(self) -> None:
-        try:
-            while self._unanswered or not self._reading.done():
-                if not self._replies:
-                    self._news.clear()
-                    await self._news.wait()
-                    continue
-                reply, size = self._replies.popleft()
-                await self._context.write(reply)
-                self._unanswered, self._unanswered_bytes = self._unanswered - 1, self._unanswered_bytes - size
-                self._room.set()
-            if self._finishing:
-                fail(self._context, UnavailableError("the server is shutting down; unanswered requests were not run"))
-            else:
-                self._reading.result()
-        except grpc.aio.InternalError:
-            pass  # a write to a caller that has gone
-        finally:
-            self._reading.cancel()
-            for call in self._running.values():
-                self._service.abandon(call)
-
-    async def _read(self) -> None:
-        context, left_s = self._context, self._context.time_remaining()
-        peer, deadline = hash(context.peer()), math.inf if left_s is None else time.monotonic() + left_s
-        while (message := await context.read()) is not grpc.aio.EOF:
-            size = len(message)
-            self._unanswered, self._unanswered_bytes = self._unanswered + 1, self._unanswered_bytes + size
-            try:
-                call, request_id = self._decode(message, peer, time.monotonic(), deadline)
-            except FreshrankError as error:
-                model, request_id = grpc_codec.names_in(message)
-                self._reply(_failure(request_id, error), size)
-                with contextlib.suppress(UnavailableError):
-                    await self._service.count_refusal(model, error, request_id[:MAX_LOGGED_ID_CHARACTERS])
-            else:
-                self._submit(call, request_id, size)
-            while self._unanswered >= MAX_UNANSWERED_REQUESTS or self._unanswered_bytes >= MAX_UNANSWERED_BYTES:
-                self._room.clear()
-                await self._room.wait()
-
-    def _submit(self, call: Call, request_id: str, size: int) -> None:
-        try:
-            future = self._service.infer(call)
-        except FreshrankError as error:
-            self._reply(_failure(request_id, error), size)
-        else:
-            self._running[future] = call
-            future.add_done_callback(partial(self._answered, request_id, size))
-
-    def _answered(self, request_id: str, size: int, future: asyncio.Future[Answer]) -> None:
-        call = self._running.pop(future)
-        if isinstance(error := future.exception(), FreshrankError):
-            self._reply(_failure(request_id, error), size)
-        else:
-            reply = grpc_codec.encode_reply(call, request_id, future.result())
-            self._reply(messages.StreamEnvelope(reply=reply).SerializeToString(), size)
-
-    def _reply(self, reply: bytes, size: int) -> None:
-        self._replies.append((reply, size))
-        self._news.set()
+    def __init__(self, size: int) -> None:
+        self.size, self.ordered = size, False
+        self.reply: bytes | None = None
 
 
-def _failure(request_id: str, error: FreshrankError) -> bytes:
-    reply = messages.ModelStreamInferResponse(error_message=details_of(error))
-    reply.infer_response.id = request_id
-    reply.infer_response.parameters["error_code"].string_param = status_of(error).name
-    encoded: bytes = reply.SerializeToString()
-    return encoded
+class Stream(ABC):
+    """A subclass starts each request in `begin`, and gives its reply to `answer`, then or later."""
+
+    def __init__(self, call_id: int, transport: Transport, budget: Budget, forget: Callable[[int], object]) -> None:
+        self.closed = False
+        self.largest_reply = 0
+        self._id, self._transport, self._budget, self._forget = call_id, transport, budget, forget
+        self._waiting: deque[bytes] = deque()  # received, and not yet begun
+        self._running = 0
+        self._in_order: deque[Turn] = deque()
+        self._ready: list[bytes] = []
+        self._unsent: deque[int] = deque()  # the sizes of the replies that the transport has
+        self._waiting_bytes = self._turn_bytes = self._unsent_bytes = 0
+        self._paused = self._ending = False
+        self._error: FreshrankError | None = None
+
+    @abstractmethod
+    def begin(self, message: bytes, turn: Turn) -> None: ...
+
+    def keep_order(self, turn: Turn) -> None:
+        """Its reply will wait for those of the earlier turns that were given here."""
+        turn.ordered = True
+        self._in_order.append(turn)
+
+    def answer(self, turn: Turn, reply: bytes) -> None:
+        """Outside `begin`, `advance` must follow."""
+        self._hold(len(reply) - turn.size)
+        turn.reply, turn.size = reply, len(reply)
+        if not turn.ordered:
+            self._release(reply)
+        while self._in_order and (first := self._in_order[0].reply) is not None:
+            self._in_order.popleft()
+            self._release(first)
+
+    def receive(self, message: bytes) -> None:
+        if not self._ending:
+            self._waiting.append(message)
+            self._count_waiting(len(message))
+            self.advance()
+
+    def sent(self, count: int) -> None:
+        for _ in range(count):
+            self._unsent_bytes -= self._unsent.popleft()
+        self.advance()
+
+    def end(self, error: FreshrankError | None = None) -> None:
+        """Takes no more requests, and finishes when those that it has are answered. An error drops any not begun."""
+        if self._ending:
+            return
+        self._ending, self._error = True, error
+        if error is not None:
+            self._waiting.clear()
+            self._count_waiting(-self._waiting_bytes)
+        self.advance()
+
+    def advance(self) -> None:
+        while self._waiting and self._has_room():
+            message = self._waiting.popleft()
+            self._count_waiting(-len(message))
+            self._running += 1
+            self.begin(message, Turn(len(message)))
+            self._hold(len(message))
+        if self._ready:
+            self._transport.send(self._id, self._ready)
+            self._ready = []
+        if self._ending and not (self._waiting or self._running):
+            status.finish(self._transport, self._id, self._error)
+            self.close()
+        elif (paused := self._ending or not self._has_room()) != self._paused:
+            self._paused = paused
+            self._transport.pause(self._id, paused)
+
+    def close(self) -> None:
+        """Frees everything at once, although requests that are running still refer to the stream."""
+        self.closed = True
+        self._budget.held -= self._waiting_bytes + self._turn_bytes
+        self._waiting.clear()
+        for turn in self._in_order:
+            turn.reply = None
+        self._forget(self._id)
+
+    def _has_room(self) -> bool:
+        expected = self._running * (self.largest_reply or _FIRST_REPLY_BYTES)
+        return (
+            self._running + len(self._unsent) < MAX_UNANSWERED_REQUESTS
+            and self._turn_bytes + self._unsent_bytes + expected < MAX_UNANSWERED_BYTES
+        )
+
+    def _release(self, reply: bytes) -> None:
+        self._running -= 1
+        self._hold(-len(reply))
+        self._ready.append(reply)
+        self._unsent.append(len(reply))
+        self._unsent_bytes += len(reply)
+
+    def _count_waiting(self, size: int) -> None:
+        self._waiting_bytes += size
+        self._budget.held += size
+
+    def _hold(self, size: int) -> None:
+        self._turn_bytes += size
+        self._budget.held += size
