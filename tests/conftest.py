@@ -3,6 +3,8 @@ from functools import partial
 
 import pytest
 
+from tests.support.s3 import s3_server, s3_url  # noqa: F401 - here, so that one server serves the whole run
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 

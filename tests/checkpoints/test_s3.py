@@ -15,18 +15,17 @@ from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.store import BLOCK_BYTES
 from session_group.errors import CapacityError, SettingsError
 from tests.checkpoints.models import assert_holds, kind, opened, ranker, ranker_weights, state
-from tests.support.s3 import s3_server, s3_url  # noqa: F401
 
 ROW = [1, 2, 3, 4]
 
 
 @pytest.fixture
-def url(s3_url):  # noqa: F811
+def url(s3_url):
     return f"{s3_url}/ctr"
 
 
 @pytest.fixture
-def bucket(s3_server, url):  # noqa: F811
+def bucket(s3_server, url):
     return s3_server.client(url)
 
 

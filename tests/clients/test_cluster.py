@@ -15,7 +15,7 @@ from tests.clients import vectors
 from tests.clients.drivers import drive
 from tests.support.calls import until
 from tests.support.models import save
-from tests.support.s3 import free_ports, s3_server, s3_url  # noqa: F401
+from tests.support.s3 import free_ports
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -82,7 +82,7 @@ def assert_quiet(replica):
     assert not found, rest[:4000]
 
 
-def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_url, tmp_path):  # noqa: F811
+def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_url, tmp_path):
     commands = {sdk: driver_command(sdk) for sdk in SDKS}
     trainer = Trainer(f"{s3_url}/ranker", save(vectors.ranker(), tmp_path / "ranker.onnx"))
     ports, rounds, stop = free_ports(3), {sdk: [] for sdk in SDKS}, threading.Event()

@@ -1,53 +1,23 @@
-"""Against a real S3 server, through a relay that counts requests and can fail them."""
+"""Against a real S3 server, through a proxy that counts requests and can fail them."""
 
-import http.client
-import http.server
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from freshrank import Publisher
+from freshrank.checkpoints.reading import polling
+from freshrank.checkpoints.storage import s3_bucket
 from freshrank_client import Client, UnavailableError
+from session_group.errors import NotFoundError
 from tests.processor.serving import compact, filled, roll_back, rows, traffic
 from tests.support.calls import until
 from tests.support.models import echo
-from tests.support.s3 import s3_server, s3_url  # noqa: F401
-
-
-class Relay(http.server.ThreadingHTTPServer):
-    def __init__(self, endpoint):
-        super().__init__(("127.0.0.1", 0), Forward)
-        self.target, self.paths, self.fails = endpoint.removeprefix("http://"), [], lambda path: False
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
-
-
-class Forward(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        if self.server.fails(self.path):
-            self.send_error(503)
-            return
-        connection = http.client.HTTPConnection(self.server.target, timeout=60)
-        connection.request(self.command, self.path, headers=dict(self.headers))
-        response = connection.getresponse()
-        self.send_response_only(response.status)
-        for name, value in response.getheaders():
-            if name.lower() not in ("transfer-encoding", "connection"):
-                self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(response.read())
-        connection.close()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+from tests.support.s3_proxy import proxied
 
 
 @pytest.fixture
-def url(s3_url):  # noqa: F811
+def url(s3_url):
     return f"{s3_url}/m"
 
 
@@ -58,13 +28,9 @@ def writer(url, export):
 
 
 @pytest.fixture
-def relay(s3_server, writer, monkeypatch):  # noqa: F811
-    """Whatever opens the bucket from now on goes through it."""
-    with Relay(s3_server.endpoint) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
-        yield server
-        server.shutdown()
+def proxy(s3_server, writer, monkeypatch):
+    with proxied(s3_server, monkeypatch) as proxy:
+        yield proxy
 
 
 def test_deltas_full_versions_rollback_and_compaction_are_followed(serve, url, writer, export):
@@ -79,20 +45,21 @@ def test_deltas_full_versions_rollback_and_compaction_are_followed(serve, url, w
 
 
 @pytest.mark.parametrize("failing", ["list-type", "2.safetensors"])
-def test_an_outage_refuses_and_unloads_nothing(serve, url, writer, relay, failing):
+def test_an_outage_refuses_and_unloads_nothing(serve, url, writer, proxy, failing, monkeypatch):
+    monkeypatch.setattr(s3_bucket, "RETRY_S", 0.05)
     served = serve(url)
     with traffic(lambda: served.values(0)):
-        relay.fails = lambda path: failing in path
+        proxy.fault = lambda one: failing in one.path and one.refuse(503, "SlowDown")
         writer.update(rows({0: 2}))
         until(lambda: "cannot be read" in served.status().reason)
         assert served.processor.why_not_ready() is None
-        relay.fails = lambda path: False
+        proxy.fault = lambda _: False
         served.reach(2)
     until(lambda: served.status().reason == "")
     assert served.status().refusals == ()
 
 
-def test_the_newest_version_is_found_on_a_later_page(serve, s3_server, url, export):  # noqa: F811
+def test_the_newest_version_is_found_on_a_later_page(serve, s3_server, url, export):
     bucket = s3_server.client(url)
     for version in (9, 10, 11, 90):
         bucket.put(f"{version}/model.onnx", filled(version).SerializeToString())
@@ -102,21 +69,36 @@ def test_the_newest_version_is_found_on_a_later_page(serve, s3_server, url, expo
 
 
 @pytest.mark.parametrize("gateways", [1, pytest.param(8, marks=pytest.mark.full)])
-def test_an_idle_server_lists_once_an_interval_however_many_gateways_it_has(start, url, relay, gateways):
+def test_an_idle_server_lists_once_an_interval_however_many_gateways_it_has(start, url, proxy, gateways):
     with start(url, f"--gateways={gateways}", "--poll-interval-s=0.1"):
-        started, before = time.monotonic(), len(relay.paths)
-        until(lambda: len(relay.paths) >= before + 15)
-        calls, elapsed_s = relay.paths[before:], time.monotonic() - started
-    assert all("list-type" in path for path in calls)
+        started, before = time.monotonic(), len(proxy.requests)
+        until(lambda: len(proxy.requests) >= before + 15)
+        calls, elapsed_s = proxy.requests[before:], time.monotonic() - started
+    assert all(call.is_listing for call in calls)
     assert len(calls) <= elapsed_s / 0.1 + 2
 
 
-def test_a_request_for_a_newer_version_has_the_bucket_listed_but_cannot_drive_it(start, url, writer, relay):
+def test_a_request_for_a_newer_version_has_the_bucket_listed_but_cannot_drive_it(start, url, writer, proxy):
     with start(url, "--poll-interval-s=3600") as server, Client(server.grpc, retries=20) as client:
         for value in (2, 3):
             version = writer.update(rows({0: value}))
             assert client.predict("m", {"id": [0]}, min_version=version)["rows"][0, 0] == value
-        before = len(relay.paths)
+        before = len(proxy.requests)
         with pytest.raises(UnavailableError, match="below min_version"):
             client.predict("m", {"id": [0]}, min_version=99, timeout_s=2)
-        assert len(relay.paths) - before <= 2
+        assert len(proxy.requests) - before <= 2
+
+
+def test_a_repository_is_polled_with_short_listings_and_searched_when_a_model_is_missed(
+    serve, s3_url, export, proxy, monkeypatch
+):
+    monkeypatch.setattr(polling, "FULL_EVERY_POLLS", 10**6)
+    monkeypatch.setattr(polling, "FULL_EVERY_S", 10**6)
+    processor = serve(s3_url).processor
+    proxy.requests.clear()
+    until(lambda: len(proxy.requests) >= 10)
+    assert all("start-after" in one.path for one in proxy.requests)
+    Publisher(f"{s3_url}/other").publish(export(echo()))
+    with pytest.raises(NotFoundError):
+        processor.metadata("other")
+    until(lambda: processor.has_model("other"))

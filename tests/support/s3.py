@@ -1,4 +1,4 @@
-"""A real S3 server for tests. Import both fixtures, and ask for `s3_url`."""
+"""A real S3 server for tests. Ask for `s3_url`."""
 
 import os
 import secrets

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
+from freshrank.checkpoints.reading.polling import FullListingSchedule
 from freshrank.checkpoints.reading.repository import ModelFolder, find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.scratch import sweep_scratch
@@ -57,6 +58,7 @@ class Processor:
         self._models: dict[str, Model] = {}
         self._pollers: dict[str, Poller] = {}
         self._single = False  # the path is the model itself, so there is nothing more to find
+        self._searches, self._model_missed = FullListingSchedule(), False
         self._absent_since: dict[str, float] = {}
         self._problem: str | None = "the repository has not been read yet"
         self._was_ready = False
@@ -114,7 +116,9 @@ class Processor:
             poller.hurry(found.newest_version)
 
     def is_serving(self, model: str) -> bool:
-        return (found := self._models.get(model)) is not None and found.serving
+        if (found := self._models.get(model)) is None:
+            self._model_missed = True
+        return found is not None and found.serving
 
     def has_model(self, model: str) -> bool:
         return model in self._models
@@ -126,14 +130,19 @@ class Processor:
         models = self._models
         if name in models:
             return models[name]
+        self._model_missed = True
         if self._problem and not models:
             raise UnavailableError(self._problem)
         raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
 
     def _discover(self) -> None:
-        if self._single:
+        # A search lists everything, which in a bucket is slow and is paid for.
+        wanted = self._store.local_path or not self._models or self._model_missed or self._searches.is_due()
+        if self._single or not wanted:
             return
+        self._model_missed = False
         found = {self._file.stem: self._store} if self._file else find_models(self._store)
+        self._searches.restart()
         if self._problem and not self._file:
             self._report_foreign(found)
         models = {name: Model(name) for name in found if name not in self._models}

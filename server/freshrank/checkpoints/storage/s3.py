@@ -1,117 +1,96 @@
-"""A store in an S3-compatible bucket, configured by the usual `AWS_*` variables."""
+"""A store in an S3-compatible bucket."""
 
-import os
-import re
-from collections import defaultdict
+import io
+import random
+import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 
-import obstore.store
-from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError, PreconditionError
+from obstore.exceptions import BaseError, NotFoundError
 
 from freshrank.checkpoints.errors import MissingError, StoreError
+from freshrank.checkpoints.storage import s3_bucket
+from freshrank.checkpoints.storage.local import TEMPORARY_PREFIX
+from freshrank.checkpoints.storage.s3_bucket import Bucket, explained, http_status
+from freshrank.checkpoints.storage.s3_listing import PAGE_KEYS, ListedView, Pages
 from freshrank.checkpoints.storage.store import BLOCK_BYTES, Bytes, Stat, Store, View
 from session_group.errors import SettingsError
 from session_group.tensors import quote
 
-_INSTANCE_CREDENTIALS = "FRESHRANK_S3_INSTANCE_CREDENTIALS"
 _MAX_OBJECTS = 1_000_000
 _MAX_PARTS = 9_000  # S3 allows 10,000
-_FIXES = {
-    "AccessDenied": "check what these credentials may do in the bucket",
-    "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID",
-    "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY and AWS_REGION",
-    "NoSuchBucket": "create the bucket, or check its name and AWS_ENDPOINT_URL",
-}
+_PARALLEL_REQUESTS = 4
+_FAILURES = (BaseError, OSError, ValueError)
 
 
 class S3Store(Store):
-    def __init__(self, client: obstore.store.S3Store, bucket: str, prefix: str) -> None:
-        self._client, self._bucket, self._prefix = client, bucket, prefix
-        self.name = prefix.rstrip("/").rpartition("/")[2] or bucket
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket, self._prefix, self._pages = bucket, prefix, Pages(bucket, prefix)
+        self.name = prefix.rstrip("/").rpartition("/")[2] or bucket.name
 
     @classmethod
     def from_url(cls, url: str) -> "S3Store":
         bucket, *parts = url.partition("://")[2].split("/")
         if not bucket or not {".", ".."}.isdisjoint(parts):
             raise SettingsError(f"{quote(url)} is not of the form s3://bucket/prefix")
-        if not _has_credentials():
-            raise SettingsError(
-                f"no credentials for {quote(url)}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                f"AWS_SKIP_SIGNATURE=true for a public bucket, or {_INSTANCE_CREDENTIALS}=true for the machine's role"
-            )
-        endpoint = next(filter(None, map(os.getenv, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))), "")
-        if endpoint and not endpoint.lower().startswith(("http://", "https://")):
-            raise SettingsError(f"the S3 endpoint {quote(endpoint)} must start with http:// or https://")
-        try:
-            client = obstore.store.S3Store(
-                bucket,
-                config={"endpoint": endpoint.rstrip("/")} if endpoint else {},
-                client_options={
-                    "allow_http": endpoint.lower().startswith("http://"),
-                    "connect_timeout": timedelta(seconds=5),
-                    "timeout": timedelta(seconds=60),
-                },
-                retry_config={
-                    "max_retries": 2,
-                    "retry_timeout": timedelta(seconds=10),
-                    "backoff": {
-                        "init_backoff": timedelta(milliseconds=50),
-                        "max_backoff": timedelta(milliseconds=500),
-                        "base": 2,
-                    },
-                },
-            )
-        except (BaseError, ValueError) as error:
-            raise SettingsError(f"cannot open {quote(url)}: {_first_line(error)}") from error
-        return cls(client, bucket, "".join(f"{part}/" for part in parts if part))
+        return cls(Bucket(bucket, url), "".join(f"{part}/" for part in parts if part))
 
     def __str__(self) -> str:
-        return f"s3://{self._bucket}/{self._prefix}".rstrip("/")
+        return f"s3://{self._bucket.name}/{self._prefix}".rstrip("/")
 
     def child(self, name: str) -> Store:
-        return S3Store(self._client, self._bucket, f"{self._prefix}{name}/")
+        return S3Store(self._bucket, f"{self._prefix}{name}/")
 
     def view(self) -> View:
-        return _ListedView(self._list(""))
+        return self._joined({}, self._pages.after(""))
+
+    def view_after(self, name: str, earlier: View) -> View:
+        assert isinstance(earlier, ListedView)
+        start = f"{name[:-1]}-"  # a little early, since SeaweedFS leaves out a folder that has the starting name
+        pages = self._pages.after(start)
+        with self._errors(""):
+            first = next(pages, {})
+        # Other files may fill any number of pages behind the versions. They are read only if the first has changed.
+        last = max(first, default="")
+        known = {key: stat for key, stat in earlier.objects.items() if start < key <= last}
+        if len(first) >= PAGE_KEYS and last[: len(name)] > name and first == known:
+            return earlier
+        return self._joined({key: stat for key, stat in earlier.objects.items() if key <= start} | first, pages)
 
     def read(self, name: str, limit: int | None = None) -> bytes:
+        if limit is None or limit > BLOCK_BYTES:
+            data = io.BytesIO()
+            data.writelines(self._blocks(name, limit))
+            return data.getvalue()
         with self._errors(name):
-            if limit is None:
-                return bytes(self._client.get(self._prefix + name).bytes())
             try:
-                return bytes(self._client.get_range(self._prefix + name, start=0, end=limit))
-            except BaseError:
-                if self._client.head(self._prefix + name)["size"]:
+                return bytes(self._bucket.client().get_range(self._prefix + name, start=0, end=limit))
+            except BaseError as error:
+                if (http_status(error) or 0) >= 500 or self._bucket.client().head(self._prefix + name)["size"]:
                     raise
                 return b""  # no range of an empty object can be asked for
 
     def blocks(self, name: str) -> Iterator[Bytes]:
-        # One request a block, so that the time limit of a request does not limit the size of a file.
-        with self._errors(name):
-            size = self._client.head(key := self._prefix + name)["size"]
-            for start in range(0, size, BLOCK_BYTES):
-                yield memoryview(self._client.get_range(key, start=start, end=min(size, start + BLOCK_BYTES)))
+        return self._blocks(name, None)
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
-        data = b"".join(parts)
-        with self._errors(name):
-            try:
-                self._client.put(self._prefix + name, data, mode="create", use_multipart=False)
-            except (AlreadyExistsError, PreconditionError):
-                return self.read(name, len(data) + 1) == data  # a retry meets its own first attempt
-        return True
+        self._require_exclusive_creation()
+        return self._create(name, b"".join(parts))
 
     def scratch(self) -> None:
         return None
 
     def put_folder(self, name: str, source: Path, last: str) -> None:
+        self._require_exclusive_creation()  # before a snapshot is uploaded in vain
         for path in sorted(source.iterdir(), key=lambda path: path.name == last):
             with self._errors(f"{name}/{path.name}"):
-                part_bytes = max(BLOCK_BYTES, path.stat().st_size // _MAX_PARTS)
-                self._client.put(f"{self._prefix}{name}/{path.name}", path, chunk_size=part_bytes, max_concurrency=4)
+                size = path.stat().st_size
+                part_bytes = max(BLOCK_BYTES, size // _MAX_PARTS)
+                client = self._bucket.client(min(size, part_bytes * _PARALLEL_REQUESTS))
+                key = f"{self._prefix}{name}/{path.name}"
+                client.put(key, path, chunk_size=part_bytes, max_concurrency=_PARALLEL_REQUESTS)
 
     def delete(self, names: Iterable[str]) -> None:
         view = self.view()
@@ -122,18 +101,97 @@ class S3Store(Store):
         ]
         if keys:
             with suppress(MissingError), self._errors(""):
-                self._client.delete(keys)
+                self._bucket.client().delete(keys)
 
-    def _list(self, folder: str) -> dict[str, Stat]:
-        found = {}
-        with self._errors(folder):
-            for page in self._client.list(self._prefix + folder or None, chunk_size=1000):
-                for entry in page:
-                    stat = Stat(entry["size"], entry["last_modified"].timestamp(), entry["e_tag"] or "")
-                    found[entry["path"].removeprefix(self._prefix)] = stat
-                if len(found) > _MAX_OBJECTS:
+    def _joined(self, objects: dict[str, Stat], pages: Iterator[dict[str, Stat]]) -> View:
+        with self._errors(""):
+            for page in pages:
+                objects |= page
+                if len(objects) > _MAX_OBJECTS:
                     raise StoreError(f"{self} holds over {_MAX_OBJECTS} objects; name a narrower prefix")
-        return found
+        return ListedView(objects)
+
+    def _blocks(self, name: str, limit: int | None) -> Iterator[Bytes]:
+        """A small file takes one request. A large one comes in ranges, each with its own time limit and retries."""
+        with self._errors(name):
+            whole = self._bucket.client().get(key := self._prefix + name)
+            if (size := whole.meta["size"]) <= BLOCK_BYTES:
+                yield memoryview(whole.bytes())
+                return
+            del whole  # which ends that request
+            size = min(size, limit or size)
+            starts, client = range(0, size, BLOCK_BYTES), self._bucket.client(BLOCK_BYTES * _PARALLEL_REQUESTS)
+            for first in range(0, len(starts), 2 * _PARALLEL_REQUESTS):
+                window, blocks = starts[first : first + 2 * _PARALLEL_REQUESTS], {}
+                # obstore would join ranges that touch into one request, so every other block is asked for.
+                for half in filter(None, (window[::2], window[1::2])):
+                    ends = [min(size, start + BLOCK_BYTES) for start in half]
+                    blocks.update(zip(half, client.get_ranges(key, starts=half, ends=ends, coalesce=0), strict=True))
+                yield from (memoryview(blocks[start]) for start in window)
+
+    def _require_exclusive_creation(self) -> None:
+        """A store that ignores `If-None-Match` would let two publishers both write one version, and lose one."""
+        if self._bucket.creates_exclusively:
+            return
+        probe = f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
+        self._create(probe, b"first")
+        try:
+            if self._create(probe, b"second"):
+                raise self._not_exclusive("it overwrote an object despite If-None-Match")
+        finally:
+            with suppress(*_FAILURES):  # a publisher may lack the right to delete, and compaction sweeps it
+                self._bucket.client().delete(self._prefix + probe)
+        self._bucket.creates_exclusively = True
+
+    def _create(self, name: str, data: bytes) -> bool:
+        """obstore repeats a request that the store turned away. This loop settles one whose outcome is in doubt.
+
+        The object may have been stored although the reply was lost, or another's write may be under way (409).
+        So after a failure the object is read back: it is ours, or another's, or absent and written again.
+        """
+        give_up_at, pause_s = None, s3_bucket.FIRST_BACKOFF_S
+        while True:
+            try:
+                self._bucket.client(len(data)).put(self._prefix + name, data, mode="create", use_multipart=False)
+                return True
+            except NotImplementedError as error:
+                raise self._not_exclusive("AWS_CONDITIONAL_PUT turns them off") from error
+            except _FAILURES as error:
+                failure, status = error, http_status(error) or 0
+            if status == 501:
+                raise self._not_exclusive("it answered 501 Not Implemented") from failure
+            refused = (
+                300 <= status < 500 and status not in (408, 409, 412, 429) and "RequestTimeout" not in str(failure)
+            )
+            if refused and give_up_at is None:
+                raise StoreError(f"{self}/{name}: {explained(failure)}") from failure
+            give_up_at = give_up_at or time.monotonic() + s3_bucket.RETRY_S
+            try:
+                return self._holds(name, data)
+            except MissingError:
+                if status == 412:  # taken, and pruned since
+                    return False
+                outcome = "it was not there afterwards"
+            except StoreError:
+                outcome = "it may have been stored even so; look at the history before publishing again"
+            if time.monotonic() >= give_up_at:
+                raise StoreError(f"{self}/{name}: {explained(failure)}; {outcome}") from failure
+            time.sleep(pause_s * random.uniform(0.5, 1))
+            pause_s = min(2 * pause_s, s3_bucket.LONGEST_BACKOFF_S)
+
+    def _holds(self, name: str, data: bytes) -> bool:
+        offset = 0
+        for block in self.blocks(name):
+            if not data.startswith(block, offset):
+                return False
+            offset += len(block)
+        return offset == len(data)
+
+    def _not_exclusive(self, evidence: str) -> SettingsError:
+        return SettingsError(
+            f"cannot publish to {self}: the store lacks conditional writes ({evidence}), so two publishers could "
+            "overwrite each other's version; use a store that has them, or publish to a folder and copy its files"
+        )
 
     @contextmanager
     def _errors(self, name: str) -> Iterator[None]:
@@ -141,54 +199,5 @@ class S3Store(Store):
             yield
         except (FileNotFoundError, NotFoundError) as error:
             raise MissingError(f"{self}/{name}: no such object") from error
-        except (BaseError, OSError, ValueError) as error:
-            raise StoreError(f"{self}/{name}: {_explained(error)}") from error
-
-
-class _ListedView:
-    def __init__(self, objects: dict[str, Stat]) -> None:
-        self._objects = objects
-        self._folders: dict[str, set[str]] = defaultdict(set)
-        for key in objects:
-            while key:
-                key, _, name = key.rpartition("/")
-                self._folders[key].add(name)
-
-    def names(self, folder: str = "") -> list[str]:
-        return sorted(self._folders.get(folder, ()))
-
-    def stat(self, name: str) -> Stat | None:
-        return None if name in self._folders else self._objects.get(name)
-
-    def files(self, folder: str) -> dict[str, Stat]:
-        files = {}
-        for name in self.names(folder):
-            if name and not name.startswith("."):
-                if found := self.stat(f"{folder}/{name}"):
-                    files[name] = found
-                else:
-                    files.update((f"{name}/{inner}", stat) for inner, stat in self.files(f"{folder}/{name}").items())
-        return files
-
-
-def _has_credentials() -> bool:
-    """Without any of these, the client would ask the cloud's metadata address."""
-    sources = (
-        ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-        ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-        ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-    )
-    switches = (os.getenv(name, "").lower() for name in ("AWS_SKIP_SIGNATURE", _INSTANCE_CREDENTIALS))
-    return any(all(map(os.getenv, names)) for names in sources) or not {"1", "true", "yes", "on"}.isdisjoint(switches)
-
-
-def _explained(error: Exception) -> str:
-    """The store's own code for the fault, in place of the document that carries it."""
-    if not (found := re.search(r"<Code>(\w{1,64})</Code>", str(error))):
-        return _first_line(error)
-    return f"the store answered {found[1]}" + (f"; {_FIXES[found[1]]}" if found[1] in _FIXES else "")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n\nDebug source")[0].replace("\n", " ")[:500]
+        except _FAILURES as error:
+            raise StoreError(f"{self}/{name}: {explained(error)}") from error

@@ -44,6 +44,10 @@ class Store(ABC):
     @abstractmethod
     def view(self) -> View: ...
 
+    def view_after(self, name: str, earlier: View) -> View:
+        """A cheaper view, which may take from an `earlier` one of this store whatever sorts before `name`."""
+        return self.view()
+
     @abstractmethod
     def read(self, name: str, limit: int | None = None) -> bytes:
         """A file, or at most its first `limit` bytes."""

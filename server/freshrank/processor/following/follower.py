@@ -6,6 +6,7 @@ import time
 from collections.abc import Hashable
 
 from freshrank.checkpoints.errors import StoreError
+from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
 from freshrank.processor.following.lineage import Lineage
 from freshrank.processor.following.refusals import FIRST_RETRY_S
@@ -23,6 +24,7 @@ class Follower:
 
     def __init__(self, model: Model, folder: ModelFolder, builder: Builder, stop: threading.Event) -> None:
         self._model, self._folder, self._builder, self._stop = model, folder, builder, stop
+        self._lister = IncrementalLister(folder)
         self._lineage: Lineage | None = None
         self._wanted: Setup | None = None  # as last read, whether or not it is in effect
         self._stamp: Hashable = None
@@ -32,7 +34,7 @@ class Follower:
         self._tried_after: int | None = None  # the lineage's loads, when `_wanted` was last tried
 
     def poll(self) -> None:
-        listing = self._folder.list()
+        listing = self._lister.list()
         serving = self._lineage.newest if self._lineage and self._lineage.live else None
         if listing.versions:
             self._read_setup(listing)
