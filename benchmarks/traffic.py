@@ -1,6 +1,10 @@
 """gRPC load on loopback from requests that were serialised beforehand, bounded in time."""
 
 import asyncio
+import shutil
+import struct
+import subprocess
+import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -60,6 +64,19 @@ def closed_loop(target: str, bodies: Sequence[bytes], seconds: float, in_flight:
         return outcome
 
     return uvloop.run(run())
+
+
+def h2load(target: str, body: bytes, seconds: float, in_flight: int = 16, connections: int = 4) -> None:
+    """As `closed_loop`, with one request and a caller that costs far less. It does not see whether calls fail."""
+    if not shutil.which("h2load"):
+        raise SystemExit("h2load is not on PATH; it is in Debian's nghttp2-client")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(struct.pack(">BI", 0, len(body)) + body)
+        file.flush()
+        load = [f"--duration={seconds * 1000:.0f}ms", f"--clients={connections}", f"-m{in_flight // connections}"]
+        headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+        command = ["h2load", *load, *headers, f"--data={file.name}", f"http://{target}{INFER_METHOD}"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=seconds + _LONGEST_CALL_S)
 
 
 def open_loop(
