@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 import pytest
 from rich.console import Console
 
+from freshrank.api.grpc.choice import choose_transport
 from freshrank.demo import run
 from freshrank.demo.progress import Steps
 from freshrank.demo.ratings import generated
@@ -79,6 +81,7 @@ def test_json_reports_the_run_and_the_kept_folder_reproduces_it(home, ratings, t
     assert lag["from_call"]["p50"] > lag["from_return"]["p50"] > 0
     assert load["qps"] > 0 and load["deltas"] > 0
     assert load["valid"] or load["reasons"]
+    assert report["grpc_transport"] == choose_transport(os.environ.get("FRESHRANK_GRPC_TRANSPORT", "auto"))
 
     requests = read_requests((folder / "requests.jsonl").read_bytes(), "requests")
     labels = [json.loads(line)["label"] for line in (folder / "requests.jsonl").read_text().splitlines()]
@@ -94,6 +97,7 @@ def test_keep_prints_a_curl_line_that_works_until_interrupted(home, ratings):
     with demo(home, "--ratings", ratings, "--keep") as process:
         output = read_until(process.stdout, "curl ")
         assert all(text in output for text in ("AUC within a request", "from its return", "VALID", "GroupLens"))
+        assert re.search("gRPC transport: (native|grpcio)", output)
         reply = json.loads(subprocess.check_output(output.splitlines()[-1], shell=True))
         assert reply["model_name"] == "fresh" and int(reply["model_version"]) > 1
         assert all(0 < score < 1 for score in reply["outputs"][0]["data"])

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from freshrank.api.grpc.choice import describe_transport
 from freshrank.demo.load import Load
 from freshrank.demo.quality import Quality
 from freshrank.demo.replay import FRESH, FROZEN
@@ -66,6 +67,7 @@ class Report:
     largest_score_difference: float
     publish_to_serve_ms: Lag
     loadgen: Load
+    grpc_transport: str
     folder: str | None
     serving: Serving | None
 
@@ -95,6 +97,7 @@ def show(report: Report, console: Console) -> None:
         say(f"{label:29} median {spread.p50:.1f} ms, p99 {spread.p99:.1f} ms")
 
     heading(f"LoadGen, Server scenario over gRPC, while {load.deltas} more deltas were published")
+    say("gRPC transport: native" if report.grpc_transport == "native" else describe_transport("grpcio"))
     latencies = ", ".join(f"{name} {value:.2f} ms" for name, value in load.latency_ms.items())
     verdict = f"{'VALID' if load.valid else 'INVALID'} against a p99 bound of {load.latency_bound_ms:g} ms"
     say(verdict, "green" if load.valid else "yellow")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from freshrank.api.grpc.choice import choose_transport
+from freshrank.config.server import ServerSettings
 from freshrank.demo.load import measure_load
 from freshrank.demo.progress import Steps
 from freshrank.demo.quality import Quality
@@ -51,7 +53,8 @@ def run_demo(
                 "FRESHRANK_CACHE_DIR": f"{workspace.scratch}/plans",
                 "CUPY_CACHE_DIR": f"{workspace.scratch}/cupy",
             }
-            server = stack.enter_context(launch(workspace.models, env=caches))
+            transport = choose_transport(ServerSettings.from_flags().grpc_transport)
+            server = stack.enter_context(launch(workspace.models, f"--grpc-transport={transport}", env=caches))
             client = stack.enter_context(Client(server.grpc, retries=0))
             step.outcome = "keyed tables: callers send raw user and movie ids"
 
@@ -73,6 +76,7 @@ def run_demo(
             record.largest_difference,
             Lag(Spread.in_ms(record.from_call_s), Spread.in_ms(record.from_return_s)),
             load,
+            transport,
             str(folder) if folder else None,
             _serving(server, max(schedule.rounds[-1].requests, key=len)[:4]) if keep else None,
         )
