@@ -10,7 +10,7 @@ import numpy as np
 from session_group.delta import nearest
 from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.execution.string_keys import KeyHasher
-from session_group.plan import Port
+from session_group.plan import Length, Port
 from session_group.request import Request
 from session_group.tensors import DTYPES, MAX_ELEMENTS, Array, Entry, Layout, Shape, quote, unpack
 
@@ -47,10 +47,13 @@ class Signature:
         batchable: bool,
         max_rows: int = MAX_ELEMENTS,
         unread: Collection[str] = (),
+        aligned: Sequence[Sequence[str]] = (),
+        lengths: Sequence[Length] = (),
     ) -> None:
         """`keyed` gives the kind of key for each input that takes keys in place of row numbers.
 
         `unread` inputs are checked and then left out of the batch, so they may have any number of rows.
+        `aligned` and `lengths` are the plan's.
         """
         wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
         self.inputs = tuple(Port(p.name, wire_types.get(p.name, p.datatype), p.shape) for p in inputs)
@@ -59,6 +62,7 @@ class Signature:
         self._coded = tuple(Port(p.name, "INT64", p.shape) if p.name in keyed else p for p in inputs)
         self._batchable, self._max_rows, self._unread = batchable, max_rows, unread
         self._packed = [DTYPES[port.datatype] for port in self._coded]
+        self._aligned, self._lengths = aligned, lengths
         self._bindings: dict[bytes, Binding] = {}
         self._cached_bytes = 0
         self.aliases: Mapping[str, str] = {}  # what the caller calls an input that was made from another
@@ -98,6 +102,7 @@ class Signature:
         }
 
     def _repack(self, request: Request, arrays: Mapping[str, Array]) -> None:
+        arrays = broadcast(arrays, self._aligned) if self._aligned else arrays
         request.strings = {name: array for name, array in arrays.items() if array.dtype == object}
         request.packed = b"".join([array.tobytes() for array in arrays.values() if array.dtype != object])
 
@@ -118,7 +123,10 @@ class Signature:
                     f"input {quote(port.name)} is empty, with shape {list(shape)}; "
                     f"the product of its other sizes may be at most {MAX_EMPTY_EXTENT}"
                 )
-        taken = tuple((1, 0) if p.name in self._unread else s for p, s in zip(self.inputs, shapes, strict=True))
+        sent = {port.name: shape for port, shape in zip(self.inputs, shapes, strict=True)}
+        self._check_lengths(sent)
+        whole = sent if self._batchable else self._broadcast_shapes(sent)
+        taken = tuple((1, 0) if name in self._unread else shape for name, shape in whole.items())
         rows = self._count_rows(taken) if self._batchable else 1
         row_shapes = tuple(shape[1:] for shape in taken) if self._batchable else taken
         counts = [shape[0] if self._batchable else 1 for shape in taken]
@@ -132,9 +140,10 @@ class Signature:
         hasher = KeyHasher(layout, self._hashed) if self._hashed else None
         unhashed = [port for port in self.inputs if port.name not in self._hashed]
         converts = any(entries[p.name].datatype != p.datatype or p.datatype in ("BYTES", "BOOL") for p in unhashed)
+        converts = converts or whole != sent
         sizes = {
             port.name: 0 if dtype.kind == "O" else math.prod(shape) * dtype.itemsize
-            for port, shape, dtype in zip(self.inputs, shapes, self._packed, strict=True)
+            for port, shape, dtype in zip(self.inputs, whole.values(), self._packed, strict=True)
         }
         offsets, size = {}, 0
         for name in sizes if converts else entries:
@@ -157,6 +166,28 @@ class Signature:
             raise InvalidRequestError(f"the request lacks input {', '.join(map(quote, missing[:8]))}{others}")
         return entries
 
+    def _check_lengths(self, shapes: Mapping[str, Shape]) -> None:
+        for length in self._lengths:
+            (name, axis), other = length.axis, length.equals
+            wanted = other if isinstance(other, int) else shapes[other.input][other.number]
+            if shapes[name][axis] != wanted:
+                like = "" if isinstance(other, int) else f", as on axis {other.number} of input {quote(other.input)}"
+                raise InvalidRequestError(
+                    f"input {quote(name)} has shape {list(shapes[name])}, "
+                    f"but the model needs {wanted} on axis {axis}{like}"
+                )
+
+    def _broadcast_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        """For a model that runs alone. Where no inputs are aligned, any free first axis may count the rows."""
+        free = (port.name for port in self.inputs if (port.shape or ())[:1] == (-1,) and port.name not in self._unread)
+        for name in [name for group in self._aligned for name in group] or free:
+            self._check_rows(self.aliases.get(name, name), shapes[name][0])
+        return shapes | {name: (rows, *shapes[name][1:]) for name, rows in _repeats(shapes, self._aligned).items()}
+
+    def _check_rows(self, name: str, rows: int) -> None:
+        if rows > self._max_rows:
+            raise TooLargeError(f"input {quote(name)} has {rows} rows; max_request_rows is {self._max_rows}")
+
     def _count_rows(self, shapes: Sequence[Shape]) -> int:
         rows, longest = 1, ""
         for port, shape in zip(self.inputs, shapes, strict=True):
@@ -168,9 +199,22 @@ class Signature:
                     f"input {quote(name)} has {shape[0]} rows and input {quote(longest)} has {rows}; "
                     "give each input one row, or one for each candidate"
                 )
-        if rows > self._max_rows:
-            raise TooLargeError(f"input {quote(longest)} has {rows} rows; max_request_rows is {self._max_rows}")
+        self._check_rows(longest, rows)
         return rows
+
+
+def broadcast(arrays: Mapping[str, Array], aligned: Sequence[Sequence[str]]) -> dict[str, Array]:
+    """Repeats each input that has one row, to as many as the inputs that are aligned with it have."""
+    repeats = _repeats({name: array.shape for name, array in arrays.items()}, aligned)
+    return {name: np.repeat(array, repeats[name], 0) if name in repeats else array for name, array in arrays.items()}
+
+
+def _repeats(shapes: Mapping[str, Shape], aligned: Sequence[Sequence[str]]) -> dict[str, int]:
+    repeats = {}
+    for group in aligned:
+        if len(counts := {shapes[name][0] for name in group} - {1}) == 1:  # with more, the model decides
+            repeats.update({name: min(counts) for name in group if shapes[name][0] == 1})
+    return repeats
 
 
 def _fit(port: Port, entry: Entry) -> Shape:

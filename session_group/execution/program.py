@@ -57,7 +57,13 @@ class _Intake:
     def __init__(self, plan: Plan, keyed: Mapping[str, str], max_rows: int = MAX_ELEMENTS) -> None:
         self._plan = plan
         self.given = self.rows = Signature(
-            plan.row_inputs, keyed, batchable=plan.unbatched is None, max_rows=max_rows, unread=plan.unread_inputs()
+            plan.row_inputs,
+            keyed,
+            batchable=plan.unbatched is None,
+            max_rows=max_rows,
+            unread=plan.unread_inputs(),
+            aligned=plan.aligned,
+            lengths=plan.lengths,
         )
         self.bind = self.rows.bind
         if plan.bags or plan.columns:

@@ -1,4 +1,4 @@
-"""What sample runs showed about a graph's values. Declared shapes mislead, so the rewrites go by these."""
+"""What rewrites may rely on about a graph's values: what the graph proves, and no sample contradicts."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from session_group.graph.graph import VIEWS, Graph, attribute, operator
-from session_group.graph.ports import has_free_length
+from session_group.graph.independence.sizes import Sizes
 from session_group.plan import Side
 from session_group.tensors import Shape
 
@@ -17,19 +17,14 @@ from session_group.tensors import Shape
 @dataclass(frozen=True)
 class Fact:
     dtype: np.dtype[Any]
-    shape: Shape  # in the first sample
+    shape: Shape  # in the first sample; a rewrite may use a size from it only where `static` or `sizes` vouches for it
+    sizes: Sizes  # in every request
     side: Side
     static: bool  # it has a side, and its other axes never change
-    steady: bool  # it has rows, and those of one user are equal
+    steady: bool  # it has rows, and those of one user were equal in the samples
 
 
 Facts: TypeAlias = Mapping[str, Fact]
-
-
-def is_fixed(graph: Graph, facts: Facts, name: str) -> bool:
-    """Static for every request. A window or a stride over a free length can have one size in all the samples."""
-    inputs = (graph.inputs[source] for source in graph.sources.get(name, ()))
-    return name in facts and facts[name].static and not any(map(has_free_length, inputs))
 
 
 def flat_parts(graph: Graph, facts: Facts, name: str) -> list[str]:

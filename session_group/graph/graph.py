@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from session_group.delta import TensorType
 from session_group.derived_weights import Derived
@@ -43,9 +43,10 @@ class Graph:
 
     @classmethod
     def of(cls, export: Export) -> "Graph":
-        source = export.model.graph
-        shell = onnx.ModelProto()
-        shell.CopyFrom(export.model)
+        """Local functions are replaced by their bodies, but for any that import other operator sets."""
+        model = inliner.inline_local_functions(export.model) if export.model.functions else export.model
+        source, shell = model.graph, onnx.ModelProto()
+        shell.CopyFrom(model)
         for member in ("node", "input", "output"):
             shell.graph.ClearField(member)
         nodes = _sorted(source.node)

@@ -14,11 +14,15 @@ from session_group.execution.id_steps import IdComputer, names_in
 from session_group.graph.export import Export
 from session_group.graph.facts import Fact
 from session_group.graph.graph import Graph
-from session_group.graph.ports import has_free_length
+from session_group.graph.independence.proof import prove
+from session_group.graph.independence.sizes import ROWS, USERS, Size, Sizes, opaque
+from session_group.graph.independence.values import Value
 from session_group.graph.rewrites.lift import Lifted
-from session_group.plan import IdSteps, Side
+from session_group.plan import IdSteps, Length, Side
 from session_group.planning.samples import Arrays, Batch
 from session_group.tensors import Array, quote
+
+_SIDES: dict[Size, Side] = {ROWS: "rows", USERS: "users"}
 
 
 class Weights:
@@ -27,11 +31,6 @@ class Weights:
     def __init__(self, export: Export) -> None:
         self._export = export
         self._known: dict[Derived, Array] = {}
-
-    def with_stand_in(self, name: str, values: Array) -> "Weights":
-        changed = Weights(self._export)
-        changed._known[Derived(name)] = values
-        return changed
 
     def original(self, name: str) -> Array:
         return self.get(Derived(name))
@@ -94,28 +93,37 @@ def check_id_steps(steps: IdSteps, index: Trial, samples: Sequence[Arrays]) -> N
                 raise ValueError(f"{quote(name)} has other values")
 
 
-def observe(graph: Graph, weights: Weights, batches: Sequence[Batch], shared: Collection[str] = ()) -> dict[str, Fact]:
-    """Facts from two batches that differ in their rows and users, and from a third with other lengths, if any."""
+def observe(
+    graph: Graph,
+    weights: Weights,
+    batches: Sequence[Batch],
+    lengths: tuple[Length, ...] | None,
+    shared: Collection[str] = (),
+) -> dict[str, Fact]:
+    """Facts from the proof and the samples. With `lengths` None the original has no proof, so only types are known."""
     trial = Trial.of_every_value(graph, weights)
     runs = [trial.values(batch.feeds(shared)) for batch in batches]
-    sizes: dict[Side, list[int]] = {"rows": [sum(batch.counts) for batch in batches]}
-    if shared:
-        sizes["users"] = [len(batch.counts) for batch in batches]
-    # With no second length to try, nothing that depends on a free axis can be called static.
-    untried = set() if len(batches) > 2 else {name for name, value in graph.inputs.items() if has_free_length(value)}
-
+    proven = {} if lengths is None else prove(graph, lengths).values
     facts = {}
     for name, first in runs[0].items():
-        shapes = [run[name].shape for run in runs]
-        if len({len(shape) for shape in shapes}) > 1:
+        value, seen = proven.get(name, Value(None)), [(run[name], b) for run, b in zip(runs, batches, strict=True)]
+        if value.shape is None or value.fault or not all(_fits(value.shape, *sample) for sample in seen):
+            unknown = tuple(opaque("unknown", name, axis) for axis in range(first.ndim))
+            facts[name] = Fact(first.dtype, first.shape, unknown, None, False, False)
             continue
-        side = next((side for side, wanted in sizes.items() if [(*shape, -1)[0] for shape in shapes] == wanted), None)
-        if len(shapes) < 2 or shapes[0][1:] != shapes[1][1:]:
-            side = None
-        static = bool(side) and shapes[-1][1:] == shapes[0][1:] and untried.isdisjoint(graph.sources.get(name, ()))
-        steady = side == "rows" and all(_steady(run[name], b.counts) for run, b in zip(runs, batches, strict=True))
-        facts[name] = Fact(first.dtype, first.shape, side, static, steady)
+        side = _SIDES.get(value.shape[0]) if value.shape else None
+        static = bool(side) and all(isinstance(size, int) for size in value.shape[1:])
+        steady = side == "rows" and not value.positions and all(_steady(array, b.counts) for array, b in seen)
+        facts[name] = Fact(first.dtype, first.shape, value.shape, side, static, steady)
     return facts
+
+
+def _fits(sizes: Sizes, array: Array, batch: Batch) -> bool:
+    counts: dict[Size, Size] = {ROWS: sum(batch.counts), USERS: len(batch.counts)} if batch.counts else {}
+    wanted = [counts.get(size, size) for size in sizes]
+    return len(sizes) == array.ndim and all(
+        size == seen for size, seen in zip(wanted, array.shape, strict=True) if isinstance(size, int)
+    )
 
 
 def _steady(value: Array, counts: tuple[int, ...]) -> bool:

@@ -52,6 +52,8 @@ class Finisher:
             inputs=subject.inputs,
             outputs=tuple(map(self._observed_output, subject.outputs)),
             unbatched=self._study.unbatched,
+            aligned=self._study.aligned,
+            lengths=self._study.lengths or (),
             min_rows=self._study.min_rows,
             bags=bags,
             columns=subject.form.columns,
@@ -117,7 +119,8 @@ class Finisher:
         if any(bag.name in index.inputs for bag in self._subject.form.bags):
             return None  # the kernel reads inputs as they were staged, which for a bag is before it is pooled
         try:
-            if steps := translate_index(index, observe(index, self._weights, self._study.probes, draft.shared)):
+            facts = observe(index, self._weights, self._study.probes, self._study.lengths, draft.shared)
+            if steps := translate_index(index, facts):
                 check_id_steps(steps, Trial(index, self._weights), [b.feeds(draft.shared) for b in self._study.checks])
         except Exception as error:  # as for any other rewrite
             self._notes.append(f"computing ids in the lookup kernel was dropped: {error}")
@@ -131,16 +134,12 @@ class Finisher:
         return structs.replace(block, lookups=tuple(lookups))
 
     def _observed_output(self, declared: Port) -> Port:
-        if self._study.unbatched:
+        if self._study.unbatched or not self._study.proof:
             return declared
-        shapes = [answer[declared.name].shape for answer in self._subject.answers]
-        known = declared.shape if declared.shape and len(declared.shape) == len(shapes[0]) else (-1,) * len(shapes[0])
-        untried = len(self._study.probes) < 3 and any(-1 in (port.shape or ())[1:] for port in self._subject.ports)
-        sizes = (
-            seen[0] if len(set(seen)) == 1 and (size == seen[0] or not untried) else -1
-            for size, *seen in zip(known, *shapes, strict=False)
-        )
-        return Port(declared.name, declared.datatype, (-1, *list(sizes)[1:]))
+        sizes = self._study.proof.values[declared.name].sizes
+        if not any(-1 in (port.shape or ())[1:] for port in self._subject.ports):  # then one request shows every size
+            sizes = self._subject.answers[0][declared.name].shape
+        return Port(declared.name, declared.datatype, (-1, *(n if isinstance(n, int) else -1 for n in sizes[1:])))
 
     def _tables_left(self, lifted: Sequence[str], dense: Graph) -> dict[str, str]:
         lookups = self._subject.lookups

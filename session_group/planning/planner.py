@@ -1,4 +1,4 @@
-"""Makes a plan. Each rewrite may decline, and one that disagrees with the original on the samples is dropped."""
+"""Makes a plan. Rewrites rest on the proof, and one that disagrees with the original on the samples is dropped."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from pathlib import Path
 from session_group.accuracy.compare import disagreement
 from session_group.graph.facts import Facts, group_concats
 from session_group.graph.graph import Graph
+from session_group.graph.independence.proof import prove
 from session_group.graph.rewrites import share as sharing
 from session_group.graph.rewrites.attention import split_attention
 from session_group.graph.rewrites.dice import fuse_dice
@@ -21,6 +22,8 @@ from session_group.plan import USER_PREFIX, Brief, Plan, Sharing
 from session_group.planning.evaluate import LiftedTrial, observe
 from session_group.planning.finish import Draft, Finisher
 from session_group.planning.subject import Subject
+
+_FUSIONS = (("one-position layer", narrow_positions), ("row loop", join_row_loops))
 
 
 def make_plan(path: Path, brief: Brief) -> Plan:
@@ -41,9 +44,9 @@ class _Rewriter:
         if not self._study.probes:
             self._notes.append(f"served as it is, since {unbatched}; add a warm-up file")
             return replace(draft, sharing=Sharing("the model is served as it is"))
-        if any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
+        if self._study.proof and any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
             draft = self._best(draft, ("fusing Dice", self._fuse_dice))
-        for name, rewrite in (("one-position layer", narrow_positions), ("row loop", join_row_loops)):
+        for name, rewrite in _FUSIONS if self._study.proof else ():
             draft = self._best(draft, (f"fusing each {name}", partial(self._fuse, name, rewrite)))
         if not self._subject.shared:
             draft = replace(draft, sharing=Sharing("no input is shared; set shared_inputs or add a warm-up file"))
@@ -87,7 +90,8 @@ class _Rewriter:
     def _observe(self, graph: Graph, shared: Sequence[str] = ()) -> Facts:
         """A rewrite that declines leaves the graph as it was, so the next one needs the same facts."""
         if self._observed is None or self._observed[0] is not graph or self._observed[1] != shared:
-            self._observed = graph, shared, observe(graph, self._weights, self._study.probes, shared)
+            facts = observe(graph, self._weights, self._study.probes, self._study.lengths, shared)
+            self._observed = graph, shared, facts
         return self._observed[2]
 
     def _fuse_dice(self, draft: Draft) -> Draft:
@@ -118,6 +122,8 @@ class _Rewriter:
             graph, products = split_products(graph, facts, user_values)
         graph = group_concats(graph, "user", user_values.__contains__)
         graph = sharing.share(graph, self._observe(graph), shared)
+        if obstacle := prove(graph, self._study.lengths).obstacle:
+            raise ValueError(obstacle)
         facts = self._observe(graph, shared)
         saved = Sharing(
             split_products=products + attention,

@@ -8,7 +8,7 @@ import numpy as np
 
 from session_group.accuracy.compare import disagreement
 from session_group.errors import FreshrankError, InvalidRequestError, ModelError
-from session_group.execution.binding import Signature
+from session_group.execution.binding import Signature, broadcast
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
@@ -44,15 +44,18 @@ class Subject:
         packed = {
             name: chosen for name, chosen in (wishes or Wishes()).columns.items() if name not in self.keyed_tables
         }
-        if brief.batching and brief.generate:
+        # Cutting an input serves only to share its columns, so a model that runs alone is tried again uncut.
+        attempts = [packed, {}] if packed and brief.batching else [{}]
+        for columns in attempts if brief.generate else ():
             try:
-                form = RowForm.of(self.original, self.weights, self.inputs, Wishes(columns=packed))
-                if form.is_rewritten and not (reason := self._adopt(form, wishes)):
+                form = RowForm.of(self.original, self.weights, self.inputs, Wishes(columns=columns))
+                if not form.is_rewritten:
+                    break
+                if not (reason := self._adopt(form, wishes)):
                     return
             except Exception as error:  # no export may fail to be served because of a rewrite
-                form, reason = None, str(error) or type(error).__name__
-            if form is None or form.is_rewritten:
-                self.notes.append(f"pooling bags and cutting packed inputs was dropped: {reason}")
+                reason = str(error) or type(error).__name__
+            self.notes.append(f"{'cutting packed inputs' if columns else 'pooling bags'} was dropped: {reason}")
         self._adopt(RowForm(self.original, self.weights, self.inputs), wishes)
 
     def _adopt(self, form: RowForm, wishes: Wishes | None) -> str | None:
@@ -64,12 +67,14 @@ class Subject:
         self.study = examiner.study(
             self.shared, self.examples[:_STUDIED_EXAMPLES], batching=self._brief.batching, generate=self._brief.generate
         )
-        if (form.bags or form.columns) and self.study.unbatched:
+        if form.columns and self.study.unbatched:
             return self.study.unbatched
+        if self.study.unbatched:
+            self.examples = [broadcast(example, self.study.aligned) for example in self.examples]
         self.answers = [examiner.original.run(batch.arrays) for batch in self.study.checks]
         self.samples, size = list[Sample](), 0
         for batch in self.study.checks:
-            arrays = form.outward(batch, self.shared)
+            arrays = form.outward(batch, () if self.study.unbatched else self.shared)
             answer, again = self._original.run(arrays), examiner.original.run(form.inward(arrays))
             if (reason := disagreement(again, answer)) and form.is_rewritten:
                 return reason

@@ -62,6 +62,8 @@ def _lines(report: "Report") -> Iterable[str]:
 
     sharing = report.sharing
     yield "\nBatchable: " + ("yes" if report.batchable else f"no, {_plain(report.unbatchable_reason or '')}")
+    if not report.batchable:
+        yield "  So each request runs alone and whole: short lists cost more, and the user is computed for each row."
     if sharing.note:
         yield f"Sharing: none, since {sharing.note}"
     else:

@@ -57,7 +57,10 @@ def _concat_before(graph: Graph, facts: Facts, node: NodeProto) -> NodeProto | N
     if not maker or operator(maker) != "Concat" or not all(name in facts for name in (*maker.input, *maker.output)):
         return None
     joined = facts[maker.output[0]]
-    fits = joined.side and len(joined.shape) == 3 and joined.shape[2] == data.shape[-1]
+    fits = joined.side and len(joined.sizes) == 3 and joined.sizes[2] == data.sizes[-1]
+    # The terms are later added, which would broadcast lengths that the Concat refuses.
+    parts = (facts[name].sizes for name in maker.input)
+    fits = fits and all(sizes[:2] == joined.sizes[:2] and isinstance(sizes[2], int) for sizes in parts)
     return maker if fits and attribute(maker, "axis") % 3 == 2 else None
 
 
@@ -76,7 +79,7 @@ def _sorted_terms(
             small = facts.get(maker.input[0]) if maker and operator(maker) in ("Expand", "Tile") else None
             if name in user_values:
                 user.setdefault(name, []).append((sign, start, stop))
-            elif maker and small and small.static and small.shape == (facts[name].shape[0], 1, stop - start):
+            elif maker and small and small.sizes == (facts[name].sizes[0], 1, stop - start):
                 once.setdefault(maker.input[0], []).append((sign, start, stop))
             else:
                 rest.setdefault(name, []).append((sign, start, stop))
@@ -88,7 +91,7 @@ def _signed(graph: Graph, facts: Facts, name: str, parts: Set[str]) -> Iterator[
     """A sum or difference of two other parts is those parts."""
     maker = graph.producers.get(name)
     linear = maker and operator(maker) in ("Add", "Sub") and parts >= set(maker.input)
-    if maker and linear and all(facts[term].shape == facts[name].shape for term in maker.input):
+    if maker and linear and all(facts[term].sizes == facts[name].sizes for term in maker.input):
         yield from ((1, maker.input[0]), (1 if operator(maker) == "Add" else -1, maker.input[1]))
     else:
         yield 1, name

@@ -56,6 +56,10 @@ class _Matcher:
         mean, root = self._behind_views(centring.input[1]), self._maker(self._behind_views(division.input[1]), "Sqrt")
         if centring.input[0] != x or self._reduced(mean, "ReduceMean") != x or root is None:
             return None
+        *leading, width = self._facts[x].sizes
+        spread = (self._facts.get(node.input[1]) for node in (centring, division))
+        if not isinstance(width, int) or not all(fact and fact.sizes == (*leading, 1) for fact in spread):
+            return None
         total, outer = self._less_constant(self._behind_views(root.input[0]))
         total = self._behind_views(total)
         summed = self._reduced(total, "ReduceSum")
@@ -67,7 +71,7 @@ class _Matcher:
         ):
             return None
         # A sum over `width` values is `width` times their mean.
-        width = self._facts[x].shape[-1] if summed else 1
+        width = width if summed else 1
         return inner + outer / width, width**-0.5
 
     def _maker(self, name: str, kind: str) -> NodeProto | None:

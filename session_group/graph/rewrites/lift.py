@@ -72,13 +72,13 @@ class _Lifter:
                 view = f"{block.name}/{len(block.views)}"
                 fact = self._facts[name]
                 block.views[view] = fact.shape[1:] if block.fused else graph.weights[block.lookups[0].table].shape[1:]
-                inputs[view] = value_info(view, fact.dtype, [*shape, *block.views[view]])
+                inputs[view] = value_info(view, fact.dtype, None if shape is None else [*shape, *block.views[view]])
                 nodes.append(helper.make_node("Identity", [view], [name]))
         dense = replace(graph, nodes=tuple(nodes), inputs=inputs).with_used_inputs()
         return Lifted(self._index_graph(list(blocks.values())), tuple(blocks.values()), dense)
 
-    def _block(self, name: str, label: str) -> tuple[Block, list[int | str | None]]:
-        """The block that gives a value, and the axes in front of its view's."""
+    def _block(self, name: str, label: str) -> tuple[Block, list[int | str | None] | None]:
+        """The block that gives a value, and the axes in front of its view's, unless even their number may change."""
         fact, fused = self._facts[name], self.fusable(name)
         sites = fused or [self._sites[name]]
         lookups = tuple(self._lookup(site, bool(fused)) for site in sites)
@@ -86,9 +86,10 @@ class _Lifter:
         block = Block(label, datatype_of(np.empty(0, fact.dtype)), lookups, widths, bool(fused), fact.side, {})
         if fused:
             return block, [fact.side]
-        rank, declared = len(self._facts[sites[0].ids].shape), self._graph.inputs.get(lookups[0].ids)
-        axes = axis_names(declared) if declared else []
-        return block, axes if len(axes) == rank else [None] * rank
+        if (declared := self._graph.inputs.get(lookups[0].ids)) and declared.type.tensor_type.HasField("shape"):
+            return block, axis_names(declared)
+        ids = self._facts[sites[0].ids]
+        return block, [None] * len(ids.shape) if ids.side else None
 
     def _lookup(self, site: Site, fused: bool) -> Lookup:
         ids = site.ids

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from session_group.graph.editor import TO_THE_END, Editor, setting, slice_spans
-from session_group.graph.facts import Facts, is_fixed
+from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph, attribute, operator
+from session_group.graph.independence.sizes import Size, Sizes
 from session_group.graph.rewrites.split import is_linear_layer
-from session_group.tensors import Shape
 
 _ELEMENTWISE = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"}
@@ -27,6 +27,7 @@ class _Pick(NamedTuple):
     node: NodeProto
     axis: int  # from the end, as broadcasting counts; never the last axis or the first
     position: int
+    length: Size
     may_be_empty: bool  # a Slice takes nothing from an empty sequence, which a Gather refuses
 
 
@@ -70,10 +71,10 @@ def _picks(graph: Graph, facts: Facts) -> Iterator[_Pick]:
         found, rank = _position(graph, node), len(data.shape)
         if found is None or node.output[0] not in facts or rank < 3:
             continue
-        axis, position, fixed = found[0] % rank, found[1], is_fixed(graph, facts, node.input[0])
-        # An input of length 1 may be broadcast along a free axis. Only its first and last positions always exist.
-        if 0 < axis < rank - 1 and data.shape[axis] > 1 and (fixed or position in (0, -1)):
-            yield _Pick(node, axis - rank, position, operator(node) == "Slice" and not fixed)
+        axis, position, length = found[0] % rank, found[1], data.sizes[found[0]]
+        if 0 < axis < rank - 1 and length != 1:
+            exists = isinstance(length, int) and -length <= position < length
+            yield _Pick(node, axis - rank, position, length, operator(node) == "Slice" and not exists)
 
 
 def _position(graph: Graph, node: NodeProto) -> tuple[int, int] | None:
@@ -91,14 +92,15 @@ def _position(graph: Graph, node: NodeProto) -> tuple[int, int] | None:
 
 def _region(graph: Graph, facts: Facts, pick: _Pick) -> list[NodeProto]:
     """The nodes, in order, that treat positions apart and whose results reach nothing but the pick."""
-    length, inside, region = facts[pick.node.input[0]].shape[pick.axis], {pick.node.output[0]}, []
-    static = facts[pick.node.input[0]].static
+    inside, region = {pick.node.output[0]}, []
     for node in reversed(graph.nodes):
         name = node.output[0]
         readers, fact = graph.consumers.get(name, []), facts.get(name)
         if not readers or name in graph.outputs or any(reader.output[0] not in inside for reader in readers):
             continue
-        fits = fact and len(fact.shape) > -pick.axis and fact.shape[pick.axis] == length and fact.static == static
+        # Where two lengths meet, one may be broadcast or refused, so that node still sees them whole.
+        lengths = {_length(graph, facts, source, pick) for source in _per_position(node)}
+        fits = fact and len(fact.sizes) > -pick.axis and lengths - {1} == {pick.length}
         wanted = all(r is pick.node or _has_positions(graph, facts, r, name, pick) for r in readers)
         if fits and wanted and not any(node.output[1:]) and _keeps_positions_apart(graph, facts, node):
             inside.add(name)
@@ -123,17 +125,22 @@ def _keeps_positions_apart(graph: Graph, facts: Facts, node: NodeProto) -> bool:
 
 
 def _has_positions(graph: Graph, facts: Facts, node: NodeProto, name: str, pick: _Pick) -> bool:
-    """Whether an input of a node in the region may run along the sequence, and not just be broadcast over it."""
-    if operator(node) not in _ELEMENTWISE:
-        return name == node.input[0]
+    """Whether an input of a node in the region runs along the sequence, and is not just broadcast over it."""
+    return name in _per_position(node) and _length(graph, facts, name, pick) == pick.length
+
+
+def _per_position(node: NodeProto) -> list[str]:
+    return list(filter(None, node.input if operator(node) in _ELEMENTWISE else node.input[:1]))
+
+
+def _length(graph: Graph, facts: Facts, name: str, pick: _Pick) -> Size:
     shape = _shape(graph, facts, name) or ()
-    may_grow = name in facts and not is_fixed(graph, facts, name) and pick.position in (0, -1)
-    return len(shape) >= -pick.axis and (shape[pick.axis] > 1 or may_grow)
+    return shape[pick.axis] if len(shape) >= -pick.axis else 1
 
 
-def _shape(graph: Graph, facts: Facts, name: str) -> Shape | None:
+def _shape(graph: Graph, facts: Facts, name: str) -> Sizes | None:
     if name in facts:
-        return facts[name].shape
+        return facts[name].sizes
     if weight := graph.weights.get(origin := graph.origin(name)):
         return weight.shape
     return None if (constant := graph.constant(origin)) is None else constant.shape

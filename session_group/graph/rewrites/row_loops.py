@@ -6,9 +6,8 @@ from onnx import NodeProto
 
 from session_group.derived_weights import Transpose
 from session_group.graph.editor import Editor, setting
-from session_group.graph.facts import Facts, is_fixed
+from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph, attribute, operator
-from session_group.graph.ports import has_free_length
 
 
 def join_row_loops(graph: Graph, facts: Facts) -> tuple[Graph, int]:
@@ -27,7 +26,7 @@ def _column_product(editor: Editor, graph: Graph, facts: Facts, node: NodeProto)
     if operator(node) != "MatMul" or node.input[0] in graph.sources:
         return False
     column, result = facts.get(node.input[1]), facts.get(node.output[0])
-    if not (column and result and is_fixed(graph, facts, node.output[0])) or len(result.shape) != 3:
+    if not (column and result and result.static and column.static) or len(result.shape) != 3:
         return False
     if column.shape[2:] != (1,) or column.side != result.side:
         return False
@@ -44,7 +43,7 @@ def _column_product(editor: Editor, graph: Graph, facts: Facts, node: NodeProto)
 def _sum_of_scalars(editor: Editor, graph: Graph, facts: Facts, node: NodeProto) -> bool:
     """A sum over the fields of [rows, fields, 1], as in a factorisation machine's linear term."""
     data = facts.get(node.input[0]) if operator(node) in ("ReduceSum", "ReduceMean") else None
-    if not (data and is_fixed(graph, facts, node.input[0]) and data.shape[2:] == (1,) and math.prod(data.shape)):
+    if not (data and data.static and data.shape[2:] == (1,) and math.prod(data.shape)):
         return False
     if (axes := setting(graph, node, "axes", 1)) is None or axes.ravel().tolist() not in ([1], [-2]):
         return False
@@ -66,12 +65,8 @@ def _weighted_sum(editor: Editor, graph: Graph, facts: Facts, node: NodeProto) -
         if not (maker and operator(maker) == "Unsqueeze" and fact and fact.side and column in facts):
             continue
         added = setting(graph, maker, "axes", 1)
-        fits = len(fact.shape) == 3 and facts[column].shape == (*fact.shape[:2], 1) and fact.shape[1] > 1
+        fits = len(fact.sizes) == 3 and facts[column].sizes == (*fact.sizes[:2], 1) and fact.sizes[1] != 1
         if not fits or fact.dtype != "float32" or added is None or added.ravel().tolist() not in ([-1], [2]):
-            continue
-        # An input with a length of its own could have one place, and be broadcast along the other's.
-        apart = graph.sources[column] ^ graph.sources[items]
-        if any(has_free_length(graph.inputs[name]) for name in apart):
             continue
         total = editor.add("MatMul", editor.add("Transpose", column, perm=[0, 2, 1]), items)
         editor.add("Identity" if attribute(node, "keepdims", 1) else "Flatten", total, output=node.output[0])

@@ -2,6 +2,8 @@
 
 That work is copied to a user side with one row for each user. Where the rest of the graph needs one of its values,
 it gathers by `owner[rows]`, so a batch can hold many users.
+
+The graph must be proven independent: only then may the number of users stand in for the number of rows in its shapes.
 """
 
 import math
@@ -85,4 +87,4 @@ def _counts_rows(graph: Graph, node: NodeProto) -> bool:
 def _drops_lone_user(facts: Facts, node: NodeProto) -> bool:
     """A Squeeze with no axes does, unless it only makes a size into a scalar."""
     bare = operator(node) == "Squeeze" and not any(node.input[1:]) and attribute(node, "axes") is None
-    return bare and not (node.input[0] in facts and facts[node.input[0]].shape == (1,))
+    return bare and not (node.input[0] in facts and facts[node.input[0]].sizes == (1,))
