@@ -20,7 +20,7 @@ from freshrank.processor.loading.loader import Loader
 from freshrank.processor.opening import open_newest
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, SettingsError
-from session_group.execution.binding import Signature
+from session_group.execution.binding import Signature, broadcast
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
@@ -62,7 +62,7 @@ class Original:
         if self.plan.bags:
             return self._run(_with_bags_repeated(self.plan, numbered))
         if self.plan.unbatched:
-            return self._run(numbered)
+            return self._run(broadcast(numbered, self.plan.aligned))
         padded = max(rows_wanted, self.plan.min_rows)
         answer = self._run({n: np.repeat(a, padded, 0) if len(a) == 1 else a for n, a in numbered.items()})
         return answer and {name: array[:rows_wanted] for name, array in answer.items()}
