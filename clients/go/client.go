@@ -10,6 +10,7 @@ import (
 type Client struct {
 	config Config
 	pool   *pool
+	budget retryBudget
 
 	mutex   sync.Mutex
 	highest map[string]int64 // by model; only those that a server has answered for

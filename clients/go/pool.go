@@ -113,6 +113,15 @@ func (p *pool) choose(tried []*replica) (*replica, *grpc.ClientConn, error) {
 	return best, bestConnection, nil
 }
 
+// hasHealthyReplica reports whether an open connection leads to one that has failed neither this call nor a recent one.
+func (p *pool) hasHealthyReplica(tried []*replica) bool {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	return slices.ContainsFunc(p.replicas, func(r *replica) bool {
+		return !slices.Contains(tried, r) && !time.Now().Before(r.avoidUntil) && r.isReady()
+	})
+}
+
 func (p *pool) avoid(r *replica) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()

@@ -3,6 +3,7 @@ package freshrank
 import (
 	"math"
 	"net/url"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
 )
 
 // A restarted replica is found again within MaxDelay; gRPC's own default grows to two minutes.
@@ -18,6 +20,10 @@ var reconnection = grpc.ConnectParams{
 	Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second},
 	MinConnectTimeout: 10 * time.Second,
 }
+
+// A connection that stays silent while calls are open is pinged. Triton hangs up on the fourth ping that it gets with
+// no reply between, so the interval is at least the client's timeout.
+const shortestPing, pingTimeout = 30 * time.Second, 10 * time.Second
 
 // replica is one address of a target. The pool's lock guards turn and avoidUntil.
 type replica struct {
@@ -36,6 +42,7 @@ func dialReplica(config Config, target, address string) (*replica, error) {
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(security),
 		grpc.WithConnectParams(reconnection),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: max(shortestPing, config.Timeout), Timeout: pingTimeout}),
 		grpc.WithNoProxy(),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	}
@@ -71,6 +78,10 @@ func (r *replica) nextReady() (ready *grpc.ClientConn, opening bool) {
 		}
 	}
 	return nil, opening
+}
+
+func (r *replica) isReady() bool {
+	return slices.ContainsFunc(r.connections, func(c *grpc.ClientConn) bool { return c.GetState() == connectivity.Ready })
 }
 
 // close waits for the calls in flight. The replica must have left the pool, so that no more begin.

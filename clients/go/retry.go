@@ -3,10 +3,17 @@ package freshrank
 import (
 	"context"
 	"errors"
+	"math"
 	"math/rand/v2"
+	"strconv"
+	"strings"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -16,7 +23,7 @@ const (
 	longestPause = time.Second
 )
 
-// call sends a request up to attempts times, while the answer is UNAVAILABLE and the deadline leaves room.
+// call sends a request up to attempts times, while the answer is UNAVAILABLE and the deadline and budget allow.
 func (c *Client) call(ctx context.Context, method string, request, reply proto.Message, attempts int) error {
 	ctx, cancel := c.bounded(ctx)
 	defer cancel()
@@ -25,11 +32,14 @@ func (c *Client) call(ctx context.Context, method string, request, reply proto.M
 	}
 	deadline, _ := ctx.Deadline()
 	var tried []*replica
-	for attempt := 1; ; attempt++ {
+	for attempt, backoffs := 1, 0; ; attempt++ {
+		var trailers metadata.MD
+		overloaded := false
 		r, connection, err := c.pool.borrow(ctx, tried)
 		if err == nil {
 			tried = append(tried, r)
-			if err = connection.Invoke(ctx, service+method, request, reply); err != nil {
+			if err = connection.Invoke(ctx, service+method, request, reply, grpc.Trailer(&trailers)); err != nil {
+				overloaded = mayBeOverload(err, connection)
 				err = fromStatus(ctx, r.address, err)
 			}
 			if errors.Is(err, ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) {
@@ -37,18 +47,42 @@ func (c *Client) call(ctx context.Context, method string, request, reply proto.M
 			}
 			r.calls.Done()
 		}
+		if err == nil {
+			c.budget.recordSuccess()
+		}
 		if !errors.Is(err, ErrUnavailable) {
 			return err
 		}
 		c.pool.doubt()
-		wait := pauseAfter(attempt)
-		if attempt >= attempts || time.Until(deadline) <= wait {
+		allowed := attempts > 1 && (!overloaded || c.pool.hasHealthyReplica(tried) || c.budget.recordFailure())
+		backoffs++
+		wait := pauseAfter(backoffs)
+		if asked := trailers.Get("grpc-retry-pushback-ms"); len(asked) > 0 {
+			wait, backoffs = pushback(asked[0]), 0
+		}
+		if !allowed || attempt >= attempts || time.Until(deadline) <= wait {
 			return err
 		}
 		if !pause(ctx, wait) {
 			return failure(ctx.Err(), "before a retry of: %v", err)
 		}
 	}
+}
+
+// mayBeOverload is false for a call that reached no handler, and for one that a replica refused for being behind.
+func mayBeOverload(err error, connection *grpc.ClientConn) bool {
+	reason := status.Convert(err)
+	return reason.Code() == codes.Unavailable && connection.GetState() == connectivity.Ready &&
+		!strings.Contains(reason.Message(), "below min_version")
+}
+
+// pushback is how long the server asked the client to wait. A negative or malformed value forbids a retry.
+func pushback(milliseconds string) time.Duration {
+	count, err := strconv.ParseUint(milliseconds, 10, 31)
+	if err != nil {
+		return math.MaxInt64
+	}
+	return time.Duration(count) * time.Millisecond
 }
 
 func (c *Client) bounded(ctx context.Context) (context.Context, context.CancelFunc) {

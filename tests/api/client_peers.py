@@ -19,7 +19,7 @@ class Replica:
 
     def __init__(self, host="127.0.0.1", port=0):
         self.version, self.script, self.requests, self.peers, self.streamed = 1, deque(), [], set(), 0
-        self._stopped = threading.Event()
+        self.pushback_ms, self._stopped = None, threading.Event()
         methods = {
             "ModelInfer": grpc.unary_unary_rpc_method_handler(self._call),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
@@ -51,6 +51,8 @@ class Replica:
         if status == "silent":
             self._stopped.wait(60)
         elif status:
+            if self.pushback_ms is not None:
+                context.set_trailing_metadata([("grpc-retry-pushback-ms", str(self.pushback_ms))])
             context.abort(grpc.StatusCode[status], "as told")
         return reply.SerializeToString()
 
@@ -60,6 +62,8 @@ class Replica:
             status, reply = self._answer(message, context)
             if status and status != "silent":
                 reply.parameters["error_code"].string_param = status
+                if self.pushback_ms is not None:
+                    reply.parameters["retry_pushback_ms"].int64_param = self.pushback_ms
             if status != "silent":
                 envelope = messages.ModelStreamInferResponse(infer_response=reply, error_message=status and "as told")
                 yield envelope.SerializeToString()

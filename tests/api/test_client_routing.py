@@ -1,6 +1,7 @@
 """Retries, balancing and deadlines, against replicas that fail on cue."""
 
 import asyncio
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -140,6 +141,31 @@ def test_a_name_reaches_all_its_addresses_and_later_ones(connect, monkeypatch):
             assert not third.requests
             hosts.append("127.0.0.3")
             until(lambda: client.predict("m", INPUTS).version and third.requests)
+
+
+@pytest.mark.parametrize("form", ["dns://127.0.0.1:{dns}/replicas.test:{0}", "ipv4:127.0.0.1:{0},127.0.0.2:{0}"])
+def test_a_replica_that_stalls_behind_one_target_is_avoided(connect, monkeypatch, form):
+    monkeypatch.setattr(_pool, "SHUN_S", 600)
+    monkeypatch.setenv("no_grpc_proxy", "replicas.test")
+    hosts = ["127.0.0.1", "127.0.0.2"]
+    with Replica() as healthy, Replica(hosts[1], healthy.port) as stalled, name_server(hosts) as dns:
+        client = connect(form.format(healthy.port, dns=dns), connections=1)
+        pool = getattr(client, "_client", client)._pool
+        until(lambda: client.predict("m", INPUTS).version and pool.replicas == 2)
+        until(lambda: client.predict("m", INPUTS).version and not pool.next_cost({"ipv4:" + healthy.address}).tried)
+        until(lambda: client.predict("m", INPUTS).version and not pool.next_cost({"ipv4:" + stalled.address}).tried)
+        stalled.script += ["silent"] * 20
+        with pytest.raises(fc.DeadlineExceededError):
+            for _ in range(4):
+                client.predict("m", INPUTS, timeout_s=0.3)
+        assert [client.predict("m", INPUTS, timeout_s=10).version for _ in range(20)] == [1] * 20
+
+
+def test_the_server_may_forbid_a_retry(connect, replica):
+    client = warm(connect(replica.address, connections=1), replica)
+    replica.script, replica.pushback_ms = deque(["UNAVAILABLE"]), -1
+    with pytest.raises(fc.UnavailableError):
+        client.predict("m", INPUTS)
 
 
 @pytest.mark.parametrize("streams", [0, 1])

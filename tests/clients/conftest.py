@@ -1,10 +1,8 @@
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.clients import toolchains, vectors
 from tests.clients.drivers import drive
@@ -42,20 +40,13 @@ def driver(request, driver_command):
 
 
 @pytest.fixture(scope="session")
-def start_server(tmp_path_factory):
-    """`launch` on the CPU, with one plan cache for the whole run."""
-    cache = tmp_path_factory.mktemp("plans")
-    return partial(launch, env={"FRESHRANK_CACHE_DIR": str(cache), "FRESHRANK_DEVICE": "cpu"})
-
-
-@pytest.fixture(scope="session")
-def vector_server(start_server, tmp_path_factory):
+def vector_server(start, tmp_path_factory):
     """The server that the vectors describe."""
     settings, home = vectors.VECTORS["server"], tmp_path_factory.mktemp("vectors")
     (home / "token").write_text(settings["token"])
     folder = vectors.write_repository(home / "models")
     flags = [f"--max-request-bytes={settings['max_request_bytes']}", f"--token-file={home / 'token'}"]
-    with start_server(folder, *flags, "--drain-delay-s=0") as server:
+    with start(folder, *flags, "--drain-delay-s=0") as server:
         with Client(server.grpc, token=settings["token"]) as client:
             client.wait_for_version("ranker", vectors.publish_delta(folder))
         yield server

@@ -3,7 +3,9 @@
 import asyncio
 import dataclasses
 import json
+import socket
 import sys
+from pathlib import Path
 
 from text_tensors import from_text, to_text
 
@@ -18,6 +20,15 @@ KINDS = {
     sdk.DeadlineExceededError: "deadline",
     sdk.ServerError: "server",
 }
+SYSTEM_LOOKUP = socket.getaddrinfo
+
+
+def read_hosts(path):
+    def look_up(name, port, **options):
+        hosts = json.loads(Path(path).read_text())[name]
+        return [found for host in hosts for found in SYSTEM_LOOKUP(host, port, **options)]
+
+    return look_up
 
 
 class Driver:
@@ -34,7 +45,8 @@ class Driver:
         method = getattr(self.client, name)
         return asyncio.to_thread(method, **arguments) if self.blocking else method(**arguments)
 
-    async def connect(self, targets, max_attempts=None, ca=None, cert=None, key=None, **options):
+    async def connect(self, targets, max_attempts=None, ca=None, cert=None, key=None, hosts_file=None, **options):
+        socket.getaddrinfo = read_hosts(hosts_file) if hosts_file else SYSTEM_LOOKUP
         if self.client:
             await self.call("close")
         if max_attempts:

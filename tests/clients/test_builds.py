@@ -17,9 +17,9 @@ RANKED = "".join(f"item {item} scores {score} in version 1\n" for item, score in
 
 
 @pytest.fixture(scope="session")
-def example_server(start_server, tmp_path_factory):
+def example_server(start, tmp_path_factory):
     model = save(vectors.ranker(), tmp_path_factory.mktemp("example") / "ranker.onnx")
-    with start_server(model, "--drain-delay-s=0") as server:
+    with start(model, "--drain-delay-s=0") as server:
         yield server
 
 

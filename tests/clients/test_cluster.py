@@ -82,7 +82,7 @@ def assert_quiet(replica):
     assert not found, rest[:4000]
 
 
-def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_url, tmp_path):
+def test_no_request_fails_or_goes_back_in_time(driver_command, start, s3_url, tmp_path):
     commands = {sdk: driver_command(sdk) for sdk in SDKS}
     trainer = Trainer(f"{s3_url}/ranker", save(vectors.ranker(), tmp_path / "ranker.onnx"))
     ports, rounds, stop = free_ports(3), {sdk: [] for sdk in SDKS}, threading.Event()
@@ -90,7 +90,7 @@ def test_no_request_fails_or_goes_back_in_time(driver_command, start_server, s3_
     with ExitStack() as stack:
 
         def start_replica(port):
-            return stack.enter_context(start_server(s3_url, f"--grpc-port={port}"))
+            return stack.enter_context(start(s3_url, f"--grpc-port={port}"))
 
         def let_versions_pass(replica):
             """Until the replica takes its share of calls again, and every client has moved on."""

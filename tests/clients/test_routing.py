@@ -170,7 +170,7 @@ def test_a_target_may_be_a_name_or_an_ipv6_address(driver, stand_in, host):
 
 def test_each_address_of_a_name_is_a_replica_and_changes_are_followed(driver, stand_in, tmp_path):
     if driver.sdk not in ("go", "java"):
-        pytest.skip("the Python client leaves names to gRPC's resolver, which a test cannot replace")
+        pytest.skip("the Python client's first call goes through gRPC's resolver, which does not know this name")
 
     def point_at(*addresses):
         (tmp_path / "next").write_text(json.dumps({"replicas.invalid": addresses}))
@@ -192,3 +192,18 @@ def test_each_address_of_a_name_is_a_replica_and_changes_are_followed(driver, st
     first.calls.clear()
     assert [answer.get("text") for answer in driver.together(10, **PREDICT)] == [None] * 10
     assert first.calls == []
+
+
+def test_a_stalled_replica_behind_a_name_is_avoided(driver, stand_in, tmp_path):
+    healthy = stand_in()
+    stalled = stand_in(f"127.0.0.2:{healthy.port}")
+    (tmp_path / "hosts").write_text(json.dumps({"localhost": ["127.0.0.1", "127.0.0.2", "127.0.0.3"]}))
+    driver.connect(f"localhost:{healthy.port}", hosts_file=tmp_path / "hosts", max_attempts=1)
+    reach(driver, healthy, stalled)  # and nothing listens at the third address
+    stalled.silent = True
+    until(lambda: driver.call(**PREDICT, timeout_s=0.2).get("error") == "deadline" and stalled.calls[-1].left_s < 1)
+    stalled.calls.clear()
+    began = time.monotonic()
+    for _ in range(20):
+        driver.call(**PREDICT, timeout_s=0.2)
+    assert len(stalled.calls) <= 1 + (time.monotonic() - began) / (PASSED_OVER_S + 0.2)

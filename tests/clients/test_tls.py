@@ -1,9 +1,11 @@
 """TLS and mutual TLS, against real servers."""
 
+import grpc
 import numpy as np
 import pytest
 
 from tests.clients import toolchains, vectors
+from tests.support.calls import until
 from tests.support.models import save
 
 pytestmark = pytest.mark.timeout(900)  # a first build downloads its libraries
@@ -17,7 +19,8 @@ def pem(tmp_path_factory):
     toolchains.need("openssl")
     folder = tmp_path_factory.mktemp("pem")
     (folder / "empty.cnf").write_text("[req]\ndistinguished_name=name\n[name]\n")
-    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1,DNS:ranker.invalid"]
+    names = "subjectAltName=IP:127.0.0.1,DNS:ranker.invalid,DNS:localhost"
+    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", names]
     authority = ["-addext", "basicConstraints=critical,CA:TRUE", "-addext", "keyUsage=keyCertSign"]
     for name, flags in {"ca": authority, "other-ca": authority, "server": signed, "client": signed}.items():
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", f"{name}.key"]
@@ -26,21 +29,21 @@ def pem(tmp_path_factory):
     return folder
 
 
-def serve_tls(start_server, pem, *flags):
+def serve_tls(start, pem, *flags):
     model = save(vectors.ranker(), pem / f"{len(flags)}/ranker.onnx")
     identity = [f"--tls-cert={pem / 'server.pem'}", f"--tls-key={pem / 'server.key'}"]
-    return start_server(model, *identity, *flags, "--drain-delay-s=0")
+    return start(model, *identity, *flags, "--drain-delay-s=0")
 
 
 @pytest.fixture(scope="session")
-def tls_server(start_server, pem):
-    with serve_tls(start_server, pem) as server:
+def tls_server(start, pem):
+    with serve_tls(start, pem) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def mutual_server(start_server, pem):
-    with serve_tls(start_server, pem, f"--tls-client-ca={pem / 'ca.pem'}") as server:
+def mutual_server(start, pem):
+    with serve_tls(start, pem, f"--tls-client-ca={pem / 'ca.pem'}") as server:
         yield server
 
 
@@ -66,10 +69,19 @@ def test_mutual_tls_needs_the_clients_certificate(driver, mutual_server, pem):
 
 def test_the_certificate_must_carry_the_name_that_was_looked_up(driver, tls_server, pem, tmp_path):
     if driver.sdk not in ("go", "java"):
-        pytest.skip("the Python client leaves names to gRPC's resolver, which a test cannot replace")
+        pytest.skip("the Python client leaves a name with one address to gRPC's resolver, which a test cannot replace")
     (hosts := tmp_path / "hosts").write_text('{"ranker.invalid": ["127.0.0.1"], "other.invalid": ["127.0.0.1"]}')
     port = tls_server.grpc.rpartition(":")[2]
     driver.connect(f"ranker.invalid:{port}", ca=pem / "ca.pem", hosts_file=hosts)
     assert_serves(driver)
     driver.connect(f"other.invalid:{port}", ca=pem / "ca.pem", hosts_file=hosts, max_attempts=1)
     assert driver.call(**PREDICT).get("error") == "unavailable"
+
+
+def test_each_address_behind_a_name_is_checked_against_the_name(driver, stand_in, pem, tmp_path):
+    identity = grpc.ssl_server_credentials([((pem / "server.key").read_bytes(), (pem / "server.pem").read_bytes())])
+    first = stand_in("127.0.0.2:0", identity)
+    second = stand_in(f"127.0.0.3:{first.port}", identity)
+    (hosts := tmp_path / "hosts").write_text('{"localhost": ["127.0.0.2", "127.0.0.3"]}')
+    driver.connect(f"localhost:{first.port}", ca=pem / "ca.pem", hosts_file=hosts)
+    until(lambda: driver.call(**PREDICT) and first.calls and second.calls)

@@ -9,13 +9,14 @@ import operator
 import random
 import threading
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 import numpy.typing as npt
 
 from freshrank_client import _messages as messages
+from freshrank_client._budget import RetryBudget
 from freshrank_client._causes import plain_cause
 from freshrank_client._codec import decode_metadata, decode_reply, encode_request
 from freshrank_client._errors import (
@@ -25,6 +26,7 @@ from freshrank_client._errors import (
     NotFoundError,
     UnavailableError,
 )
+from freshrank_client._lookup import authority
 from freshrank_client._pool import Connection, Pool
 from freshrank_client._ranking import ranking_inputs, read_ranking
 from freshrank_client._results import ModelMetadata, Prediction, Ranking
@@ -36,6 +38,9 @@ FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.025, 1.0
 MAX_TIMEOUT_S = 10**7
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
 _CONNECT_TIMEOUT_MS = 5000
+# A connection that stays silent while calls are open is pinged. Triton hangs up on the fourth ping that it gets with
+# no reply between, unless they are five minutes apart. So the interval is at least the timeout, and that for streams.
+_SHORTEST_PING_S, _LONGEST_PING_S, _PING_TIMEOUT_MS = 30, 310, 10_000
 
 
 class Send(NamedTuple):
@@ -67,6 +72,7 @@ def backoff_s(retry: int) -> float:
 
 class Calls:
     _grpc: ClassVar[Any]  # the module that opens channels
+    _is_connected: ClassVar[Callable[[Any], bool]]  # of a channel, which it also prompts to connect
 
     def __init__(
         self,
@@ -106,7 +112,8 @@ class Calls:
         self._timeout_s, self._retries, self._streams, self._monotonic = timeout_s, retries, streams, monotonic
         self._seen: dict[str, int] = {}  # by model, and only those that have answered
         self._seen_lock = threading.Lock()
-        self._pool = Pool(addresses, connections, self._open_channel)
+        self._pool = Pool(addresses, connections, self._open_channel, type(self)._is_connected)
+        self._budget = RetryBudget()
 
     def _predict(
         self,
@@ -169,7 +176,7 @@ class Calls:
             method, reply = "ModelReady", messages.ModelReadyResponse
             request = messages.ModelReadyRequest(name=model).SerializeToString()
         deadline, tried = time.monotonic() + self._limit_s(timeout_s), set[str]()
-        for untried in range(len(self._pool.addresses), 0, -1):
+        for untried in range(self._pool.replicas, 0, -1):
             share_s = (deadline - time.monotonic()) / untried
             try:
                 if reply.FromString((yield from self._attempt(method, request, share_s, tried))).ready:
@@ -228,15 +235,23 @@ class Calls:
 
     def _send(self, method: str, request: bytes, timeout_s: float | None) -> Steps[bytes]:
         left_s = self._limit_s(timeout_s)
-        deadline, tried, retry = time.monotonic() + left_s, set[str](), 0
+        deadline, tried, retry, backoffs = time.monotonic() + left_s, set[str](), 0, 0
         while True:
             try:
-                return (yield from self._attempt(method, request, left_s, tried))
-            except UnavailableError:
-                # Another replica is no reason to wait.
-                pause_s = 0.0 if len(tried) < len(self._pool.addresses) else backoff_s(retry)
-                if retry == self._retries or time.monotonic() + pause_s >= deadline:
+                reply = yield from self._attempt(method, request, left_s, tried)
+            except UnavailableError as error:
+                other = self._pool.next_cost(tried)
+                has_healthy_replica = not (other.fallback or other.tried or other.shunned)
+                allowed = has_healthy_replica or not _may_be_overload(error) or self._budget.record_failure()
+                if error._pushback_s is not None:
+                    pause_s, backoffs = error._pushback_s, 0
+                else:  # another replica is no reason to wait
+                    pause_s, backoffs = backoff_s(backoffs) if other.tried else 0.0, backoffs + 1
+                if not allowed or retry == self._retries or time.monotonic() + pause_s >= deadline:
                     raise
+            else:
+                self._budget.record_success()
+                return reply
             if pause_s:
                 yield Pause(pause_s)
             retry, left_s = retry + 1, deadline - time.monotonic()
@@ -251,6 +266,8 @@ class Calls:
             return (yield Send(connection, method, request, timeout_s))
         except (UnavailableError, DeadlineExceededError) as error:
             pool.shun(connection.address)
+            if isinstance(error, UnavailableError) and not type(self)._is_connected(connection.channel):
+                error._dropped = True
             error.args = (plain_cause(str(error), connection.address),)
             raise
         finally:
@@ -266,13 +283,19 @@ class Calls:
             raise InvalidRequestError("timeout_s is NaN; give a number of seconds")
         return min(self._timeout_s if timeout_s is None else timeout_s, MAX_TIMEOUT_S)
 
-    def _open_channel(self, address: str) -> Any:
+    def _open_channel(self, target: str, address: str) -> Any:
+        """`address` is the target itself, or one of the addresses behind it."""
+        ping_s = _LONGEST_PING_S if self._streams else min(max(self._timeout_s, _SHORTEST_PING_S), _LONGEST_PING_S)
         options: list[tuple[str, int | str]] = [
             *channel_options(address),
+            ("grpc.keepalive_time_ms", int(ping_s * 1000)),
+            ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
             ("grpc.lb_policy_name", "round_robin"),
             # Despite its name, this is how long an attempt to connect may take.
             ("grpc.min_reconnect_backoff_ms", _CONNECT_TIMEOUT_MS),
         ]
+        if address != target and not (self._tls and self._tls.server_name):
+            options.append(("grpc.default_authority", authority(target)))
         if self._tls is None:
             return self._grpc.insecure_channel(address, options)
         if self._tls.server_name:
@@ -286,6 +309,11 @@ class Calls:
         if call is None:
             call = connection.methods[method] = connection.channel.unary_unary(f"/{messages.SERVICE}/{method}")
         return call(request, timeout=timeout_s, metadata=self._token)
+
+
+def _may_be_overload(error: UnavailableError) -> bool:
+    """Not a call that reached no handler, nor one that a replica refused for being behind."""
+    return not (error._dropped or "below min_version" in str(error))
 
 
 def _whole(name: str, value: int, lowest: int) -> int:

@@ -113,6 +113,14 @@ class Client(Calls):
     wait_for_version = _blocking(Calls._wait_for_version)
     close = _blocking(Calls._close)
 
+    @staticmethod
+    def _is_connected(channel: Any) -> bool:
+        # The public way, `subscribe`, keeps a polling thread for each channel.
+        try:
+            return bool(channel._channel.check_connectivity_state(True) == grpc.ChannelConnectivity.READY.value[0])
+        except ValueError:  # another thread has closed the channel
+            return False
+
     def __enter__(self) -> Self:
         return self
 
@@ -131,6 +139,10 @@ class AsyncClient(Calls):
     is_ready = _awaiting(Calls._is_ready)
     wait_for_version = _awaiting(Calls._wait_for_version)
     close = _awaiting(Calls._close)
+
+    @staticmethod
+    def _is_connected(channel: Any) -> bool:
+        return channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
 
     def _start(self, step: Send) -> Any:
         if self._streams and step.method == "ModelInfer" and len(step.request) <= _stream.MAX_REQUEST_BYTES:

@@ -1,5 +1,7 @@
 """What a call can raise. The text is the server's own, where the server gave one."""
 
+import math
+import re
 from typing import Any
 
 
@@ -30,6 +32,9 @@ class TooLargeError(ClientError):
 class UnavailableError(ClientError):
     """The server is unreachable, not ready, overloaded or behind `min_version`; the same request may succeed later."""
 
+    _pushback_s: float | None = None  # how long the server asked the client to wait; infinite for no retry
+    _dropped = False  # no handler refused it: the server was stopping, or the connection or stream had ended
+
 
 class DeadlineExceededError(ClientError, TimeoutError):
     """The timeout passed first."""
@@ -52,7 +57,18 @@ _BY_STATUS: dict[str, type[ClientError]] = {
 
 
 def from_rpc_error(error: Any) -> ClientError:
-    return from_status(error.code().name, error.details())
+    failure = from_status(status := error.code().name, error.details())
+    if isinstance(failure, UnavailableError):
+        failure._dropped = status == "CANCELLED"
+        for name, value in error.trailing_metadata() or ():
+            if name == "grpc-retry-pushback-ms":
+                failure._pushback_s = pushback_s(value)
+    return failure
+
+
+def pushback_s(milliseconds: str) -> float:
+    """A negative or malformed value forbids a retry."""
+    return int(milliseconds) / 1000 if re.fullmatch("[0-9]{1,9}", milliseconds) else math.inf
 
 
 def from_status(status: str, text: str) -> ClientError:

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from freshrank_client import _messages as messages
-from freshrank_client._errors import ClientError, DeadlineExceededError, UnavailableError, from_status
+from freshrank_client._errors import ClientError, DeadlineExceededError, UnavailableError, from_status, pushback_s
 
 METHOD = f"/{messages.SERVICE}/ModelStreamInfer"
 # A larger request would hold up those behind it, and gains nothing.
@@ -91,7 +91,7 @@ class Stream:
             self._writing.cancel()
             for future in self._waiting.values():
                 if not future.done():
-                    future.set_exception(UnavailableError(unavailable) if unavailable else BrokenStreamError())
+                    future.set_exception(_dropped(unavailable) if unavailable else BrokenStreamError())
 
     def _deliver(self, envelope: Any) -> None:
         reply = envelope.reply
@@ -109,9 +109,18 @@ def _expire(future: asyncio.Future[bytes]) -> None:
         future.set_exception(DeadlineExceededError("Deadline Exceeded"))
 
 
+def _dropped(text: str) -> UnavailableError:
+    error = UnavailableError(text)
+    error._dropped = True
+    return error
+
+
 def _error(reply: bytes, text: str) -> ClientError:
-    status = messages.ModelInferResponse.FromString(reply).parameters["error_code"].string_param
-    return from_status(status or "UNKNOWN", text)
+    parameters = messages.ModelInferResponse.FromString(reply).parameters
+    error = from_status(parameters["error_code"].string_param or "UNKNOWN", text)
+    if isinstance(error, UnavailableError) and "retry_pushback_ms" in parameters:
+        error._pushback_s = pushback_s(str(parameters["retry_pushback_ms"].int64_param))
+    return error
 
 
 def _round_up(microseconds: int) -> int:

@@ -42,8 +42,8 @@ def channel_options(target: str) -> list[tuple[str, int]]:
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 2000),
-        # A proxy named in the environment cannot reach this machine's loopback.
-        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
+        # A proxy named in the environment cannot reach this machine's loopback, and takes no list of addresses.
+        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:", "ipv4:", "ipv6:")))),
     ]
 
 

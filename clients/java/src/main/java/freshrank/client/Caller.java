@@ -4,6 +4,7 @@ import freshrank.client.FreshrankException.DeadlineExceeded;
 import freshrank.client.FreshrankException.Unavailable;
 import io.grpc.CallOptions;
 import io.grpc.ClientCall;
+import io.grpc.ConnectivityState;
 import io.grpc.Context;
 import io.grpc.Deadline;
 import io.grpc.Metadata;
@@ -16,16 +17,19 @@ import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Function;
 
-/** Sends a request again while the answer is UNAVAILABLE and the deadline leaves room. */
+/** Sends a request again while the answer is UNAVAILABLE and the deadline and the budget allow. */
 final class Caller {
   private static final Metadata.Key<String> AUTHORIZATION =
       Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
+  private static final Metadata.Key<String> PUSHBACK =
+      Metadata.Key.of("grpc-retry-pushback-ms", Metadata.ASCII_STRING_MARSHALLER);
   private static final long FIRST_PAUSE_NANOS = TimeUnit.MILLISECONDS.toNanos(10);
   private static final long LONGEST_PAUSE_NANOS = TimeUnit.SECONDS.toNanos(1);
   private static final long OPENING_POLL_NANOS = TimeUnit.MILLISECONDS.toNanos(2);
 
   private final Pool pool;
   private final String token;
+  private final RetryBudget budget = new RetryBudget();
 
   Caller(Pool pool, String token) {
     this.pool = pool;
@@ -50,6 +54,20 @@ final class Caller {
     return ThreadLocalRandom.current().nextLong(ceiling / 2, ceiling);
   }
 
+  /** How long the server asked the client to wait. A negative or malformed value forbids a retry. */
+  private static long pushbackNanos(String milliseconds) {
+    return milliseconds.matches("[0-9]{1,9}")
+        ? TimeUnit.MILLISECONDS.toNanos(Long.parseLong(milliseconds))
+        : Long.MAX_VALUE;
+  }
+
+  /** False for a call that reached no handler, and for one that a replica refused for being behind. */
+  private static boolean mayBeOverload(Status status, Pool.Choice choice) {
+    return status.getCode() == Status.Code.UNAVAILABLE
+        && choice.channel().getState(false) == ConnectivityState.READY
+        && !String.valueOf(status.getDescription()).contains("below min_version");
+  }
+
   /** Its attempts follow one another, so its state needs no lock. */
   private final class Call<Q, A, R> {
     final CompletableFuture<R> result = new CompletableFuture<>();
@@ -61,6 +79,7 @@ final class Caller {
     private final Deadline deadline;
     private final int maxAttempts;
     private int attempts;
+    private int backoffs;
 
     Call(MethodDescriptor<Q, A> method, Q request, Function<A, R> decode, Deadline deadline, int maxAttempts) {
       this.method = method;
@@ -105,7 +124,7 @@ final class Caller {
 
         @Override
         public void onClose(Status status, Metadata trailers) {
-          finish(choice.replica(), status, reply);
+          finish(choice, status, trailers, reply);
         }
       }, headers);
       call.request(1);
@@ -118,7 +137,8 @@ final class Caller {
       });
     }
 
-    private void finish(Replica replica, Status status, A reply) {
+    private void finish(Pool.Choice choice, Status status, Metadata trailers, A reply) {
+      Replica replica = choice.replica();
       try {
         if (status.getCode() == Status.Code.CANCELLED && (context.isCancelled() || result.isCancelled())) {
           result.cancel(false);
@@ -127,10 +147,11 @@ final class Caller {
           if (failure instanceof Unavailable || failure instanceof DeadlineExceeded) {
             replica.avoid();
           }
-          fail(failure);
+          fail(failure, mayBeOverload(status, choice), trailers.get(PUSHBACK));
         } else if (reply == null) {
           fail(new FreshrankException.ServerFailure(replica + " sent no reply"));
         } else {
+          budget.recordSuccess();
           result.complete(decode.apply(reply));
         }
       } catch (RuntimeException failure) {
@@ -139,10 +160,17 @@ final class Caller {
     }
 
     private void fail(RuntimeException failure) {
+      fail(failure, false, null);
+    }
+
+    /** The pushback is null unless the server sent one. */
+    private void fail(RuntimeException failure, boolean overloaded, String pushback) {
       if (failure instanceof Unavailable) {
         pool.doubt();
-        long pause = pauseAfter(++attempts);
-        if (attempts < maxAttempts && deadline.timeRemaining(TimeUnit.NANOSECONDS) > pause) {
+        boolean allowed = maxAttempts > 1 && (!overloaded || pool.hasHealthyReplica(tried) || budget.recordFailure());
+        backoffs = pushback == null ? backoffs + 1 : 0;
+        long pause = pushback == null ? pauseAfter(backoffs) : pushbackNanos(pushback);
+        if (allowed && ++attempts < maxAttempts && deadline.timeRemaining(TimeUnit.NANOSECONDS) > pause) {
           Background.after(pause, context.wrap(this::attempt));
           return;
         }

@@ -114,7 +114,7 @@ public final class ClientBuilder {
   public Client build() {
     List<Target> parsed = targets.stream().map(text -> Target.parse(text, tls != null)).distinct().toList();
     ChannelCredentials credentials = tls == null ? InsecureChannelCredentials.create() : tls.build();
-    Pool pool = Pool.open(parsed, new Replica.Dialer(credentials, serverName, connections), lookup);
+    Pool pool = Pool.open(parsed, new Replica.Dialer(credentials, serverName, connections, timeout), lookup);
     return new Client(new Caller(pool, token), timeout, maxAttempts, monotonic);
   }
 

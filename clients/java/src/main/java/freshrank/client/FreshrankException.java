@@ -74,6 +74,9 @@ public abstract sealed class FreshrankException extends RuntimeException {
       // A cancellation with a cause is gRPC's own, for a reply that it could not parse.
       case CANCELLED ->
           status.getCause() == null ? new Unavailable(address + " dropped the call") : new ServerFailure(text);
+      // grpc-java alone reports it this way when a server that stops at once ends the connection under a call.
+      case INTERNAL ->
+          text.contains("GOAWAY") ? new Unavailable(text) : new ServerFailure(status.getCode() + ": " + text);
       default -> new ServerFailure(status.getCode() + ": " + text);
     };
     failure.initCause(status.getCause());

@@ -81,6 +81,11 @@ final class Pool {
     return new Choice(replicas.get(turn), replicas.get(turn).channels.get(0));
   }
 
+  /** Whether an open connection leads to a replica that has failed neither this call nor a recent one. */
+  synchronized boolean hasHealthyReplica(List<Replica> tried) {
+    return replicas.stream().anyMatch(replica -> !tried.contains(replica) && !replica.isAvoided() && replica.isReady());
+  }
+
   /** Asks for every name to be looked up again soon. */
   synchronized void doubt() {
     doubted.addAll(targets);
