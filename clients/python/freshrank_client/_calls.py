@@ -72,7 +72,7 @@ def backoff_s(retry: int) -> float:
 
 class Calls:
     _grpc: ClassVar[Any]  # the module that opens channels
-    _is_connected: ClassVar[Callable[[Any], bool]]  # of a channel, which it also prompts to connect
+    _is_connected: Callable[[Any], bool]  # of a channel, which it also prompts to connect
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class Calls:
         self._timeout_s, self._retries, self._streams, self._monotonic = timeout_s, retries, streams, monotonic
         self._seen: dict[str, int] = {}  # by model, and only those that have answered
         self._seen_lock = threading.Lock()
-        self._pool = Pool(addresses, connections, self._open_channel, type(self)._is_connected)
+        self._pool = Pool(addresses, connections, self._open_channel, self._is_connected)
         self._budget = RetryBudget()
 
     def _predict(
@@ -266,7 +266,7 @@ class Calls:
             return (yield Send(connection, method, request, timeout_s))
         except (UnavailableError, DeadlineExceededError) as error:
             pool.shun(connection.address)
-            if isinstance(error, UnavailableError) and not type(self)._is_connected(connection.channel):
+            if isinstance(error, UnavailableError) and not self._is_connected(connection.channel):
                 error._dropped = True
             error.args = (plain_cause(str(error), connection.address),)
             raise

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import obstore
 from obstore.exceptions import BaseError, NotFoundError
 
 from freshrank.checkpoints.errors import MissingError, StoreError
@@ -122,7 +123,8 @@ class S3Store(Store):
             size = min(size, limit or size)
             starts, client = range(0, size, BLOCK_BYTES), self._bucket.client(BLOCK_BYTES * _PARALLEL_REQUESTS)
             for first in range(0, len(starts), 2 * _PARALLEL_REQUESTS):
-                window, blocks = starts[first : first + 2 * _PARALLEL_REQUESTS], {}
+                window = starts[first : first + 2 * _PARALLEL_REQUESTS]
+                blocks: dict[int, obstore.Bytes] = {}
                 # obstore would join ranges that touch into one request, so every other block is asked for.
                 for half in filter(None, (window[::2], window[1::2])):
                     ends = [min(size, start + BLOCK_BYTES) for start in half]
