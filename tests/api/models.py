@@ -107,6 +107,16 @@ def slow(layers=64, width=256):
     )
 
 
+def grow(size):
+    """Returns `size` bytes for each row of one number."""
+    return _model(
+        [helper.make_node("MatMul", ["x", "ones"], ["y"])],
+        [_value("x", TensorProto.FLOAT, 1)],
+        [_value("y", TensorProto.FLOAT, size // 4)],
+        [numpy_helper.from_array(np.ones((1, size // 4), np.float32), "ones")],
+    )
+
+
 def scores(ids):
     return TABLE[ids].sum(axis=1, keepdims=True)
 

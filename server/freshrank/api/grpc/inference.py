@@ -126,7 +126,7 @@ class InferStream(Stream):
         try:
             reply = messages.StreamEnvelope(reply=codec.encode_reply(call, request_id, outcome)).SerializeToString()
             self.largest_reply = max(self.largest_reply, len(reply))
-            self._inference.budget.check_reply(len(reply), self._unsent_bytes)
+            self._inference.budget.check_reply(len(reply), self.ready_bytes)
         except Exception as error:
             reply = _failure(request_id, status.as_failure(error))
         return self.answer(turn, reply)

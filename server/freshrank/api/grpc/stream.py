@@ -33,6 +33,7 @@ class Stream(ABC):
     def __init__(self, call_id: int, transport: Transport, budget: Budget, forget: Callable[[int], object]) -> None:
         self.closed = False
         self.largest_reply = 0
+        self.ready_bytes = 0  # of the replies that the next `advance` gives to the transport
         self._id, self._transport, self._budget, self._forget = call_id, transport, budget, forget
         self._waiting: deque[bytes] = deque()  # received, and not yet begun
         self._running = 0
@@ -91,7 +92,7 @@ class Stream(ABC):
             self._hold(len(message))
         if self._ready:
             self._transport.send(self._id, self._ready)
-            self._ready = []
+            self._ready, self.ready_bytes = [], 0
         if self._ending and not (self._waiting or self._running):
             status.finish(self._transport, self._id, self._error)
             self.close()
@@ -119,6 +120,7 @@ class Stream(ABC):
         self._running -= 1
         self._hold(-len(reply))
         self._ready.append(reply)
+        self.ready_bytes += len(reply)
         self._unsent.append(len(reply))
         self._unsent_bytes += len(reply)
 
