@@ -3,17 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
+NATIVE := server/freshrank/api/grpc/_native.abi3.so
 
-.PHONY: demo test test-full lint tools docs
+.PHONY: demo test test-grpcio test-transport test-full lint tools docs
 
-demo: .venv/.demo
+demo: .venv/.demo $(NATIVE)
 	$(BIN)/freshrank demo $(ARGS)
 
-test: .venv/.test
+test: .venv/.test $(NATIVE)
 	$(PYTEST) $(ARGS)
 
+# The tests of the wire again, on the transport that serves where the native one was not built.
+test-grpcio: .venv/.test
+	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) tests/api --ignore tests/api/test_grpc_transports.py $(ARGS)
+
+# The Rust crate's own checks. It needs cargo.
+test-transport:
+	cd transport && cargo fmt --check
+	cd transport && PYO3_NO_PYTHON=1 cargo clippy --quiet --all-targets --all-features -- --deny warnings
+	cd transport && cargo test --quiet
+
 # Adds the cluster, browser, PyTorch, large and wall-clock scenarios. It downloads several GB the first time.
-test-full: .venv/.full tools
+test-full: .venv/.full $(NATIVE) tools
 	$(PYTEST) -m "full or not full" $(ARGS)
 
 lint: .venv/.test
@@ -23,16 +34,24 @@ lint: .venv/.test
 	$(BIN)/mypy benchmarks deploy/image/probe.py docs/generate.py
 	$(BIN)/lint-imports
 
-# The S3 server and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
-tools: .tools/bin/weed .tools/deploy
+# The S3 server, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
+tools: .tools/bin/weed .tools/bin/grpcurl .tools/deploy
 
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs
 	mkdir -p .tools/bin && ln -sf ../s3/bin/weed $@
 
+.tools/bin/grpcurl:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl
+	mkdir -p .tools/bin && ln -sf ../grpcurl/bin/grpcurl $@
+
 .tools/deploy:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge kubernetes-helm=4.2.0 \
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 prometheus=2.34.0 docker-compose=5.5.1
+
+# Without cargo this says so and succeeds, and grpcio serves.
+$(NATIVE): transport/Cargo.toml $(wildcard transport/src/*.rs) | $(BIN)/python
+	@$(BIN)/python transport/hatch_build.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Freshrank needs Python 3.11 or later; set PYTHON")'

@@ -2,7 +2,14 @@
 #   docker build -f deploy/Dockerfile -t freshrank:0.1.0 .
 #   docker build -f deploy/Dockerfile -t freshrank:0.1.0-gpu --build-arg VARIANT=gpu .
 ARG BASE=python:3.11-slim-bookworm
+# Its C library must be no newer than BASE's.
+ARG RUST=rust:1-slim-bookworm
 ARG VARIANT=cpu
+
+FROM ${RUST} AS transport
+WORKDIR /src
+COPY transport transport
+RUN PYO3_NO_PYTHON=1 cargo build --release --features python --manifest-path transport/Cargo.toml --target-dir target
 
 FROM ${BASE} AS build
 ARG VARIANT
@@ -12,6 +19,8 @@ COPY clients/python/freshrank_client clients/python/freshrank_client
 COPY deploy/image deploy/image
 COPY server server
 COPY session_group session_group
+COPY transport transport
+COPY --from=transport /src/target/release/libfreshrank_transport.so server/freshrank/api/grpc/_native.abi3.so
 RUN PIP_NO_CACHE_DIR=1 sh deploy/image/install.sh /opt/freshrank ${VARIANT}
 
 FROM ${BASE} AS cpu

@@ -16,6 +16,8 @@ python3 -m venv "$prefix"
 "$prefix/bin/python" -m pip install --disable-pip-version-check "$package" \
     --constraint constraints.txt --constraint deploy/image/constraints-cuda.txt
 "$prefix/bin/python" -m pip uninstall --yes pip
+# An image is never left to fall back to grpcio.
+"$prefix/bin/python" -I -c "import freshrank.api.grpc._native"
 
 if [ "$2" = cpu ]; then
     # ONNX Runtime opens these only when a session asks for a GPU.

@@ -8,9 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.deploy.tools import DEPLOY, ROOT, run
+from tests.deploy.tools import DEPLOY, ROOT, run, tool
 
 PREFIX = "/opt/freshrank"
+_NOT_IN_AN_IMAGE = ("PYTHON", "NUMBA_", "FRESHRANK_")
 
 
 def instructions(*stages):
@@ -25,7 +26,8 @@ def instructions(*stages):
 
 
 def copied_sources():
-    return [source for word, rest in instructions("build") if word == "COPY" for source in rest.split()[:-1]]
+    copies = [rest for word, rest in instructions("transport", "build") if word == "COPY" and "--from" not in rest]
+    return [source for rest in copies for source in rest.split()[:-1]]
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,34 @@ class Image:
     healthcheck: list
 
 
-def build_cpu_image(folder):
-    source, prefix = folder / "src", folder / "freshrank"
+def run_stage(name, folder, prefix, path):
+    """In a folder of its name, which stands for /src."""
+    source, ignored = folder / name, shutil.ignore_patterns("__pycache__", "*.so", "fuzz", "target")
     source.mkdir()
-    # The Python of the tests stands for the base image's. The rest is kept, since it may say where packages come from.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "NUMBA_"))}
-    environment |= {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "VARIANT": "cpu"}
-    for word, rest in instructions("build"):
+    # The rest of the environment is kept, since it may say where packages come from.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_IN_AN_IMAGE)}
+    environment |= {"PATH": f"{path}:{os.defpath}", "VARIANT": "cpu"}
+    for word, rest in instructions(name):
         if word == "COPY":
             *names, target = rest.split()
-            for name in names:
-                if (ROOT / name).is_dir():
-                    shutil.copytree(ROOT / name, source / target, ignore=shutil.ignore_patterns("__pycache__"))
+            if names[0].startswith("--from="):
+                names = [folder / names[0].removeprefix("--from=") / names[1].removeprefix("/src/")]
+            for copied in names:
+                if (ROOT / copied).is_dir():
+                    shutil.copytree(ROOT / copied, source / target, ignore=ignored)
                 else:
-                    shutil.copy(ROOT / name, source / target)
+                    shutil.copy(ROOT / copied, source / target)
         elif word == "RUN":
             run("sh", "-c", rest.replace(PREFIX, str(prefix)), cwd=source, env=environment)
-    shutil.rmtree(source)
+
+
+def build_cpu_image(folder):
+    """The cargo and the Python of the tests stand for those of the base images."""
+    prefix = folder / "freshrank"
+    run_stage("transport", folder, prefix, Path(tool("cargo")).parent)
+    run_stage("build", folder, prefix, Path(sys.executable).parent)
+    for stage in ("transport", "build"):
+        shutil.rmtree(folder / stage)
 
     final = list(instructions("cpu", ""))
     variables = dict(pair.split("=", 1) for word, rest in final if word == "ENV" for pair in shlex.split(rest))
