@@ -68,7 +68,7 @@ class SessionGroup:
         seats = place_sessions(options, allowed_cpus())
         self._backend = make_backend(plan, options, seats)
         rules = IdRules(plan, source.vocabularies, options)
-        rules.check_default_rows(plan, {name: source.tensors[name].shape[0] for name in plan.tables})
+        rules.check_rows(plan, {name: tensor.shape for name, tensor in source.tensors.items()})
         memory = Memory(
             Budget(options.memory_budget_bytes),
             Disk(options.state_dir) if options.state_dir else None,
@@ -76,7 +76,8 @@ class SessionGroup:
             options.load_threads,
         )
         types = {name: TensorType(source.tensors[name].dtype, source.tensors[name].shape) for name in plan.tables}
-        self.tables = lay_out_tables(plan, types, options, memory.ram.free_bytes(), self._backend.free_device_bytes())
+        room = memory.ram.free_bytes(), self._backend.free_device_bytes()
+        self.tables = lay_out_tables(plan, types, source.vocabularies, options, *room)
         self._program = Program(plan, rules, self.tables, options)
         self._output_names = {port.name for port in plan.outputs}
         self._history = History(plan, source.number, source.tensors, source.vocabularies, self.tables, memory)

@@ -36,6 +36,8 @@ class GroupOptions:
     latency_target_ms: float | None = None
     unknown_ids: Mapping[str, UnknownIds] = field(default_factory=dict)  # by pattern of input names
     default_row: Mapping[str, int] = field(default_factory=dict)
+    padding_key: Mapping[str, int | str] = field(default_factory=dict)
+    padding_row: Mapping[str, int] = field(default_factory=dict)
     max_score_drift: float | None = None
     memory_budget_bytes: int | None = None
     gpu_memory_budget_bytes: int | None = None

@@ -8,8 +8,11 @@ import numpy as np
 
 from session_group import native
 from session_group.native import BYTES, MATRIX, READ_BYTES, READ_VECTOR, kernel
+from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
+
+_SHORT_BYTES = 2**18  # are copied in about the time that it takes to hand the GIL over
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
@@ -17,7 +20,7 @@ def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
     return rows * (row_bytes + 8) + 64 * (inputs + 1)
 
 
-@kernel(READ_BYTES, READ_VECTOR, READ_VECTOR, READ_VECTOR, BYTES, MATRIX)
+@kernel(READ_BYTES, READ_VECTOR, READ_VECTOR, READ_VECTOR, BYTES, MATRIX, release_gil=False)
 def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
     """Returns the number of users. `sources` gets each input's place in `out`, and then that of `owner[rows]`.
 
@@ -26,9 +29,12 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
     """
     inputs = len(row_bytes)
     width = 2 + 2 * inputs
-    total = 0
+    total = all_row_bytes = 0
     for request in range(0, len(recipes), width):
         total += recipes[request + 1]
+    for j in range(inputs):
+        all_row_bytes += 0 if shared[j] else row_bytes[j]
+    thread = gil.release_if(max(len(data), total * all_row_bytes) > _SHORT_BYTES)
     owner = out[: total * 8].view(np.int64)
 
     base, first = native.address(data), 0
@@ -73,4 +79,5 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
                 for row in range(rows):
                     native.copy(target + (first + row) * size, at, size)
         base, first = base + recipes[request], first + rows
+    gil.restore(thread)
     return users

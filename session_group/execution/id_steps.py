@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from session_group import native
-from session_group.native import BYTES, MATRIX, READ_VECTOR, inlined, kernel
+from session_group.native import BYTES, INT, MATRIX, READ_VECTOR, inlined, kernel
 from session_group.plan import IdStep, IdSteps
+from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tables.reader import Buffer
 from session_group.tensors import Array
@@ -17,6 +18,7 @@ from session_group.tensors import Array
 OPERATIONS = ("Add", "Sub", "Mul", "Div", "Mod", "spread", "int64", "int32", "widen", "truncate")
 _ADD, _SUB, _MUL, _DIV, _MOD, _SPREAD, _INT64, _INT32, _WIDEN, _TRUNCATE = range(len(OPERATIONS))
 _COLUMNS = 7
+_SHORT_BYTES = 2**16  # of ids, which are computed in about the time that it takes to hand the GIL over
 _NO_INTEGER = -(2**63)  # what x86 makes of NaN and of floats beyond int64; no table has such a row
 
 
@@ -57,9 +59,9 @@ def _take_columns(operation: int, out: int, source: int, size: int, width: int, 
     return at - out
 
 
-@kernel(READ_VECTOR, MATRIX, BYTES)
-def _compute(steps: Array, sources: Array, room: Array) -> None:
-    out = native.address(room)
+@kernel(READ_VECTOR, MATRIX, BYTES, INT, release_gil=False)
+def _compute(steps: Array, sources: Array, room: Array, needed: int) -> None:
+    out, thread = native.address(room), gil.release_if(needed > _SHORT_BYTES)
     for first in range(0, len(steps), _COLUMNS):
         operation, target, left, right, width, start, count = steps[first : first + _COLUMNS]
         a, a_size = sources[left, ADDRESS], sources[left, LENGTH]
@@ -76,6 +78,7 @@ def _compute(steps: Array, sources: Array, room: Array) -> None:
             size = _take_columns(operation, out, a, a_size, width, start, count)
         sources[target, ADDRESS], sources[target, LENGTH] = out, size
         out += native.aligned(size)
+    gil.restore(thread)
 
 
 def names_in(steps: IdSteps) -> list[str]:
@@ -95,8 +98,8 @@ class IdComputer:
         self._sources, self.buffer = sources, Buffer()
 
     def compute(self, rows: int) -> None:
-        self.buffer.ensure(rows * self._row_bytes + self._slack)
-        _compute(self._steps, self._sources, self.buffer.bytes)
+        self.buffer.ensure(needed := rows * self._row_bytes + self._slack)
+        _compute(self._steps, self._sources, self.buffer.bytes, needed)
 
 
 def _row(step: IdStep, numbers: Mapping[str, int]) -> Sequence[int]:

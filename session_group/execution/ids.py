@@ -1,14 +1,17 @@
-"""How one group treats ids: which inputs are keyed, and what an unknown id or key becomes."""
+"""How one group treats ids: which inputs are keyed, which key is padding, and what an unknown id or key becomes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from session_group.delta import Vocabulary
+import numpy as np
+
+from session_group.delta import Vocabulary, key_codes
 from session_group.errors import SettingsError
 from session_group.options import GroupOptions, check_patterns, choice_for
 from session_group.plan import Plan
 from session_group.tables.gather import REFUSE, ZEROS
-from session_group.tensors import DTYPES, quote
+from session_group.tables.keys import NO_PADDING
+from session_group.tensors import DTYPES, Array, Shape, quote
 
 NO_SUCH_ROW = -(2**31)  # outside every table, as an int32 too
 
@@ -22,6 +25,7 @@ class KeyedInput(NamedTuple):
     vocabulary: str
     row_bytes: int  # of a row number, as the graph takes it
     fallback: int
+    padding: Array  # as `map_keys` takes it
 
 
 class IdRules:
@@ -37,9 +41,15 @@ class IdRules:
         }
         owners = {name: vocabulary for vocabulary, entry in vocabularies.items() for name in entry.inputs}
         self.kinds: dict[str, str] = {name: vocabularies[vocabulary].kind for name, vocabulary in owners.items()}
+        check_patterns("padding_key", options.padding_key, "keyed input", list(owners))
+        check_patterns("padding_row", options.padding_row, "keyed input", list(owners))
         self.keyed = {
             port.name: KeyedInput(
-                port.name, owners[port.name], DTYPES[port.datatype].itemsize, self._fallbacks[port.name]
+                port.name,
+                owners[port.name],
+                DTYPES[port.datatype].itemsize,
+                self._fallbacks[port.name],
+                _padding(port.name, self.kinds[port.name], options),
             )
             for port in plan.inputs
             if port.name in owners
@@ -56,10 +66,26 @@ class IdRules:
         choices = {self._fallbacks[name] for name in inputs}
         return choices.pop() if len(choices) == 1 else REFUSE
 
-    def check_default_rows(self, plan: Plan, sizes: Mapping[str, int]) -> None:
-        for lookup in (lookup for block in plan.blocks for lookup in block.lookups):
-            if (row := self.fallback(lookup.inputs)) >= sizes[lookup.table]:
-                raise SettingsError(
-                    f"setting default_row: row {row} is outside table {quote(lookup.table)} "
-                    f"(0-{sizes[lookup.table] - 1})"
-                )
+    def check_rows(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
+        """Refuses settings that name a row which a table lacks."""
+        reads = [(lookup.table, lookup.inputs) for block in plan.blocks for lookup in block.lookups]
+        named = [("default_row", max(self.fallback(inputs), 0), table) for table, inputs in reads]
+        named += [("default_row", max(self.fallback([bag.ids]), 0), bag.table) for bag in plan.bags]
+        for keyed in self.keyed.values():
+            named += [
+                ("padding_row", row, table) for row in keyed.padding[1:] for table in plan.keyed_tables[keyed.name]
+            ]
+        for setting, row, table in named:
+            if not -(size := shapes[table][0]) <= row < size:
+                raise SettingsError(f"setting {setting}: row {row} is outside table {quote(table)} (0-{size - 1})")
+
+
+def _padding(name: str, kind: str, options: GroupOptions) -> Array:
+    """A key that is given for all inputs is for those that take its kind."""
+    key = choice_for(options.padding_key, name, None)
+    if key is not None and isinstance(key, str) == (kind == "string"):
+        code = key_codes(np.array([key], object)).item() if isinstance(key, str) else key
+        return np.array([code, choice_for(options.padding_row, name, 0)], np.int64)
+    if key not in (None, options.padding_key.get("*")):
+        raise SettingsError(f"setting padding_key: input {quote(name)} has {kind} keys, and {key!r:.200} is not one")
+    return NO_PADDING

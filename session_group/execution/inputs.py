@@ -18,7 +18,7 @@ from session_group.request import Request
 from session_group.tables import pooling
 from session_group.tables.gather import ADDRESS, LENGTH, REFUSE, ZEROS
 from session_group.tables.keys import map_keys
-from session_group.tables.reader import MAX_LOOKUP_BYTES, Buffer, Read, Reader, Strip
+from session_group.tables.reader import Buffer, Read, Reader, Strip
 from session_group.tables.store import View
 from session_group.tensors import DTYPES, Array, Layout, Shape, quote, unpack
 
@@ -44,7 +44,7 @@ class Feeder:
 
     def __init__(self, program: Program, place: int) -> None:
         plan, self._rules, self._index, self._place = program.plan, program.rules, program.index, place
-        self._tables, self._whole = program.tables, plan.unbatched is not None
+        self._tables, self._whole, self._max_bytes = program.tables, plan.unbatched is not None, program.max_batch_bytes
         inputs = [
             _Input(USER_PREFIX * (p.name in plan.shared) + p.name, n, DTYPES[p.datatype], p.name in plan.shared)
             for n, p in enumerate(plan.row_inputs)
@@ -62,7 +62,7 @@ class Feeder:
         self._ids = plan.id_steps and IdComputer(plan.id_steps, self._source_numbers, self._sources)
         strips = [pair for block in plan.blocks for pair in self._strips(block)]
         self._targets = [target for _, target in strips]
-        self._reader = Reader([strip for strip, _ in strips], self._tables, place)
+        self._reader = Reader([strip for strip, _ in strips], self._tables, place, self._max_bytes)
         spread = [b for b in plan.blocks if plan.spreads_lists and b.side == "users" and not b.fused]
         self._spread = [(block.lookups[0], block.widths[0] * DTYPES[block.datatype].itemsize) for block in spread]
         # Most ids reach the lookup kernel by address, and are never needed as arrays.
@@ -102,10 +102,10 @@ class Feeder:
             values.update(zip(self._index.outputs, results, strict=True))
             self._computed_sources[:] = [(_address_of(ids), ids.nbytes) for ids in results]
         for lookup, row_bytes in self._spread:  # cheap to look up, but the dense graph would hold every copy
-            if (size := values[lookup.ids].size // users * rows * row_bytes) > MAX_LOOKUP_BYTES:
+            if (size := values[lookup.ids].size // users * rows * row_bytes) > self._max_bytes:
                 raise TooLargeError(
                     f"input {' with '.join(map(quote, lookup.inputs))} looks up {size} bytes of rows once broadcast; "
-                    f"the limit is {MAX_LOOKUP_BYTES}"
+                    f"max_batch_bytes is {self._max_bytes}"
                 )
         arrays = {name: values[name] for name in self._dense_inputs}
         if self._targets:
@@ -146,14 +146,14 @@ class Feeder:
             keys.view(f"i{keyed.row_bytes}")[: len(keys)] = keys.copy()
             return
         fallback = NO_SUCH_ROW if keyed.fallback == ZEROS else max(keyed.fallback, 0)
-        if missing := map_keys(
-            view.keys[keyed.vocabulary], view.epoch, keys, keyed.row_bytes, fallback, self._unknown_key
-        ):
+        entries = view.keys[keyed.vocabulary]
+        if missing := map_keys(entries, view.epoch, keys, keyed.row_bytes, fallback, keyed.padding, self._unknown_key):
             self.unknown_ids[keyed.name] = missing
             if keyed.fallback == REFUSE and mode == "strict":
                 raise UnknownIdError(
                     f"input {quote(keyed.name)}: key {_shown_key(keyed.name, self._unknown_key.item(), batch)} is not "
-                    "in the vocabulary; publish its row, or set unknown_ids to default or zeros"
+                    "in the vocabulary; publish its row, set unknown_ids to default or zeros, or if it only "
+                    "fills a list, name it in padding_key"
                 )
 
     def _pool(
@@ -176,7 +176,7 @@ class Feeder:
 
     def _bag_reader(self, bag: Bag) -> Reader:
         read = Read(Lookup(bag.table, bag.ids, 8, 1, (bag.ids,)), 0, self._rules.fallback([bag.ids]))
-        return Reader([Strip([read], addresses=True)], self._tables, 0)
+        return Reader([Strip([read], addresses=True)], self._tables, 0, self._max_bytes)
 
     def _strips(self, block: Block) -> list[tuple[Strip, _Target]]:
         """On the host a block is its values. A device gets addresses in the tables it holds, and other values."""

@@ -29,11 +29,8 @@ class Budget:
         if size > _UNCHECKED_BYTES and size > (free := max(0, free_memory_bytes() - _HEADROOM_BYTES)):
             raise CapacityError(f"{what}: {size} bytes are needed, and {free} bytes of memory are free")
 
-    def allocate(self, size: int, what: str, written: int = 0) -> Array:
-        """Bytes that start on a cache line, zeroed but for the first `written`, which the caller fills at once.
-
-        NumPy asks for huge pages for large ones.
-        """
+    def allocate(self, size: int, what: str, touch: bool = True) -> Array:
+        """Bytes that start on a cache line, and are zeroed if `touch`. NumPy asks for huge pages for large ones."""
         self.check(size, what)
         try:
             raw = np.empty(size + _CACHE_LINE, np.uint8)
@@ -41,7 +38,8 @@ class Budget:
             raise CapacityError(f"{what}: {size} bytes are needed, and the system refused them") from None
         self.used_bytes += size
         start = -raw.ctypes.data % _CACHE_LINE
-        raw[start + written :].fill(0)
+        if touch:
+            raw.fill(0)
         return raw[start : start + size]
 
     def release(self, array: Array) -> None:

@@ -34,7 +34,7 @@ class Disk:
         if size > free:
             raise CapacityError(f"{what}: {size} bytes are needed in {self._folder}, and {free} are free")
 
-    def allocate(self, size: int, what: str, written: int = 0) -> Array:
+    def allocate(self, size: int, what: str, touch: bool = True) -> Array:
         """Zeroed bytes. The space is reserved first, since a write to a hole on a full disk kills the process."""
         self.check(size, what)
         try:

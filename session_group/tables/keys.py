@@ -10,99 +10,137 @@ import numpy as np
 
 from session_group import native
 from session_group.native import INT, MATRIX, READ_VECTOR, VECTOR, inlined, kernel
+from session_group.tables import gil
 from session_group.tables.budget import Budget
 from session_group.tensors import Array
 
 NO_ROW = -1
+NO_PADDING = np.zeros(0, np.int64)
 _KEY, _ROW, _BORN, _DIED = range(4)
 _ENTRY_BYTES = 32
 _FOREVER = 2**62
-_MAX_LOAD = 0.7
+_FIRST_LOAD, _MAX_LOAD = 0.4, 0.7
+_AHEAD = 16
+_SHORT_KEYS = 1024  # are mapped in about the time that it takes to hand the GIL over
+
+
+def key_map_bytes(keys: int) -> int:
+    return max(16, int(keys / _FIRST_LOAD)) * _ENTRY_BYTES
 
 
 class KeyMap:
     """Used by the one thread that writes. Readers pass the `entries` of their version to `map_keys`."""
 
-    def __init__(self, name: str, budget: Budget) -> None:
+    def __init__(self, name: str, budget: Budget, keys: int) -> None:
+        """It starts empty, with room for that many keys."""
         self._what = f"the keys of {name}"
         self._budget = budget
         self._used = 0
-        self.entries = self._allocate(16)
+        self.entries = self._allocate(keys)
 
     def assign(self, epoch: int, keys: Array, rows: Array) -> tuple[Array, Array]:
-        """Gives distinct keys new rows, or removes those with `NO_ROW`. Returns what `revert` needs."""
-        adding = int((rows != NO_ROW).sum())
+        """In order, gives keys new rows or removes those with `NO_ROW`. Returns what `revert` needs."""
+        adding = int(np.count_nonzero(rows != NO_ROW))
         if self._used + adding > _MAX_LOAD * len(self.entries):
             self._rebuild(adding)
         born, died = np.empty((2, len(keys)), np.int64)
         _assign(self.entries, epoch, keys, rows, born, died)
         self._used += adding
-        return born[born >= 0], died[died >= 0]
+        return born, died
 
     def revert(self, born: Array, died: Array) -> None:
-        self.entries[born, _DIED] = 0
-        self.entries[died, _DIED] = _FOREVER
+        self.entries[died[died >= 0], _DIED] = _FOREVER
+        self.entries[born[born >= 0], _DIED] = 0  # last, since a key that came twice ended its own first entry
 
     def _rebuild(self, adding: int) -> None:
-        live = int((self.entries[:, _DIED] == _FOREVER).sum())
-        entries = self._allocate(max(16, 1 << (2 * (live + adding)).bit_length()))
+        live = int(np.count_nonzero(self.entries[:, _DIED] == _FOREVER))
+        entries = self._allocate(live + adding)
         _copy_live(self.entries, entries)
         self._budget.release(self.entries)
         self.entries, self._used = entries, live
 
-    def _allocate(self, count: int) -> Array:
-        return self._budget.allocate(count * _ENTRY_BYTES, self._what).view(np.int64).reshape(count, 4)
+    def _allocate(self, keys: int) -> Array:
+        return self._budget.allocate(key_map_bytes(keys), self._what).view(np.int64).reshape(-1, 4)
 
 
 def rows_of(entries: Array, epoch: int, keys: Array) -> Array:
     rows = np.array(keys, np.int64)
-    map_keys(entries, epoch, rows, 8, NO_ROW, np.zeros(1, np.int64))
+    map_keys(entries, epoch, rows, 8, NO_ROW, NO_PADDING, np.zeros(1, np.int64))
     return rows
 
 
 @inlined
 def _home(key: int, count: int) -> Any:
+    """Keys keep their order in an array of any size, so moving them to a new one reads and writes in sequence."""
     mixed = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.int64(mixed ^ (mixed >> np.uint64(32))) & (count - 1)
+    return np.int64((mixed >> np.uint64(33)) * np.uint64(count) >> np.uint64(31))
 
 
-@kernel(MATRIX, INT, VECTOR, INT, INT, VECTOR)
-def map_keys(entries: Array, epoch: int, array: Array, row_size: int, fallback: int, unknown: Array) -> int:
-    """Overwrites int64 keys with rows of `row_size` bytes. Returns how many were unknown; `unknown[0]` is one."""
+@inlined
+def _next(at: int, count: int) -> int:
+    return 0 if at + 1 == count else at + 1
+
+
+@inlined
+def _prefetch(base: int, count: int, key: int) -> None:
+    """A search often goes on to the next entry, which may be on the next cache line."""
+    home = base + _home(key, count) * _ENTRY_BYTES
+    native.prefetch(home)
+    native.prefetch(home + _ENTRY_BYTES)
+
+
+@kernel(MATRIX, INT, VECTOR, INT, INT, VECTOR, VECTOR, release_gil=False)
+def map_keys(
+    entries: Array, epoch: int, array: Array, row_size: int, fallback: int, padding: Array, unknown: Array
+) -> int:
+    """Overwrites int64 keys with rows of `row_size` bytes. Returns how many were unknown; `unknown[0]` is one.
+
+    `padding` is `NO_PADDING`, or a key and the row that it gets whatever the map says.
+    """
     base, keys, count, missing = native.address(entries), native.address(array), len(array), 0
-    for i in range(count):
-        if i + 8 < count:
-            native.prefetch(base + _home(native.load64(keys + (i + 8) * 8), len(entries)) * _ENTRY_BYTES)
-        key = native.load64(keys + i * 8)
-        at, row = _home(key, len(entries)), NO_ROW
-        while True:
-            born = native.load_acquire(base + at * _ENTRY_BYTES + _BORN * 8)
-            if not born:
-                break
-            if entries[at, _KEY] == key and born <= epoch < entries[at, _DIED]:
-                row = entries[at, _ROW]
-                break
-            at = (at + 1) & (len(entries) - 1)
-        if row == NO_ROW:
-            if not missing:
-                unknown[0] = key
-            missing, row = missing + 1, fallback
+    thread = gil.release_if(count > _SHORT_KEYS)
+    for i in range(-_AHEAD, count):
+        if i + _AHEAD < count:
+            _prefetch(base, len(entries), native.load64(keys + (i + _AHEAD) * 8))
+        if i < 0:
+            continue
+        key, row = native.load64(keys + i * 8), NO_ROW
+        if len(padding) and key == padding[0]:
+            row = padding[1]
+        else:
+            at = _home(key, len(entries))
+            while True:
+                born = native.load_acquire(base + at * _ENTRY_BYTES + _BORN * 8)
+                if not born:
+                    break
+                if entries[at, _KEY] == key and born <= epoch < entries[at, _DIED]:
+                    row = entries[at, _ROW]
+                    break
+                at = _next(at, len(entries))
+            if row == NO_ROW:
+                if not missing:
+                    unknown[0] = key
+                missing, row = missing + 1, fallback
         if row_size == 8:
             native.store64(keys + i * 8, row)
         else:
             native.store32(keys + i * 4, row)
+    gil.restore(thread)
     return missing
 
 
 @kernel(MATRIX, INT, READ_VECTOR, READ_VECTOR, VECTOR, VECTOR)
 def _assign(entries: Array, epoch: int, keys: Array, rows: Array, born: Array, died: Array) -> None:
+    """`born` and `died` get the entry that each key began and ended, or -1."""
     for i in range(len(keys)):
+        if i + _AHEAD < len(keys):
+            _prefetch(native.address(entries), len(entries), keys[i + _AHEAD])
         at, born[i], died[i] = _home(keys[i], len(entries)), -1, -1
         while entries[at, _BORN]:
             if entries[at, _KEY] == keys[i] and entries[at, _DIED] == _FOREVER:
                 entries[at, _DIED], died[i] = epoch, at
-            at = (at + 1) & (len(entries) - 1)
+            at = _next(at, len(entries))
         if rows[i] != NO_ROW:
             entries[at, _KEY], entries[at, _ROW], entries[at, _DIED], born[i] = keys[i], rows[i], _FOREVER, at
             native.store_release(native.address(entries) + at * _ENTRY_BYTES + _BORN * 8, epoch)
@@ -114,6 +152,6 @@ def _copy_live(source: Array, target: Array) -> None:
         if source[i, _DIED] == _FOREVER:
             at = _home(source[i, _KEY], len(target))
             while target[at, _BORN]:
-                at = (at + 1) & (len(target) - 1)
+                at = _next(at, len(target))
             for column in range(4):
                 target[at, column] = source[i, column]

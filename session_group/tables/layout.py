@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from session_group.delta import TensorType
+from session_group.delta import TensorType, Vocabulary
 from session_group.options import GroupOptions, check_patterns, choice_for
 from session_group.plan import BY_POSITION, Plan
 from session_group.tables.formats import CODES, RowFormat
+from session_group.tables.keys import key_map_bytes
 from session_group.tables.store import Table
 from session_group.tables.tiers import Demand, place_tables
 
@@ -16,7 +17,12 @@ _CANDIDATES_PER_USER, _IDS_PER_LIST = 100, 10
 
 
 def lay_out_tables(
-    plan: Plan, types: Mapping[str, TensorType], options: GroupOptions, ram_bytes: int, free_gpu_bytes: int | None
+    plan: Plan,
+    types: Mapping[str, TensorType],
+    vocabularies: Mapping[str, Vocabulary],
+    options: GroupOptions,
+    ram_bytes: int,
+    free_gpu_bytes: int | None,
 ) -> dict[str, Table]:
     positions = [name for name, reason in plan.tables_left.items() if reason == BY_POSITION]  # named to no effect
     check_patterns("table_tiers", options.table_tiers, "lifted table", (*plan.tables, *positions))
@@ -46,5 +52,6 @@ def lay_out_tables(
     gpu_bytes = None
     if free_gpu_bytes is not None:
         gpu_bytes = min(free_gpu_bytes, options.gpu_memory_budget_bytes or int(free_gpu_bytes * _GPU_SHARE))
-    homes = place_tables(demands, ram_bytes, gpu_bytes, has_disk=options.state_dir is not None)
+    key_bytes = sum(key_map_bytes(len(vocabulary.keys)) for vocabulary in vocabularies.values())
+    homes = place_tables(demands, ram_bytes, gpu_bytes, has_disk=options.state_dir is not None, key_bytes=key_bytes)
     return {name: Table(number, formats[name], homes[name]) for number, name in enumerate(plan.tables)}

@@ -26,12 +26,23 @@ class Mirror(Protocol):
     def scatter(self, addresses: Array, rows: Array) -> None: ...
 
 
+def pool_bytes(row_bytes: int, rows: int) -> int:
+    """What a pool takes for its first rows: whole chunks of slots, each with its link."""
+    shift = _shift(row_bytes)
+    return (-(-rows >> shift) << shift) * (row_bytes + 8)
+
+
+def _shift(row_bytes: int) -> int:
+    """A chunk has 2 to this power slots."""
+    return min(_MAX_SHIFT, max(1, _CHUNK_BYTES // row_bytes).bit_length() - 1)
+
+
 class Pool:
     """Used by the one thread that writes. `directories[place][chunk]` is a chunk's address; place 0 is the host."""
 
     def __init__(self, row_bytes: int, budget: Budget | Disk, mirrors: Sequence[Mirror]) -> None:
         self.row_bytes = row_bytes
-        self.shift = min(_MAX_SHIFT, max(1, _CHUNK_BYTES // row_bytes).bit_length() - 1)
+        self.shift = _shift(row_bytes)
         self.directories = [np.zeros(MAX_CHUNKS, np.int64) for _ in range(1 + len(mirrors))]
         self.previous = np.zeros(MAX_CHUNKS, np.int64)  # the directory of each slot's link to the entry it replaced
         self._budget = budget
@@ -43,7 +54,7 @@ class Pool:
 
     def first_rows(self, count: int) -> Array:
         """Slots 0 to `count` as one run of bytes, to be filled and then passed to `mirror_first_rows`."""
-        rows = self._grow(count, written=count * self.row_bytes)
+        rows = self._grow(count, touch=False)  # the caller touches the rows, and only updates need the rest
         self._used = count
         return rows[: count * self.row_bytes]
 
@@ -77,14 +88,14 @@ class Pool:
         for mirror, directory in zip(self._mirrors, self.directories[1:], strict=True):
             mirror.scatter(directory[slots >> self.shift] + (slots & ((1 << self.shift) - 1)) * self.row_bytes, rows)
 
-    def _grow(self, count: int, written: int = 0) -> Array:
+    def _grow(self, count: int, touch: bool = True) -> Array:
         first, chunks = self._capacity >> self.shift, -(-count >> self.shift)
         slots, what = chunks << self.shift, f"tables with rows of {self.row_bytes} bytes"
         if first + chunks > MAX_CHUNKS or self._capacity + slots > _MAX_SLOTS:
             raise CapacityError(f"{what}: the limit is {min(MAX_CHUNKS << self.shift, _MAX_SLOTS)} rows")
-        self._budget.check(slots * (self.row_bytes + 8), what)
+        self._budget.check(size := pool_bytes(self.row_bytes, count), what)
         bases = [mirror.allocate(slots * self.row_bytes) for mirror in self._mirrors]
-        memory = self._budget.allocate(slots * (self.row_bytes + 8), what, written)
+        memory = self._budget.allocate(size, what, touch)
         self._memory.append(memory)
         starts = np.arange(chunks) << self.shift
         for directory, base in zip(self.directories, (memory.ctypes.data, *bases), strict=True):

@@ -11,7 +11,7 @@ SUM, MEAN, MAX = range(3)
 MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
 
 
-@kernel(READ_VECTOR, INT, READ_VECTOR, MATRIX)
+@kernel(READ_VECTOR, INT, READ_VECTOR, MATRIX, release_gil=False)
 def describe_bags(ids: Array, scales: int, offsets: Array, bags: Array) -> int:
     """A bag that repeats the one before gets the same row, so that it can be shared.
 

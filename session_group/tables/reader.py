@@ -13,7 +13,7 @@ from session_group.tables.rows import SIZE
 from session_group.tables.store import Table, View
 from session_group.tensors import Array, quote
 
-MAX_LOOKUP_BYTES = 2**31
+_SHORT_BYTES = 2**16  # of rows, which are looked up in about the time that it takes to hand the GIL over
 _KEPT_BYTES = 2**26
 
 
@@ -34,24 +34,27 @@ class Buffer:
     """Bytes that start on a cache line and grow on demand. What one huge request needed is not kept."""
 
     def __init__(self) -> None:
-        self.ensure(0, shrink=True)
+        self._allocate(0)
 
-    def ensure(self, size: int, shrink: bool = False) -> None:
-        if shrink or len(self.bytes) < size:
-            raw = np.empty(size + size // 4 + 64, np.uint8)
-            self.bytes: Array = raw[-raw.ctypes.data % 64 :]
-            self.address: int = self.bytes.ctypes.data
+    def ensure(self, size: int, most: int = 2**62) -> None:
+        if len(self.bytes) < size:
+            self._allocate(min(size + size // 4, most))
 
     def trim(self) -> None:
         if len(self.bytes) > _KEPT_BYTES:
-            self.ensure(0, shrink=True)
+            self._allocate(0)
+
+    def _allocate(self, size: int) -> None:
+        raw = np.empty(size + 64, np.uint8)
+        self.bytes: Array = raw[-raw.ctypes.data % 64 :][:size]
+        self.address: int = self.bytes.ctypes.data
 
 
 class Reader:
     def __init__(
-        self, strips: Sequence[Strip], tables: Mapping[str, Table], place: int, read_ahead: bool = True
+        self, strips: Sequence[Strip], tables: Mapping[str, Table], place: int, max_bytes: int, read_ahead: bool = True
     ) -> None:
-        self._tables, self._place = tables, place
+        self._tables, self._place, self._max_bytes = tables, place, max_bytes
         self._lookups = [read.lookup for strip in strips for read in strip.reads]
         rows, blocks = [], []
         for number, strip in enumerate(strips):
@@ -61,19 +64,21 @@ class Reader:
                 form = kernel.ADDRESSES if strip.addresses else row.code
                 size = 8 if strip.addresses else row.width * row.row.dtype.itemsize
                 rows.append(
-                    (table.number, source, lookup.id_bytes, lookup.per_row, number, offset, fallback, form, size)
+                    (table.number, source, lookup.id_bytes, lookup.per_row, number, offset, fallback, form, size, 0, 0)
                 )
                 offset += lookup.per_row * size
             blocks.append((offset, 0, 0))
-        self._rows, self._blocks = np.array(rows, np.int64).reshape(-1, 9), np.array(blocks, np.int64).reshape(-1, 3)
-        self._unknown, self._detail = np.zeros(len(rows), np.int64), np.zeros(2, np.int64)
+        self._rows, self._blocks = np.array(rows, np.int64).reshape(-1, 11), np.array(blocks, np.int64).reshape(-1, 3)
+        self._tiles, self._detail = np.zeros((len(rows), kernel.TILE), np.int64), np.zeros(2, np.int64)
         self.buffer = Buffer()
 
         homes = {read: tables[read.lookup.table].home for strip in strips for read in strip.reads}
         self._on_disk = [read for read, home in homes.items() if home.on_disk and not (place and home.on_gpu)]
+        self._short_bytes = 0 if any(home.on_disk for home in homes.values()) else _SHORT_BYTES
         self._ahead = None
         if read_ahead and self._on_disk:
-            self._ahead = ReadAhead(), Reader([Strip([read], True) for read in self._on_disk], tables, 0, False)
+            addresses = [Strip([read], True) for read in self._on_disk]
+            self._ahead = ReadAhead(), Reader(addresses, tables, 0, max_bytes, False)
 
     def read(self, view: View, sources: Array, unknown: dict[str, int]) -> list[list[int]]:
         """Returns each strip's bytes a row, start in `buffer` and rows. `unknown` gets the unknown ids by input."""
@@ -83,14 +88,16 @@ class Reader:
                 addresses = np.ndarray(rows * size // 8, np.int64, finder.buffer.bytes, start)
                 ahead.ask(addresses, self._tables[read.lookup.table].format.row_bytes)
         described = view.tables[self._place], view.epoch, self._rows, sources, self._blocks
-        while (outcome := kernel.gather(*described, self.buffer.bytes, self._unknown, self._detail)) != kernel.DONE:
+        while outcome := kernel.gather(*described, self.buffer.bytes, self._tiles, self._short_bytes, self._detail):
             if outcome != kernel.NEEDS_ROOM:
                 self._refuse(outcome, view, unknown)
-            if (needed := self._detail.item(0)) > MAX_LOOKUP_BYTES:
-                raise TooLargeError(f"the request looks up {needed} bytes of rows; the limit is {MAX_LOOKUP_BYTES}")
-            self.buffer.ensure(needed)
+            if (needed := self._detail.item(0)) > self._max_bytes:
+                raise TooLargeError(
+                    f"the request looks up {needed} bytes of rows; max_batch_bytes is {self._max_bytes}"
+                )
+            self.buffer.ensure(needed, most=self._max_bytes)
         if self._detail.item(0):
-            for lookup, count in zip(self._lookups, self._unknown.tolist(), strict=True):
+            for lookup, count in zip(self._lookups, self._rows[:, kernel.UNKNOWN].tolist(), strict=True):
                 for name in lookup.inputs if count else ():  # an id counts once, however many tables it misses
                     unknown[name] = max(unknown.get(name, 0), count)
         blocks: list[list[int]] = self._blocks.tolist()

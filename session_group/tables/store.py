@@ -22,7 +22,7 @@ from session_group.tensors import Array
 
 
 class KeyRows(NamedTuple):
-    """Distinct key codes, each with its new row or `NO_ROW`."""
+    """Key codes, each with its new row or `NO_ROW`. If one comes twice, the later counts."""
 
     keys: Array
     rows: Array
@@ -34,7 +34,7 @@ class View:
 
     epoch: int
     tables: Array  # [place, table, column], as the kernels take them
-    heads: tuple[Array, ...]  # owns the memory that `tables` points to
+    owned: tuple[Array | Pool, ...]  # all that `tables` points into
     keys: Mapping[str, Array]
 
 
@@ -89,7 +89,7 @@ class Store:
             ]
             # A device is written from one thread, and a disk gains nothing from more.
             self.bad_values += fill_pool(pool, own, on_disk, 1 if on_gpu or on_disk else memory.load_threads)
-        self._keys = {name: KeyMap(name, budget) for name in keys}
+        self._keys = {name: KeyMap(name, budget, len(given.keys)) for name, given in keys.items()}
         for name, (codes, rows) in keys.items():
             self._keys[name].assign(FIRST_EPOCH, codes, rows)
 
@@ -213,6 +213,6 @@ class Store:
         return View(
             self._epoch,
             np.array(tables, np.int64).reshape(self._places, len(sizes), 6),
-            tuple(self._heads),
+            (*self._heads, *addresses),
             {name: key_map.entries for name, key_map in self._keys.items()},
         )

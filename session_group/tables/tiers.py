@@ -1,10 +1,12 @@
 """Decides where each table lives. A table on a GPU also has a copy on the host, which guards and rollbacks read."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from session_group.errors import CapacityError, SettingsError
 from session_group.options import Tier
+from session_group.tables.pool import pool_bytes
 from session_group.tensors import quote
 
 _INDEX_BYTES = 8  # for each row its head, and as much again for its link
@@ -30,9 +32,12 @@ class Home(NamedTuple):
 
 
 def place_tables(
-    tables: Mapping[str, Demand], ram_bytes: int, gpu_bytes: int | None, *, has_disk: bool
+    tables: Mapping[str, Demand], ram_bytes: int, gpu_bytes: int | None, *, has_disk: bool, key_bytes: int = 0
 ) -> dict[str, Home]:
-    """Fills the GPU and then RAM with the most-read bytes first. `gpu_bytes` is None without a GPU."""
+    """Fills the GPU and then RAM with the most-read bytes first. `gpu_bytes` is None without a GPU.
+
+    Keys are always in RAM.
+    """
     for name, table in tables.items():
         if table.tier == "disk" and not has_disk:
             raise SettingsError(f"setting table_tiers: table {quote(name)} can be on disk only if --state-dir is given")
@@ -56,24 +61,35 @@ def place_tables(
             on_gpu.add(name)
             room -= size
 
+    def allocated(in_ram: Iterable[str], indexed: Iterable[str]) -> int:
+        """Exactly what the store will take from the budget. Tables with rows of one size share a pool."""
+        pools: Counter[tuple[int, bool]] = Counter()
+        for name in in_ram:
+            pools[tables[name].row_bytes, name in on_gpu] += tables[name].rows
+        heads = sum(tables[name].rows for name in indexed) * _INDEX_BYTES
+        return key_bytes + heads + sum(pool_bytes(row_bytes, rows) for (row_bytes, _), rows in pools.items())
+
     def whole(name: str) -> int:
         return tables[name].rows * (tables[name].row_bytes + 2 * _INDEX_BYTES)
 
     in_ram = [name for name in order if tables[name].tier == "ram" or not has_disk]
-    if (needed := sum(map(whole, in_ram))) > ram_bytes:
+    if (needed := allocated(in_ram, in_ram)) > ram_bytes:
+        other = "let more tables live on disk" if has_disk else "give --state-dir so that some tables can live on disk"
         raise CapacityError(
-            f"the tables: {needed} bytes are needed, and {ram_bytes} are free; raise memory_budget_bytes or the "
-            "machine's memory, lower table_precision, or give --state-dir so that some can live on disk"
+            f"the tables and keys: {needed} bytes are needed, and {ram_bytes} are free; they load with that much "
+            f"memory and memory_budget_bytes of at least {needed}. Or lower table_precision, or {other}"
         )
     # An index is read for every lookup and is small, so indexes come before any table's rows.
-    room, indexed = int(ram_bytes * _FILL) - needed, set(in_ram)
+    room, indexed = int(ram_bytes * _FILL) - key_bytes - sum(map(whole, in_ram)), set(in_ram)
     for name in order:
-        if name not in indexed and (size := tables[name].rows * _INDEX_BYTES) <= room:
+        size = tables[name].rows * _INDEX_BYTES
+        if name not in indexed and size <= room and allocated(in_ram, {*indexed, name}) <= ram_bytes:
             indexed.add(name)
             room -= size
     for name in sorted(order, key=on_gpu.__contains__):
         size = whole(name) - tables[name].rows * _INDEX_BYTES
-        if name in indexed and name not in in_ram and tables[name].tier != "disk" and size <= room:
+        wanted = name in indexed and name not in in_ram and tables[name].tier != "disk"
+        if wanted and size <= room and allocated([*in_ram, name], indexed) <= ram_bytes:
             in_ram.append(name)
             room -= size
     return {name: Home(name in on_gpu, name not in in_ram, name not in indexed) for name in tables}

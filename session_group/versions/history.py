@@ -177,6 +177,5 @@ def _merge_rows(under: Rows, over: Rows) -> Rows:
 
 def _merge_keys(*layers: KeyRows | None) -> KeyRows:
     """Each key takes its row from the last layer that has it."""
-    given = [layer for layer in reversed(layers) if layer is not None]
-    keys, first = np.unique(np.concatenate([layer.keys for layer in given]), return_index=True)
-    return KeyRows(keys, np.concatenate([layer.rows for layer in given])[first])
+    given = [layer for layer in layers if layer is not None]
+    return KeyRows(np.concatenate([layer.keys for layer in given]), np.concatenate([layer.rows for layer in given]))

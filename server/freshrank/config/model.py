@@ -29,6 +29,14 @@ def _policy(value: Any) -> Any:
 _Word = BeforeValidator(notation.word)
 _Numbers = Annotated[tuple[int, ...], BeforeValidator(notation.numbers)]
 _Bytes = Annotated[int | None, BeforeValidator(notation.byte_count), Field(gt=0)]
+_Key = Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)] | Annotated[str, Field(strict=True, max_length=4096)]
+
+
+def _by_pattern(value: Any) -> dict[str, Any]:
+    """As `notation.by_input`, but with text left as it was written."""
+    if isinstance(value, dict):
+        return {str(pattern): choice for pattern, choice in value.items()}
+    return {} if value is None else {"*": value}
 
 
 class ModelSettings(BaseModel):
@@ -118,6 +126,12 @@ class ModelSettings(BaseModel):
     default_row: Annotated[
         dict[str, Annotated[int, Field(ge=0, le=MAX_TABLE_ROWS)]], BeforeValidator(notation.by_input)
     ] = Field({}, description="The row that `unknown_ids: default` reads, 0 unless set: one number, or a mapping.")
+    padding_key: Annotated[dict[str, _Key], BeforeValidator(_by_pattern)] = Field(
+        {}, description='The key that pads a keyed input, such as `""` or `-1`: one key, or a mapping from input globs.'
+    )
+    padding_row: Annotated[
+        dict[str, Annotated[int, Field(ge=-MAX_TABLE_ROWS, le=MAX_TABLE_ROWS)]], BeforeValidator(_by_pattern)
+    ] = Field({}, description="The id that the model gets for `padding_key`, 0 unless set: one number, or a mapping.")
     max_score_drift: float | None = Field(
         None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."
     )
@@ -169,7 +183,7 @@ def parse_overrides(flags: Sequence[str]) -> dict[str, Any]:
             raise SettingsError(f"--set takes KEY=VALUE, not {quote(flag)}")
         key, dot, pattern = name.strip().partition(".")
         key, value = notation.word(key), notation.flag_value(text)
-        values[key] = notation.by_input(values.get(key)) | {pattern: value} if dot else value
+        values[key] = _by_pattern(values.get(key)) | {pattern: value} if dot else value
     ModelSettings.of(values)
     return values
 

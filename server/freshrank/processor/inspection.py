@@ -88,7 +88,8 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
     except DeviceError as error:  # a model can be inspected away from the machine that will serve it
         options, note = builder.group_options(settings, settings.gpu_backend), f"it cannot run here: {error}"
         gpu_bytes = options.gpu_memory_budget_bytes or 2**62
-    homes = lay_out_tables(plan, types, options, Budget(options.memory_budget_bytes).free_bytes(), gpu_bytes)
+    ram_bytes = Budget(options.memory_budget_bytes).free_bytes()
+    homes = lay_out_tables(plan, types, opened.base.vocabularies, options, ram_bytes, gpu_bytes)
     lowering, tables = plan.lowering, []
     for name in dict.fromkeys((*plan.tables, *plan.tables_left)):
         dtype, shape = types[name]

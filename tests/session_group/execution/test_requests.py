@@ -203,18 +203,16 @@ def test_an_input_that_the_model_ignores_may_have_any_number_of_rows(serve, rows
     assert_close(call(group.submit, request), reference(model, request, broadcast=False))
 
 
-def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve, monkeypatch):
-    monkeypatch.setattr("session_group.execution.inputs.MAX_LOOKUP_BYTES", 2**16)
+def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve):
     net = Net()
     table, one = net.weight("table", 80, 8), net.constant([1])
     history = net.Gather(table, net.input("history", np.int64, "batch", "length"))
     item = net.Unsqueeze(net.Gather(table, net.input("item_id", np.int64, "batch")), one)
-    group = serve(model := net.model(y=net.ReduceSum(net.Mul(history, item), one)), shared_inputs=("history",))
-    request = {"history": np.ones((1, 64), np.int64), "item_id": np.arange(32)}
-    assert_close(call(group.submit, request), reference(model, request))
-    request["item_id"] = np.arange(33)
+    model = net.model(y=net.ReduceSum(net.Mul(history, item), one))
+    group = serve(model, shared_inputs=("history",), max_batch_bytes=2**24)
+    request = {"history": np.ones((1, 2**14), np.int64), "item_id": np.arange(33)}
     assert_close(call(group.submit, request), reference(model, request))  # in pieces
-    with pytest.raises(TooLargeError, match='input "history" looks up 65568 bytes of rows'):
-        call(group.submit, request | {"history": np.ones((1, 2049), np.int64)})
+    with pytest.raises(TooLargeError, match=r'input "history" looks up 16777248 bytes of rows.*max_batch_bytes'):
+        call(group.submit, request | {"history": np.ones((1, 2**19 + 1), np.int64)})
     pooled = ranking_request(candidates=33, length=64)
     assert_close(call(serve(ranker(), shared_inputs=USER).submit, pooled), reference(ranker(), pooled))

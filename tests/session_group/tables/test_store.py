@@ -1,13 +1,20 @@
 """Versions of rows and keys, under concurrent reads."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from session_group.delta import Delta, Keys, Rows, Vocabulary
+from session_group.delta import Delta, Keys, Rows, TensorType, Vocabulary
 from session_group.errors import DeltaError, NotFoundError
+from session_group.tables.budget import Budget
+from session_group.tables.formats import PLAIN, RowFormat
+from session_group.tables.keys import NO_ROW, KeyMap, rows_of
+from session_group.tables.rows import read_rows
+from session_group.tables.store import Memory, Store, Table
+from session_group.tables.tiers import Home
 from tests.support.calls import call, until
 from tests.support.models import echo
 
@@ -92,3 +99,27 @@ def test_a_large_table_is_whole_when_several_threads_copy_it_in(serve):
     group = serve(echo(rows), load_threads=3)
     ids = np.concatenate([np.arange(0, rows, 997), [rows - 1]])
     np.testing.assert_array_equal(call(group.submit, {"id": ids})["rows"][:, 0], (4 * ids).astype(np.float32))
+
+
+def test_a_key_given_twice_in_one_write_takes_its_last_row_and_can_be_reverted():
+    keys, key_map = np.arange(1000) * 2**40, KeyMap("id", Budget(), 0)
+    key_map.assign(1, keys[:600], np.arange(600))
+    changes = np.concatenate([keys, keys[::2], keys[::4]]), np.repeat([7, NO_ROW, 9], [1000, 500, 250])
+    undo = key_map.assign(2, *changes)
+    assert rows_of(key_map.entries, 2, keys).tolist() == [9, 7, NO_ROW, 7] * 250
+    before = [*range(600), *[NO_ROW] * 400]
+    assert rows_of(key_map.entries, 1, keys).tolist() == before
+    key_map.revert(*undo)
+    assert rows_of(key_map.entries, 3, keys).tolist() == before
+
+
+def test_a_view_can_be_read_after_its_store_has_gone():
+    values = np.arange(2**20, dtype=np.float32).reshape(-1, 4)
+    table = Table(0, RowFormat(PLAIN, TensorType(values.dtype, (4,))), Home())
+    store = Store({"table": table}, {"table": values}, {}, Memory(Budget()))
+    view, pool = store.first, weakref.ref(store._pools[0])
+    del store
+    assert pool() is not None
+    got = np.empty_like(values)
+    read_rows(view.tables[0, 0], view.epoch, np.arange(len(values)), got.reshape(-1).view(np.uint8))
+    np.testing.assert_array_equal(got, values)

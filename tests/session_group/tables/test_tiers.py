@@ -32,7 +32,7 @@ def test_a_setting_comes_before_the_budgets_order():
 
 
 def test_a_model_that_does_not_fit_says_what_it_needs_and_what_to_set():
-    with pytest.raises(CapacityError, match=r"20010000 bytes are needed, and 1000000 are free.*--state-dir"):
+    with pytest.raises(CapacityError, match=r"22703392 bytes are needed, and 1000000 are free.*--state-dir"):
         tiers(ram=MB, disk=False)
     with pytest.raises(CapacityError, match=r"8400000 bytes of GPU memory.*gpu_memory_budget_bytes"):
         tiers({"a": Demand(100_000, 84, 1, "gpu")}, gpu=MB)
