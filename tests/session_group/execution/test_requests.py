@@ -205,8 +205,8 @@ def test_an_input_that_the_model_ignores_may_have_any_number_of_rows(serve, rows
 
 def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve):
     net = Net()
-    table, one = net.weight("table", 80, 8), net.constant([1])
-    history = net.Gather(table, net.input("history", np.int64, "batch", "length"))
+    table = net.constant(net.random.integers(-3, 4, (80, 8)), np.float32, "table")  # whole, so long sums are exact
+    history, one = net.Gather(table, net.input("history", np.int64, "batch", "length")), net.constant([1])
     item = net.Unsqueeze(net.Gather(table, net.input("item_id", np.int64, "batch")), one)
     model = net.model(y=net.ReduceSum(net.Mul(history, item), one))
     group = serve(model, shared_inputs=("history",), max_batch_bytes=2**24)
