@@ -33,7 +33,7 @@ def test_a_call_to_a_frozen_replica_ends_before_its_deadline(drivers, start, tmp
             assert "error" not in driver.call(**PREDICT)
         server.process.send_signal(signal.SIGSTOP)
         try:
-            assert errors_of_long_calls(drivers, 100) == dict.fromkeys(SDKS, "unavailable")
+            assert errors_of_long_calls(drivers, 60) == dict.fromkeys(SDKS, "unavailable")
         finally:
             server.process.send_signal(signal.SIGCONT)
 

@@ -290,6 +290,7 @@ class Calls:
             *channel_options(address),
             ("grpc.keepalive_time_ms", int(ping_s * 1000)),
             ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+            ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),  # without it, grpcio waits a minute for the reply
             ("grpc.lb_policy_name", "round_robin"),
             # Despite its name, this is how long an attempt to connect may take.
             ("grpc.min_reconnect_backoff_ms", _CONNECT_TIMEOUT_MS),
