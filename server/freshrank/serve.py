@@ -71,7 +71,7 @@ def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSetti
         settings.grpc_compression,
         settings.log_format,
         settings.log_level,
-        choose_transport(settings.grpc_transport),
+        choose_transport(settings.grpc_transport, settings.tls_client_ca is not None),
     )
 
 
@@ -121,7 +121,7 @@ async def _run(
     with processor:
         async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
             dispatcher.listening = True
-            _log.info(describe_transport(front.grpc_transport))
+            _log.info(describe_transport(front.grpc_transport, settings.tls_client_ca is not None))
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
             if launcher is not None:
                 talk = asyncio.create_task(

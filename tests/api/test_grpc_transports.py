@@ -179,3 +179,22 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
         assert "--max-bytes-in-flight" in failure_of(channel, wide_request(2)).details()
         assert calls.check_health(channel, "") == "SERVING"
     wait_until(lambda: failure_of(channel, wide_request(31)) is None)
+
+
+@pytest.mark.parametrize("mutual", [False, True], ids=["server", "both"])
+def test_certificates_as_openssl_makes_them_by_default_work_with_no_other_flag(start, one_model, tmp_path, mutual):
+    """Before 3.2 it signs them as X.509 version 1."""
+
+    def openssl(words):
+        run(tool("openssl"), *words.split(), cwd=tmp_path)
+
+    openssl("req -x509 -newkey rsa:2048 -nodes -subj /CN=authority -keyout ca.key -out ca.pem")
+    openssl("req -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out request.pem")
+    openssl("x509 -req -in request.pem -CA ca.pem -CAkey ca.key -set_serial 1 -out cert.pem")
+    ca, key, cert = (tmp_path / f"{name}.pem" for name in ("ca", "key", "cert"))
+    flags = [f"--tls-cert={cert}", f"--tls-key={key}", *[f"--tls-client-ca={ca}"] * mutual, "--drain-delay-s=0"]
+    credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in (ca, key, cert)))
+    with start(one_model, *flags) as server:
+        options = [*channel_options(server.grpc), ("grpc.ssl_target_name_override", "localhost")]
+        with grpc.secure_channel(server.grpc, credentials, options) as opened:
+            assert calls.check_health(opened, "") == "SERVING"

@@ -10,6 +10,7 @@ use mio::net::TcpStream;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 
 /// Each argument is PEM. With `client_ca`, a caller must show a certificate that it signed.
@@ -27,9 +28,11 @@ pub fn tls_config(chain: &[u8], key: &[u8], client_ca: Option<&[u8]>) -> Result<
         }
     };
     let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
+    let key = provider.key_provider.load_private_key(PrivateKeyDer::from_pem_slice(key)?)?;
+    // The settings have matched the key to the chain. To do so again here would refuse an X.509 version 1 certificate.
+    let identity = Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
     let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let mut config =
-        builder.with_client_cert_verifier(verifier).with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
+    let mut config = builder.with_client_cert_verifier(verifier).with_cert_resolver(identity);
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config.into())
 }

@@ -38,8 +38,8 @@ class NativeTransport:
             )
         except ValueError as error:
             raise SettingsError(
-                f"the native gRPC transport cannot use the TLS files ({error}); it needs X.509 version 3 certificates "
-                "and an RSA, P-256, P-384 or Ed25519 key, or else --grpc-transport grpcio"
+                f"the native gRPC transport cannot use the TLS files ({error}); give it a P-256, P-384 or Ed25519 "
+                "key, or an RSA key of 2,048 to 4,096 bits, or else pass --grpc-transport grpcio"
             ) from None
         self._handlers = handlers
         self._loop.add_reader(self._server.fileno(), self._poll)
