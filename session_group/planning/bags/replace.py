@@ -129,9 +129,9 @@ def _reduce_rows(editor: Editor, opset: int, found: Pooling) -> str:
         return editor.constant(value, np.float32)
 
     rows = add("Gather", found.table, ids)
-    if found.scales:
-        rows = add("Mul", rows, per_id(add("Reshape", found.scales[1], add("Shape", ids))))
+    scales = add("Reshape", found.scales[1], add("Shape", ids)) if found.scales else None
     if not found.padding:
+        rows = add("Mul", rows, per_id(scales)) if scales else rows
         return editor.reduce(f"Reduce{found.mode.title()}", rows, 1, keep=False)
     wide = add("Cast", ids, to=TensorProto.INT64)
     kept = add("Not", reduce(partial(add, "Or"), [add("Equal", wide, editor.constant(one)) for one in found.padding]))
@@ -140,5 +140,6 @@ def _reduce_rows(editor: Editor, opset: int, found: Pooling) -> str:
     if found.mode == "max":
         largest = editor.reduce("ReduceMax", add("Where", per_id(kept), rows, number(-np.inf)), 1, keep=False)
         return add("Where", add("Greater", count, number(0)), largest, number(0))
-    total = editor.reduce("ReduceSum", add("Mul", rows, per_id(mask)), 1, keep=False)
+    factors = add("Mul", scales, mask) if scales else mask
+    total = editor.reduce("ReduceSum", add("Mul", rows, per_id(factors)), 1, keep=False)
     return add("Div", total, add("Max", count, number(1))) if found.mode == "mean" else total
