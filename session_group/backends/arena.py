@@ -3,6 +3,7 @@
 No shape needs to be predicted: the session allocates from an arena of that size, and a run that outgrows it fails.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,8 @@ def own_arena(options: Any, max_bytes: int) -> Iterator[None]:
     Only the process's shared arena can be given a limit, but a session keeps the one that was shared when it opened.
     """
     options.add_session_config_entry("session.use_env_allocators", "1")
+    # A pattern is one block, sized by an earlier run whose shapes hash alike, so a small run could fill the arena.
+    options.enable_mem_pattern = False
     settings = onnxruntime.OrtArenaCfg({"max_mem": max_bytes, "arena_extend_strategy": _EXTEND_BY_WHAT_IS_ASKED})
     with _registering:
         onnxruntime.create_and_register_allocator(_CPU, settings)
@@ -70,12 +73,14 @@ class ArenaRuns:
             return self._run_and_give_back(outputs, feeds)
 
     def _run_and_give_back(self, outputs: list[str], feeds: Mapping[str, Array]) -> list[Any]:
-        started = time.monotonic()
+        started, results = time.monotonic(), []
         try:
-            return self._run(outputs, feeds, None)
+            results = self._run(outputs, feeds, None)
         finally:
             if time.monotonic() - started > _SLOW_RUN_S:
+                results = copy.deepcopy(results)  # a result lies in the arena, and would keep its whole region
                 self._give_back(outputs, feeds)
+        return results
 
     def _give_back(self, outputs: list[str], feeds: Mapping[str, Array]) -> None:
         with suppress(Exception):

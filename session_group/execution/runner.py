@@ -69,7 +69,8 @@ class Runner:
                 raise DeadlineError(f"the deadline passed, or the caller left, after {start} rows")
             piece, counted = self._program.piece(request, start, start + step, keys), self.unknown_ids.copy()
             try:
-                results.append(self._run([piece], piece.binding.rows, version, keys))
+                # Copied, since a result holds on to the memory that the next piece needs.
+                results.append([output.copy() for output in self._run([piece], piece.binding.rows, version, keys)])
                 start += step
             except TooLargeError:
                 if piece.binding.rows == 1:

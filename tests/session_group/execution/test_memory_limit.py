@@ -45,6 +45,17 @@ def test_a_request_that_cannot_be_cut_to_fit_is_refused(serve, batching, candida
     assert_close(call(group.submit, request_of(1, 500)), reference(attention(), request_of(1, 500)))
 
 
+def test_a_request_that_filled_the_limit_leaves_room_for_the_next(serve):
+    net = Net()
+    table, one = net.weight("table", 80, 8, scale=0.01), net.constant([1])
+    history = net.Gather(table, net.input("history", np.int64, "batch", "length"))
+    item = net.Unsqueeze(net.Gather(table, net.input("item_id", np.int64, "batch")), one)
+    model = net.model(y=net.ReduceMax(net.Mul(history, item), axes=[1]))
+    group = serve(model, shared_inputs=("history",), max_batch_bytes=2**24)
+    for candidates in (32, 1, 33, 1, 32, 2):
+        assert_close(call(group.submit, request := request_of(candidates, 2**14)), reference(model, request))
+
+
 def test_the_memory_of_a_large_request_is_given_back(serve):
     group, process = serve(attention()), psutil.Process()
     before = process.memory_info().rss
