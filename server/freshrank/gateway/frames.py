@@ -69,6 +69,13 @@ class AskMetadata(Struct, array_like=True, tag=6):
     ticket: int = 0
 
 
+class CheckLayout(Struct, array_like=True, tag=12):
+    model: str
+    version: int | None
+    layout_key: bytes
+    ticket: int = 0
+
+
 class Reply(Struct, array_like=True, tag=7):
     ticket: int
     value: ModelMetadata | list[ModelSummary] | str | None
@@ -91,7 +98,7 @@ class Failure(Struct, array_like=True, tag=8):
         return _ERRORS.get(self.kind, FreshrankError)(self.text)
 
 
-Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskSummaries
+Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskSummaries | CheckLayout
 FromGateway: TypeAlias = Call | Abandon | Question | Listening
 FromProcessor: TypeAlias = Answer | Reply | Failure | Stop
 

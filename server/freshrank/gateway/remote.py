@@ -73,6 +73,9 @@ class RemoteService:
         metadata: ModelMetadata = await self._ask(frames.AskMetadata(model, version))
         return metadata
 
+    async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
+        await self._ask(frames.CheckLayout(model, version, layout_key))
+
     async def summaries(self) -> list[ModelSummary]:
         summaries: list[ModelSummary] = await self._ask(frames.AskSummaries())
         return summaries

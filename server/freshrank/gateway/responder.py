@@ -52,6 +52,9 @@ class Responder:
                     return frames.Reply(ticket, dispatcher.metadata(question.model, question.version))
                 case frames.AskSummaries():
                     return frames.Reply(ticket, dispatcher.summaries())
+                case frames.CheckLayout():
+                    dispatcher.check_layout(question.model, question.version, question.layout_key)
+                    return frames.Reply(ticket, None)
                 case frames.CountRefusal():
                     dispatcher.count_refusal(question.model, question.kind, question.text, question.request_id)
                     return frames.Reply(ticket, None)

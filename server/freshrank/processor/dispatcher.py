@@ -94,6 +94,9 @@ class Dispatcher:
     def metadata(self, model: str, version: int | None) -> ModelMetadata:
         return self._processor.metadata(model, version)
 
+    def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
+        self._processor.check_layout(model, version, layout_key)
+
     def summaries(self) -> list[ModelSummary]:
         return [self._metrics.summary(status) for status in self._processor.status()]
 

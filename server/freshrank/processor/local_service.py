@@ -64,5 +64,8 @@ class LocalService:
     async def metadata(self, model: str, version: int | None) -> ModelMetadata:
         return self._dispatcher.metadata(model, version)
 
+    async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
+        self._dispatcher.check_layout(model, version, layout_key)
+
     async def summaries(self) -> list[ModelSummary]:
         return self._dispatcher.summaries()

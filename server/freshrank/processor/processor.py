@@ -1,9 +1,11 @@
 """The processor: the one place that holds models. It follows the repository and takes requests from any thread."""
 
 import logging
+import os
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -39,6 +41,11 @@ def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[s
     if settings.device == "cuda" or backend not in ("auto", "cpu"):
         require_gpu(backend)
     return Builder(loader, values, settings)
+
+
+def _as_text(path: str) -> str:
+    """Bytes of a file name that are not UTF-8 are spelt out, as in `caf\\xe9`."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 class Processor:
@@ -97,7 +104,7 @@ class Processor:
             self._was_ready = True
             return None
         reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
-        return "; ".join(reasons) or self._problem or f"there is no model in {self._store}"
+        return "; ".join(reasons) or _as_text(self._problem or f"there is no model in {self._store}")
 
     def why_not_live(self) -> str | None:
         """Something that only a restart will mend."""
@@ -106,6 +113,9 @@ class Processor:
 
     def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
         return self._model(model).metadata(version)
+
+    def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
+        self._model(model).check_layout(version, layout_key)
 
     def newest_version(self, model: str) -> int | None:
         return self._model(model).newest_version
@@ -132,7 +142,7 @@ class Processor:
             return models[name]
         self._model_missed = True
         if self._problem and not models:
-            raise UnavailableError(self._problem)
+            raise UnavailableError(_as_text(self._problem))
         raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
 
     def _discover(self) -> None:
@@ -141,10 +151,12 @@ class Processor:
         if self._single or not wanted:
             return
         self._model_missed = False
-        found = {self._file.stem: self._store} if self._file else find_models(self._store)
+        stores = {self._file.stem: self._store} if self._file else find_models(self._store)
         self._searches.restart()
         if self._problem and not self._file:
-            self._report_foreign(found)
+            self._report_foreign(stores)
+        # Requests name models in UTF-8. Any other name gets a model that only says why it does not serve.
+        found = {_as_text(name): stores.get(_as_text(name)) for name in stores}
         models = {name: Model(name) for name in found if name not in self._models}
         pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
         self._models, self._pollers = self._models | models, self._pollers | pollers
@@ -159,14 +171,17 @@ class Processor:
             if name not in found and view.stat(f"{name}/{TRITON_CONFIG}"):
                 _log.warning("folder %s has a %s but no ONNX version, so it is not served", quote(name), TRITON_CONFIG)
 
-    def _poller(self, model: Model, store: Store) -> Poller:
+    def _poller(self, model: Model, store: Store | None) -> Poller:
         def ended(problem: str) -> None:
             if problem:
                 model.report(problem)
             model.settled = True
 
         stop = threading.Event()
-        if self._file:
+        poll: Callable[[], None]
+        if store is None:
+            poll = partial(model.report, "its name is not UTF-8, so no request can name it; rename it")
+        elif self._file:
             poll = FileFollower(model, self._file, self._builder).poll
         else:
             poll = Follower(model, ModelFolder(store), self._builder, stop).poll
@@ -186,7 +201,7 @@ class Processor:
 
     def _unload_removed(self, unlisted: set[str]) -> None:
         """A model goes only once its whole folder has stayed away: a store may leave things out for a while."""
-        names, now = set(self._store.view().names()) if unlisted else set(), time.monotonic()
+        names, now = set(map(_as_text, self._store.view().names())) if unlisted else set(), time.monotonic()
         gone = unlisted - names if names else set()
         self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
         for name, since in self._absent_since.items():

@@ -82,6 +82,9 @@ class Service(Protocol):
 
     async def metadata(self, model: str, version: int | None) -> ModelMetadata: ...
 
+    async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
+        """Raises if the inputs' names, types and shapes alone would make `infer` refuse. Nothing is counted."""
+
     async def summaries(self) -> list[ModelSummary]: ...
 
 
