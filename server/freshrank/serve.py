@@ -5,24 +5,15 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 import uvloop
 
-from freshrank.admin.app import admin_app
-from freshrank.admin.benchmark_routes import benchmark_routes
-from freshrank.admin.guard import AdminGuard
-from freshrank.admin.page import page_routes
-from freshrank.admin.self_benchmark import SelfBenchmarks
-from freshrank.admin.timeline_route import timeline_route
-from freshrank.api.front_end import serve_front_end
 from freshrank.api.grpc.choice import choose_transport, describe_transport
-from freshrank.api.http.probes import probe_routes
-from freshrank.api.http.web import serve_app
 from freshrank.api.options import FrontEndSettings, Limits
 from freshrank.config.access import Token, read_tls, read_token
 from freshrank.config.server import ServerSettings
-from freshrank.gateway.supervisor import run_gateways
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.processor.local_service import LocalService
 from freshrank.processor.processor import Processor
@@ -107,19 +98,8 @@ async def _run(
     dispatcher = Dispatcher(processor, metrics)
     shutdown = _Shutdown(dispatcher)
     addresses, gateways = ports.addresses, settings.gateway_count
-    if gateways:
-        front_ends = run_gateways(dispatcher, metrics, front, ports.http)
-    else:
-        front_ends = serve_front_end(LocalService(dispatcher), front, ports.http[0])
-    admin = admin_app(processor, metrics)
-    admin.include_router(probe_routes(LocalService(dispatcher)))
-    admin.include_router(timeline_route(dispatcher.timeline))
-    benchmarks = SelfBenchmarks(processor, dispatcher, metrics, settings, front, ports)
-    admin.include_router(benchmark_routes(benchmarks))
-    admin.include_router(page_routes(processor, metrics, needs_token=admin_token is not None))
-    guarded = AdminGuard(admin, admin_token, ports.admin.getsockname()[0], settings.max_request_bytes)
     with processor:
-        async with serve_app(guarded, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
+        async with _listening(processor, dispatcher, metrics, settings, front, admin_token, ports):
             dispatcher.listening = True
             _log.info(describe_transport(front.grpc_transport, settings.tls_client_ca is not None))
             _log.info("listening: http=%s grpc=%s admin=%s gateways=%d", *addresses.values(), gateways)
@@ -132,3 +112,33 @@ async def _run(
             _log.info("shutting down: no longer ready, finishing requests")
             await first_of(shutdown.urgent, timeout_s=settings.drain_delay_s)
             dispatcher.timeline.cut_short()
+
+
+@asynccontextmanager
+async def _listening(
+    processor: Processor,
+    dispatcher: Dispatcher,
+    metrics: Metrics,
+    settings: ServerSettings,
+    front: FrontEndSettings,
+    admin_token: Token | None,
+    ports: Ports,
+) -> AsyncIterator[None]:
+    # Imported only now, while the models' threads verify and copy tables, which needs no GIL. No port is open yet.
+    from freshrank.admin.app import admin_app
+    from freshrank.admin.self_benchmark import SelfBenchmarks
+    from freshrank.api.front_end import serve_front_end
+    from freshrank.api.http.web import serve_app
+    from freshrank.gateway.supervisor import run_gateways
+
+    if settings.gateway_count:
+        front_ends = run_gateways(dispatcher, metrics, front, ports.http)
+    else:
+        front_ends = serve_front_end(LocalService(dispatcher), front, ports.http[0])
+    benchmarks = SelfBenchmarks(processor, dispatcher, metrics, settings, front, ports)
+    host = ports.admin.getsockname()[0]
+    admin = admin_app(
+        processor, dispatcher, metrics, benchmarks, predict_token=front.token, admin_token=admin_token, listens_on=host
+    )
+    async with serve_app(admin, ports.admin, front, _ADMIN_GRACE_S), front_ends, benchmarks:
+        yield

@@ -158,7 +158,7 @@ def test_on_loopback_only_its_own_pages_and_plain_clients_may_act(server):
 @pytest.mark.parametrize(("token", "statuses"), [(None, [200, 403, 403]), (Token(b"t"), [200, 401, 200])])
 def test_off_loopback_actions_need_a_token_even_from_this_machine(token, statuses):
     async def scenario():
-        app = httpx.ASGITransport(AdminGuard(PlainTextResponse("done"), token, "0.0.0.0", 1024))
+        app = httpx.ASGITransport(AdminGuard(PlainTextResponse("done"), token, "0.0.0.0"))
         async with httpx.AsyncClient(transport=app, base_url="http://127.0.0.1", trust_env=False) as client:
             with_token = {"authorization": "bearer  t"}
             return [await client.get("/"), await client.post("/"), await client.post("/", headers=with_token)]

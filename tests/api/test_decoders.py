@@ -1,8 +1,11 @@
 """Whatever arrives, a decoder gives a buffer that matches its layout or an InvalidRequestError."""
 
+import asyncio
 import contextlib
+import itertools
 import json
 import zlib
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -15,6 +18,7 @@ from freshrank.api import protocol
 from freshrank.api.grpc import codec as grpc_codec
 from freshrank.api.header_cache import HeaderCache
 from freshrank.api.http import body as http_body
+from freshrank.api.http import json_structure
 from freshrank.api.http.codec import HttpDecoder
 from freshrank.api.options import Limits
 from freshrank.service.interface import Answer, Call
@@ -96,6 +100,37 @@ def test_every_encoding_gives_the_same_layout_and_bytes(inputs, binary):
 
 
 @seeded
+@given(
+    arrays.arrays(object, shapes, elements=st.text('[],{}"\\ xø', max_size=4)) | numbers,
+    st.sampled_from([None, 1]),
+    st.integers(1, 9),
+)
+def test_json_data_is_the_same_wherever_it_is_cut_into_pieces(array, indent, piece_bytes):
+    tensor = {"name": "x", "datatype": datatype_of(array), "shape": array.shape, "data": array.tolist()}
+    with mock.patch.object(json_structure, "PIECE_BYTES", piece_bytes):
+        body = json.dumps({"inputs": [tensor]}, indent=indent, ensure_ascii=False).encode()
+        assert over_http(body) == packed({"x": array})
+
+
+@seeded
+@given(st.recursive(st.just(7), lambda inner: st.lists(inner, max_size=2), max_leaves=8), st.integers(1, 9))
+def test_ragged_json_data_is_refused_whatever_its_count(data, piece_bytes):
+    def decode(shape):
+        tensor = {"name": "x", "datatype": "INT8", "shape": shape, "data": data}
+        with mock.patch.object(json_structure, "PIECE_BYTES", piece_bytes):
+            return over_http(json.dumps({"inputs": [tensor]}).encode())[1]
+
+    try:
+        shape = np.shape(data)
+    except ValueError:
+        for outer, count in itertools.product([(), (2,), (2, 2)], range(5)):
+            with pytest.raises(InvalidRequestError):
+                decode([*outer, count])
+    else:
+        assert decode(shape) == np.int8(data).tobytes()
+
+
+@seeded
 @given(requests, st.integers(0, 2**62))
 def test_the_client_reads_back_a_reply(outputs, version):
     results = [Tensor(name, datatype_of(array), array.shape, encode(array)) for name, array in outputs.items()]
@@ -149,17 +184,31 @@ def test_any_typed_contents_are_sound_or_refused(datatype, shape, field, values)
     assert_sound_or_refused(over_grpc, message.SerializeToString())
 
 
+def decompress(body, encoding, limit):
+    return asyncio.run(http_body.decompress(body, encoding, limit, lambda _: None))
+
+
+@pytest.mark.parametrize("randomness", [1, 256])
+def test_decompression_in_steps_loses_nothing_and_sees_what_follows_the_end(randomness):
+    plain = np.random.default_rng(0).integers(0, randomness, 2**20, np.uint8).tobytes()
+    body = zlib.compress(plain, 1, 31)
+    assert decompress(body, b"gzip", len(plain)) == plain
+    for damaged in (body[:-1], body + b"x", body + bytes(2**20)):
+        with pytest.raises(InvalidRequestError, match="not one whole gzip stream"):
+            decompress(damaged, b"gzip", len(plain))
+
+
 @seeded
 @given(st.binary(max_size=200), st.sampled_from([(b"gzip", 31), (b"deflate", 15), (b"deflate", -15)]), st.data())
 def test_decompression_is_exact_and_bounded(plain, kind, data):
     encoding, window = kind
     body = zlib.compress(plain, 6, window)
-    assert http_body.decompress(body, encoding, len(plain)) == plain
+    assert decompress(body, encoding, len(plain)) == plain
     if plain:
         with pytest.raises(TooLargeError):
-            http_body.decompress(body, encoding, len(plain) - 1)
+            decompress(body, encoding, len(plain) - 1)
     with contextlib.suppress(InvalidRequestError, TooLargeError):
-        assert len(http_body.decompress(damage(data, body), encoding, 100)) <= 100
+        assert len(decompress(damage(data, body), encoding, 100)) <= 100
 
 
 @seeded

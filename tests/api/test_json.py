@@ -24,6 +24,8 @@ FORMS = {
     "clean": CLEAN,
     "byte order mark": codecs.BOM_UTF8 + TEXT.encode(),
     "UTF-16": TEXT.encode("utf-16"),
+    "UTF-16 with no mark": TEXT.encode("utf-16-be"),
+    "UTF-32": TEXT.encode("utf-32"),
     "CRLF and blank lines": ("\n" + TEXT + "\n\n").replace("\n", "\r\n").encode(),
     "nested": {"inputs": [ID | {"data": [[3], [4]]}, X | {"data": [[1.0, 2.0], [3.0, 4.5]]}]},
     "3 for 3.0": {"inputs": [ID, X | {"data": [1, 2, 3, 4.5]}]},

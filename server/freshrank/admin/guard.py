@@ -17,8 +17,8 @@ _HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([^:]+))(?::\d+)?")
 class AdminGuard:
     """With a token, every action needs it. Without one, only a server on loopback acts, and not for other sites."""
 
-    def __init__(self, app: ASGIApp, token: Token | None, listens_on: str, max_request_bytes: int) -> None:
-        self._app, self._token, self._max_request_bytes = app, token, max_request_bytes
+    def __init__(self, app: ASGIApp, token: Token | None, listens_on: str) -> None:
+        self._app, self._token = app, token
         # By where it listens, not by who calls: a proxy beside the server makes every caller look local.
         self._loopback = _is_loopback(listens_on)
 
@@ -29,7 +29,7 @@ class AdminGuard:
         headers = dict(scope["headers"])
         try:
             self._authorise(headers, scope["scheme"])
-            body = await http_body.read_body(receive, headers, self._max_request_bytes)
+            body = await http_body.read_options_body(receive, headers)
         except FreshrankError as error:
             await error_response(error)(scope, receive, send)
         except ClientDisconnect:

@@ -5,22 +5,23 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec import Raw, Struct
 
 from freshrank.api import parameters, protocol
 from freshrank.api.header_cache import HeaderCache
-from freshrank.api.http import json_tensors
+from freshrank.api.http import json_structure, json_tensors
 from freshrank.api.options import Limits
 from freshrank.api.parameters import Parameters
 from freshrank.service.interface import Answer, Call
 from freshrank.service.top_k import best_rows
-from session_group.errors import InvalidRequestError
+from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.tensors import Entry, Layout, quote
 
+# These bound what is parsed whole, which is everything but the inputs' values.
+MAX_DESCRIPTION_BYTES = 2 * 2**20
+MAX_JSON_OBJECTS = 2**16
+
 _NULL = Raw(b"null")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class _Envelope(Struct):
@@ -40,6 +41,10 @@ class _Input(Struct):
     parameters: dict[str, Any] | None = None
 
 
+class _InputData(Struct):
+    data: Raw = _NULL
+
+
 class _Output(Struct):
     name: str
     parameters: dict[str, Any] | None = None
@@ -56,35 +61,50 @@ class Header(NamedTuple):
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _INPUTS = msgspec.json.Decoder(list[_Input], strict=False)
+_INPUTS_DATA = msgspec.json.Decoder(list[_InputData])
 _OUTPUTS = msgspec.json.Decoder(list[_Output] | None)
 _PARAMETERS = msgspec.json.Decoder(dict[str, Any] | None)
 
 
 class HttpDecoder:
+    """`json_bytes` is where a body's binary tensors begin, if it has any."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._headers: HeaderCache[Header] = HeaderCache()
 
     def decode(self, body: bytes, json_bytes: int | None) -> tuple[Header, bytes, str | None, Parameters | None]:
-        """The header, the inputs' data, the id and the parameters. `json_bytes` is where binary tensors begin."""
+        """The header, the inputs' data, the id and the parameters."""
+        header, request_id, given = self.read_header(body, json_bytes)
+        return header, self.read_data(header, body, json_bytes), request_id, given
+
+    def read_header(self, body: bytes, json_bytes: int | None) -> tuple[Header, str | None, Parameters | None]:
+        """All but the inputs' values, of which it parses none."""
         if json_bytes is not None and json_bytes > len(body):
             raise InvalidRequestError(f"Inference-Header-Content-Length is {json_bytes}, over the body's {len(body)}")
-        text, binary = (body, b"") if json_bytes is None else (body[:json_bytes], body[json_bytes:])
+        text, given = _as_utf8(body[:json_bytes]), None
         try:
-            envelope = _parse(_ENVELOPE, text := _as_utf8(text), "$")
-            key = (bytes(envelope.inputs), bytes(envelope.outputs)) if binary else None
+            envelope = _parse(_ENVELOPE, text, "$")
+            has_binary = json_bytes is not None and json_bytes < len(body)
+            key = (bytes(envelope.inputs), bytes(envelope.outputs)) if has_binary else None
             header = self._headers.get(key) or self._learn(key, envelope, text)
-            data, given = _read_data(header, binary), None
             if envelope.parameters is not _NULL:
                 short = len(raw := bytes(envelope.parameters)) <= parameters.MAX_CACHED_BYTES
                 given = (_cached_parameters if short else _read_parameters)(raw, self._limits.max_json_depth)
         except RecursionError:
             raise _too_deep(self._limits.max_json_depth) from None
+        return header, None if envelope.id is None else str(envelope.id), given
+
+    def read_data(self, header: Header, body: bytes, json_bytes: int | None) -> bytes:
+        data = _read_data(header, b"" if json_bytes is None else body[json_bytes:])
         protocol.check_string_lengths(header.layout, data, self._limits.max_string_bytes)
-        return header, data, None if envelope.id is None else str(envelope.id), given
+        return data
 
     def _learn(self, key: tuple[bytes, bytes] | None, envelope: _Envelope, text: bytes) -> Header:
-        _check_depth(text, self._limits.max_json_depth)
+        _check_structure(text, self._limits.max_json_depth)
+        if (size := len(envelope.inputs) + len(envelope.outputs)) > MAX_DESCRIPTION_BYTES:
+            size -= sum(len(tensor.data) for tensor in _parse(_INPUTS_DATA, envelope.inputs, "$.inputs"))
+            _check_description('"inputs" and "outputs", apart from "data", take', size)
         header = _read_header(envelope)
         if key and all(type(source) is int for source in header.sources):
             self._headers.put(key, header, sum(map(len, key)), len(header.sources) + len(header.outputs))
@@ -112,10 +132,9 @@ def encode_reply(
 
 
 def _as_utf8(text: bytes) -> bytes:
-    """Windows tools write a byte order mark, and some of them UTF-16."""
-    encoding = "utf-8" if text.startswith(b'{"') else json.detect_encoding(text)
+    """Reads the encodings that `json.loads` does: Windows tools write a byte order mark, and some of them UTF-16."""
     try:
-        return text if encoding == "utf-8" else text.decode(encoding).encode()
+        return text.decode(json.detect_encoding(text)).encode()
     except UnicodeError:
         raise InvalidRequestError("the body is not text; send JSON in UTF-8") from None
 
@@ -133,15 +152,18 @@ def _parse(decoder: msgspec.json.Decoder[Any], text: bytes | Raw, path: str) -> 
         raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}{hint}") from None
 
 
-def _check_depth(text: bytes, limit: int, outer: int = 0) -> None:
+def _check_structure(text: bytes, max_depth: int, outer: int = 0) -> None:
     """The text is valid JSON, inside `outer` other levels."""
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    if b'"' in marks:  # a string holds brackets
-        marks = b"".join(marks.split(b'"')[::2])
-    if outer + len(marks) // 2 > limit and outer + np.frombuffer(marks, np.int8).cumsum(dtype=np.int32).max() > limit:
-        raise _too_deep(limit)
+    depth, objects = json_structure.measure(text)
+    if outer + depth > max_depth:
+        raise _too_deep(max_depth)
+    if objects > MAX_JSON_OBJECTS:
+        raise TooLargeError(f"the JSON has {objects} objects; the limit is {MAX_JSON_OBJECTS}")
+
+
+def _check_description(what: str, size: int) -> None:
+    if size > MAX_DESCRIPTION_BYTES:
+        raise TooLargeError(f"the request's {what} {size} bytes; the limit is {MAX_DESCRIPTION_BYTES}")
 
 
 def _too_deep(limit: int) -> InvalidRequestError:
@@ -149,7 +171,8 @@ def _too_deep(limit: int) -> InvalidRequestError:
 
 
 def _read_parameters(text: bytes, max_depth: int) -> Parameters:
-    _check_depth(text, max_depth, outer=1)
+    _check_description('"parameters" take', len(text))
+    _check_structure(text, max_depth, outer=1)
     return parameters.read_parameters(_parse(_PARAMETERS, text, "$.parameters") or {})
 
 

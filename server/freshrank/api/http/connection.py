@@ -1,14 +1,17 @@
-"""One HTTP connection: uvicorn's, with limits on how many there are, on their headers and on how long they take."""
+"""One HTTP connection: uvicorn's, with limits on their number, their headers, their bytes and their time."""
 
 import asyncio
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sized
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from freshrank.api.http.bytes_in_flight import RETRY_AFTER_S, BytesInFlight, HeldBytes
 from freshrank.api.options import Limits
 
 MAX_HEADER_BYTES = 2**16
@@ -16,12 +19,30 @@ MAX_HEADER_BYTES = 2**16
 _LINGER_S = 1
 
 
-class HttpConnection(HttpToolsProtocol):
-    """A request finds it at `scope["state"]["connection"]`, and may set `when_lost` while it waits."""
+class _Flow(FlowControl):
+    """Reads nothing while pipelined requests wait. uvicorn would read more after each reply, without bound."""
 
-    def __init__(self, limits: Limits, **arguments: Any) -> None:
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._pipeline:
+            super().resume_reading()
+
+
+class HttpConnection(HttpToolsProtocol):
+    """A request finds it at `scope["state"]["connection"]`, and may set `when_lost` while it waits.
+
+    A route that reads a body holds it in `request_bytes`, and releases that when it ends.
+    """
+
+    def __init__(self, limits: Limits, in_flight: BytesInFlight, **arguments: Any) -> None:
         super().__init__(app_state={"connection": self}, **arguments)
         self.when_lost: Callable[[], None] | None = None
+        own = weakref.proxy(self)  # a cycle would keep a closed connection's buffers until the next collection
+        self.request_bytes = HeldBytes(in_flight, lambda: own._is_uploading(), lambda text: own._refuse(503, text))
+        self._reply_bytes = HeldBytes(in_flight, lambda: True, lambda _: own.transport.abort())
         self._limits = limits
         self._receiving_since: float | None = None
         self._sending_since: float | None = None
@@ -30,6 +51,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
         self._receiving_since = time.monotonic()
         if len(self.connections) > (limit := self._limits.max_connections):
             self._refuse(503, f"this port has its limit of {limit} connections; reuse them or raise --max-connections")
@@ -38,6 +60,7 @@ class HttpConnection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
         self.app_state.clear()
+        self._reply_bytes.release()
         if self.when_lost is not None:
             self.when_lost()
 
@@ -70,6 +93,14 @@ class HttpConnection(HttpToolsProtocol):
         self._receiving_since, self._wire_bytes, self._body_bytes = None, 0, 0
         super().on_message_complete()
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reply_bytes.hold_reply(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._reply_bytes.release()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "the request is not valid HTTP/1.1; this port speaks neither gRPC nor, unless set, TLS")
 
@@ -94,6 +125,9 @@ class HttpConnection(HttpToolsProtocol):
         self._sending_since = None
         super().on_response_complete()
 
+    def _is_uploading(self) -> bool:
+        return self._receiving_since is not None and not self.pipeline
+
     def _refuse_headers(self) -> None:
         self._refuse(431, f"the request's headers are over the limit of {MAX_HEADER_BYTES} bytes")
 
@@ -107,5 +141,6 @@ class HttpConnection(HttpToolsProtocol):
             self.cycle.message_event.set()
         body = msgspec.json.encode({"error": text})
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+        head += f"retry-after: {RETRY_AFTER_S}\r\n" if status == 503 else ""
         self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
         self.loop.call_later(_LINGER_S, self.transport.abort)

@@ -2,21 +2,26 @@
 
 import time
 from functools import partial
+from typing import TypeAlias
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from freshrank.api import protocol
 from freshrank.api.http import body as http_body
 from freshrank.api.http import codec as http_codec
-from freshrank.api.http.web import error_status, error_text
+from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
+from freshrank.api.http.web import error_response
 from freshrank.api.options import FrontEndSettings
+from freshrank.api.parameters import Parameters
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
-from session_group.errors import FreshrankError
+from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
 
 _JSON_LENGTH = b"inference-header-content-length"
 _JSON = (b"content-type", b"application/json")
+_BINARY = (b"content-type", b"application/octet-stream")
+
+_Reply: TypeAlias = tuple[bytes, list[tuple[bytes, bytes]]]  # the body and the headers
 
 
 async def answer_while_connected(service: Service, call: Call, scope: Scope) -> Answer:
@@ -36,34 +41,38 @@ class InferRoute:
     def __init__(self, service: Service, settings: FrontEndSettings) -> None:
         self._service, self._token = service, settings.token
         self._max_request_bytes = settings.limits.max_request_bytes
-        self._decode = http_codec.HttpDecoder(settings.limits).decode
+        self._decoder = http_codec.HttpDecoder(settings.limits)
 
     async def __call__(self, model: str, version: str, scope: Scope, receive: Receive, send: Send) -> None:
+        held = scope["state"]["connection"].request_bytes
         try:
-            status, (body, headers) = 200, await self._infer(model, version, scope, receive)
+            body, headers = await self._infer(model, version, scope, receive, held.hold_request)
+            status = 200
         except FreshrankError as error:
-            status, body, headers = error_status(error), msgspec.json.encode({"error": error_text(error)}), [_JSON]
-            if status == 401:
-                headers.append((b"www-authenticate", b"Bearer"))
+            refusal = error_response(error)
+            status, body, headers = refusal.status_code, bytes(refusal.body), refusal.raw_headers
         except ClientDisconnect:
             return
-        headers.insert(0, (b"content-length", b"%d" % len(body)))
+        finally:
+            held.release()
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _infer(
-        self, model: str, version: str, scope: Scope, receive: Receive
-    ) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    async def _infer(self, model: str, version: str, scope: Scope, receive: Receive, hold: http_body.Hold) -> _Reply:
         headers = dict(scope["headers"])
         logged_id = headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
         try:
             if self._token is not None:
                 self._token.check(headers.get(b"authorization"))
-            body = await http_body.read_body(receive, headers, self._max_request_bytes)
+            body = await http_body.read_body(receive, headers, self._max_request_bytes, hold)
             received, peer = time.monotonic(), hash(scope["client"])
-            header, data, request_id, parameters = self._decode(body, http_body.byte_count(headers, _JSON_LENGTH))
+            number, json_bytes = protocol.parse_version(version), http_body.byte_count(headers, _JSON_LENGTH)
+            if len(body) <= LARGE_BYTES:
+                header, data, request_id, parameters = self._decoder.decode(body, json_bytes)
+            else:
+                header, data, request_id, parameters = await self._decode_large(model, number, body, json_bytes, hold)
+            del body
             logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS] if request_id else logged_id
-            number = protocol.parse_version(version)
             call = Call(model, number, header.outputs, header.layout.key, data, peer, received, logged_id)
             if parameters is not None:
                 parameters.apply(call)
@@ -72,11 +81,35 @@ class InferRoute:
             raise
         answer = await answer_while_connected(self._service, call, scope)
         binary = parameters is not None and parameters.binary_output
-        body, json_bytes = http_codec.encode_reply(call, request_id, header, binary, answer)
-        body, encoding = http_body.compress(body, headers.get(b"accept-encoding", b""))
-        reply_headers = [_JSON]
-        if json_bytes is not None:
-            reply_headers = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % json_bytes)]
-        if encoding is not None:
-            reply_headers.append((b"content-encoding", encoding))
-        return body, reply_headers
+        size, accepted = sum([len(tensor.data) for tensor in answer.results]), headers.get(b"accept-encoding", b"")
+        return await run_for_size(size, _encode, call, request_id, header, binary, answer, accepted)
+
+    async def _decode_large(
+        self, model: str, version: int | None, body: bytes, json_bytes: int | None, hold: http_body.Hold
+    ) -> tuple[http_codec.Header, bytes, str | None, Parameters | None]:
+        """Values that take parsing are parsed only once the model has accepted their shapes."""
+        decoder, text_bytes = self._decoder, len(body) if json_bytes is None else json_bytes
+        header, request_id, parameters = await run_for_size(text_bytes, decoder.read_header, body, json_bytes)
+        if header.packed:
+            return header, decoder.read_data(header, body, json_bytes), request_id, parameters
+        try:
+            await self._service.check_layout(model, version, header.layout.key)
+        except (InvalidRequestError, UnavailableError):
+            if parameters is None or not parameters.min_version:  # else it may fit the version that it waits for
+                raise
+        hold(len(body) + fixed_bytes(header.layout))
+        data = await run_for_size(len(body), decoder.read_data, header, body, json_bytes)
+        return header, data, request_id, parameters
+
+
+def _encode(
+    call: Call, request_id: str | None, header: http_codec.Header, binary: bool, answer: Answer, accepted: bytes
+) -> _Reply:
+    body, json_bytes = http_codec.encode_reply(call, request_id, header, binary, answer)
+    body, encoding = http_body.compress(body, accepted)
+    headers = [(b"content-length", b"%d" % len(body)), _JSON if json_bytes is None else _BINARY]
+    if json_bytes is not None:
+        headers.append((_JSON_LENGTH, b"%d" % json_bytes))
+    if encoding is not None:
+        headers.append((b"content-encoding", encoding))
+    return body, headers

@@ -3,13 +3,14 @@
 import math
 import operator
 from decimal import Decimal, InvalidOperation
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from freshrank.api import protocol
+from freshrank.api.http.json_structure import PIECE_BYTES, NestedLists
 from session_group.errors import InvalidRequestError
 from session_group.tensors import DTYPES, MAX_RANK, Entry, Tensor
 
@@ -22,21 +23,17 @@ _EXACT = msgspec.json.Decoder(float_hook=Decimal)
 
 
 def from_json(entry: Entry, text: msgspec.Raw) -> bytes:
-    """The wire form of an input's `data`, which may be flat or nested."""
-    kind = DTYPES[entry.datatype].kind
-    try:
-        data = (_EXACT if kind in "iu" else _PLAIN).decode(text)
-    except (ValueError, InvalidOperation) as error:
-        raise protocol.invalid(entry, f"the data cannot be read as {entry.datatype}: {error}") from None
-    values, types = _flatten(entry, data)
-    if kind in "iu":
-        return protocol.pack_integers(entry, values if types <= {int} else [_integer(entry, one) for one in values])
-    if kind == "f":
-        return _pack_floats(entry, values if types <= {int, float} else [_float(entry, one) for one in values])
-    for value in values:
-        if not (type(value) is str if kind == "O" else value in (0, 1)):
-            raise _wrong(entry, value, "a string" if kind == "O" else "true or false")
-    return protocol.pack_strings(map(str.encode, values)) if kind == "O" else np.array(values, np.bool_).tobytes()
+    """The wire form of an input's `data`, which may be flat or nested. Long data is counted before it is parsed."""
+    data = bytes(text)
+    if len(data) <= PIECE_BYTES and data.rfind(b"[") == 0:
+        protocol.check_count(entry, len(values := _parse(entry, data)))
+        return _pack(entry, values)
+    lists, packed, count = NestedLists(data), [], 0
+    for piece in lists.flat_pieces() if _count_values(entry, lists.sizes()) else ():
+        packed.append(_pack(entry, values := _parse(entry, piece)))
+        count += len(values)
+    protocol.check_count(entry, count)  # an empty row among rows of one has been counted as a value
+    return b"".join(packed)
 
 
 def to_json(tensor: Tensor) -> list[Any]:
@@ -52,22 +49,36 @@ def to_json(tensor: Tensor) -> list[Any]:
     return values
 
 
-def _flatten(entry: Entry, data: Any) -> tuple[list[Any], set[type]]:
-    values = data if type(data) is list else [data]
-    counts = [len(values)]
-    while list in (types := set(map(type, values))):
-        if len(types) > 1 or len(set(map(len, values))) > 1:
-            raise protocol.invalid(entry, "the rows of its data differ in length or depth; pad them to the shape")
-        if len(counts) >= MAX_RANK:
-            raise protocol.invalid(entry, f"its data is nested deeper than the limit of {MAX_RANK} axes")
-        values = list(chain.from_iterable(values))
-        counts.append(len(values))
-    protocol.check_count(entry, len(values))
+def _parse(entry: Entry, text: bytes) -> list[Any]:
+    try:
+        values: list[Any] = (_EXACT if DTYPES[entry.datatype].kind in "iu" else _PLAIN).decode(text)
+    except (ValueError, InvalidOperation) as error:
+        raise protocol.invalid(entry, f"the data cannot be read as {entry.datatype}: {error}") from None
+    return values
+
+
+def _count_values(entry: Entry, nesting: list[int] | None) -> int:
+    if nesting is None:
+        raise protocol.invalid(entry, "the rows of its data differ in length or depth; pad them to the shape")
+    if len(nesting) > MAX_RANK:
+        raise protocol.invalid(entry, f"its data is nested deeper than the limit of {MAX_RANK} axes")
+    protocol.check_count(entry, count := math.prod(nesting))
     # Nesting may merge axes or add axes of one, but data nested [3][2] under shape [2, 3] is somebody's mistake.
-    if len(counts) > 1 and not set(counts) <= {1, *accumulate(entry.shape, operator.mul)}:
-        nesting = [inner // outer for outer, inner in zip([1, *counts], counts, strict=False)]
+    if len(nesting) > 1 and not {*accumulate(nesting, operator.mul)} <= {1, *accumulate(entry.shape, operator.mul)}:
         raise protocol.invalid(entry, f"its data is nested as {nesting}, but its shape is {list(entry.shape)}")
-    return values, types
+    return count
+
+
+def _pack(entry: Entry, values: list[Any]) -> bytes:
+    kind, types = DTYPES[entry.datatype].kind, set(map(type, values))
+    if kind in "iu":
+        return protocol.pack_integers(entry, values if types <= {int} else [_integer(entry, one) for one in values])
+    if kind == "f":
+        return _pack_floats(entry, values if types <= {int, float} else [_float(entry, one) for one in values])
+    for value in values:
+        if not (type(value) is str if kind == "O" else value in (0, 1)):
+            raise _wrong(entry, value, "a string" if kind == "O" else "true or false")
+    return protocol.pack_strings(map(str.encode, values)) if kind == "O" else np.array(values, np.bool_).tobytes()
 
 
 def _integer(entry: Entry, value: Any) -> int:

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 
 from freshrank.api.http.openapi import describe_api
+from freshrank.api.http.probes import may_see_models
 from freshrank.api.http.web import json_response
 from freshrank.config.access import Token
 from freshrank.service.interface import Service
@@ -39,9 +40,8 @@ def openapi_routes(service: Service, token: Token | None) -> APIRouter:
         models = []
         # The examples show the models' inputs, so they are left out for a caller who lacks the token.
         with contextlib.suppress(FreshrankError):
-            if token is not None:
-                token.check(dict(request.scope["headers"]).get(b"authorization"))
-            for name in sorted(one.name for one in await service.summaries() if one.versions)[:MAX_EXAMPLE_MODELS]:
+            summaries = await service.summaries() if may_see_models(request, token) else []
+            for name in sorted(one.name for one in summaries if one.versions)[:MAX_EXAMPLE_MODELS]:
                 models.append(await service.metadata(name, None))
         return json_response(describe_api(models, token is not None))
 

@@ -11,12 +11,11 @@ from freshrank.api.http import body as http_body
 from freshrank.api.http.deeprec import route as deeprec
 from freshrank.api.http.infer import InferRoute
 from freshrank.api.http.openapi_pages import openapi_routes
-from freshrank.api.http.probes import probe_routes
+from freshrank.api.http.probes import model_probe_routes, probe_routes
 from freshrank.api.http.web import error_response, json_response, new_app
 from freshrank.api.options import FrontEndSettings
 from freshrank.service.interface import Service
-from freshrank.service.status import ModelMetadata
-from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
+from session_group.errors import FreshrankError, InvalidRequestError
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
 # Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
@@ -55,12 +54,9 @@ class _IndexRequest(msgspec.Struct):
 
 def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
     app = new_app("/docs lists this port's routes; the status page and /metrics are on the admin port")
-    app.include_router(probe_routes(service))
+    app.include_router(probe_routes(service, settings.token))
+    app.include_router(model_probe_routes(service, settings.token))
     app.include_router(openapi_routes(service, settings.token))
-
-    async def metadata_for(request: Request) -> ModelMetadata:
-        version = protocol.parse_version(request.path_params.get("version", ""))
-        return await service.metadata(request.path_params["model"], version)
 
     @app.get("/v2")
     async def server_metadata() -> Response:
@@ -68,8 +64,7 @@ def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
 
     @app.post("/v2/repository/index")
     async def repository_index(request: Request) -> Response:
-        limit = settings.limits.max_request_bytes
-        body = await http_body.read_body(request.receive, dict(request.scope["headers"]), limit)
+        body = await http_body.read_options_body(request.receive, dict(request.scope["headers"]))
         try:
             asked = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest)
         except (ValueError, RecursionError) as error:
@@ -90,16 +85,8 @@ def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
 
     @app.get("/v2/models/{model}")
     @app.get("/v2/models/{model}/versions/{version}")
-    async def model_metadata(request: Request) -> Response:
-        return json_response(await metadata_for(request))
-
-    @app.get("/v2/models/{model}/ready")
-    @app.get("/v2/models/{model}/versions/{version}/ready")
-    async def model_ready(model: str, request: Request) -> Response:
-        try:
-            await metadata_for(request)
-        except UnavailableError as error:
-            return json_response({"name": model, "ready": False, "error": str(error)}, 503)
-        return json_response({"name": model, "ready": True})
+    async def model_metadata(model: str, request: Request) -> Response:
+        version = protocol.parse_version(request.path_params.get("version", ""))
+        return json_response(await service.metadata(model, version))
 
     return app

@@ -1,6 +1,7 @@
 """What the HTTP port and the admin port share: JSON replies, the form of errors, and uvicorn."""
 
 import asyncio
+import math
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -15,9 +16,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from freshrank.api.http.bytes_in_flight import BytesInFlight
 from freshrank.api.http.connection import HttpConnection
 from freshrank.api.options import KEEP_ALIVE_S, FrontEndSettings
-from session_group.errors import FreshrankError
+from session_group.errors import FreshrankError, UnavailableError
 from session_group.tensors import quote
 
 _STATUS = {
@@ -35,19 +37,12 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_status(error: FreshrankError) -> int:
-    return _STATUS.get(error.kind, 500)
-
-
-def error_text(error: FreshrankError) -> str:
-    return str(error).encode(errors="replace").decode()
-
-
 def error_response(error: FreshrankError) -> Response:
-    status = error_status(error)
-    return json_response(
-        {"error": error_text(error)}, status, {"www-authenticate": "Bearer"} if status == 401 else None
-    )
+    status = _STATUS.get(error.kind, 500)
+    headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+    if isinstance(error, UnavailableError) and error.retry_after_s is not None:
+        headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s)))  # it takes only whole seconds
+    return json_response({"error": str(error).encode(errors="replace").decode()}, status, headers)
 
 
 def new_app(directions: str) -> FastAPI:
@@ -83,7 +78,8 @@ class _Server(uvicorn.Server):
         yield  # signals belong to the process's own lifecycle
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        connection = partial(HttpConnection, self._limits, config=self.config, server_state=self.server_state)
+        bounds = self._limits, BytesInFlight(self._limits.max_bytes_in_flight)
+        connection = partial(HttpConnection, *bounds, config=self.config, server_state=self.server_state)
         tls: dict[str, Any] = {}
         try:
             if self._tls is not None:

@@ -12,6 +12,8 @@ from freshrank.api import protocol
 from session_group.errors import InvalidRequestError
 from session_group.tensors import DTYPES, MAX_INPUTS, MAX_RANK, Entry, Layout, Tensor, quote
 
+NOT_A_REQUEST = "the body is not a serialised PredictRequest; JSON goes to /v2/models/{model}/infer"
+
 _POOL = descriptor_pool.DescriptorPool()
 _DESCRIPTORS = files("freshrank.api.http.deeprec").joinpath("deeprec.binpb").read_bytes()
 _POOL.AddSerializedFile(descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS).file[0].SerializeToString())
@@ -48,9 +50,7 @@ def parse_request(body: bytes) -> Any:
     try:
         request = PredictRequest.FromString(body)
     except DecodeError:
-        raise InvalidRequestError(
-            "the body is not a serialised PredictRequest; JSON goes to /v2/models/{model}/infer"
-        ) from None
+        raise InvalidRequestError(NOT_A_REQUEST) from None
     for role, names in ("inputs", request.inputs), ("outputs", request.output_filter):
         if len(names) > MAX_INPUTS:
             raise InvalidRequestError(f"the request has {len(names)} {role}; the limit is {MAX_INPUTS}")
@@ -65,11 +65,14 @@ def model_name_for(name: str, known: Collection[str]) -> str:
     return other if other in known else name
 
 
-def pack_inputs(request: Any, known: Collection[str]) -> tuple[Layout, bytes]:
+def read_layout(request: Any, known: Collection[str]) -> Layout:
     # A map has no order, and requests share a cached binding only if their layouts are equal.
+    return Layout(_entry(model_name_for(name, known), array) for name, array in sorted(request.inputs.items()))
+
+
+def pack_inputs(request: Any, layout: Layout) -> bytes:
     arrays = sorted(request.inputs.items())
-    layout = Layout(_entry(model_name_for(name, known), array) for name, array in arrays)
-    return layout, b"".join([_pack(entry, array) for entry, (_, array) in zip(layout.entries, arrays, strict=True)])
+    return b"".join([_pack(entry, array) for entry, (_, array) in zip(layout.entries, arrays, strict=True)])
 
 
 def encode_reply(outputs: Iterable[tuple[str, Tensor]]) -> bytes:

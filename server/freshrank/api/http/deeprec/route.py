@@ -12,11 +12,14 @@ from freshrank.api import protocol
 from freshrank.api.http import body as http_body
 from freshrank.api.http.deeprec import codec as deeprec_codec
 from freshrank.api.http.deeprec import signing as deeprec_signing
+from freshrank.api.http.deeprec.outline import check_counts, read_outline
 from freshrank.api.http.infer import answer_while_connected
+from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
 from freshrank.api.http.web import error_response, json_response
 from freshrank.api.options import FrontEndSettings
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError
+from session_group.tensors import Layout
 
 PREFIX = "/api/predict/"
 MAX_KNOWN_MODELS = 4096
@@ -36,15 +39,18 @@ class DeepRecApp:
         self._names: dict[str, _Names] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        held = scope["state"]["connection"].request_bytes
         try:
-            response = await self._respond(scope, receive)
+            response = await self._respond(scope, receive, held.hold_request)
         except FreshrankError as error:
             response = error_response(error)
         except ClientDisconnect:
             return
+        finally:
+            held.release()
         await response(scope, receive, send)
 
-    async def _respond(self, scope: Scope, receive: Receive) -> Response:
+    async def _respond(self, scope: Scope, receive: Receive, hold: http_body.Hold) -> Response:
         route, headers = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"])
         if route is None:
             return json_response({"error": f"the path must be {PREFIX}{{model}}"}, 404)
@@ -55,32 +61,49 @@ class DeepRecApp:
         try:
             if self._token is not None:
                 deeprec_signing.check_caller(self._token, scope["path"], headers)
-            request = deeprec_codec.parse_request(await self._read(receive, headers))
+            body = await self._read(receive, headers, hold)
+            if len(body) > LARGE_BYTES:
+                await self._check_before_parsing(model, body, hold)
+            request = await run_for_size(len(body), deeprec_codec.parse_request, body)
         except FreshrankError as error:
             await self._service.count_refusal(model, error, logged_id)
             raise
         names = self._names.get(model)
         try:
-            return await self._predict(model, request, names, logged_id, scope)
+            return await self._predict(model, request, len(body), names, logged_id, scope)
         except InvalidRequestError:
             # A new export may have renamed `x` to `x:0`, or back.
             if names is None or await self._look_up(model) == names:
                 raise
-        return await self._predict(model, request, self._names.get(model), logged_id, scope)
+        return await self._predict(model, request, len(body), self._names.get(model), logged_id, scope)
 
-    async def _read(self, receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+    async def _read(self, receive: Receive, headers: dict[bytes, bytes], hold: http_body.Hold) -> bytes:
         encoding = headers.pop(b"content-encoding", b"").strip().lower()  # the digest is of the body as sent
-        body = await http_body.read_body(receive, headers, self._limits.max_request_bytes)
-        if not deeprec_signing.body_matches(headers, body):
+        body = await http_body.read_body(receive, headers, self._limits.max_request_bytes, hold)
+        if not await run_for_size(len(body), deeprec_signing.body_matches, headers, body):
             raise InvalidRequestError("header Content-MD5 is not the MD5 of the body")
-        return http_body.decompress(body, encoding, self._limits.max_request_bytes)
+        return await http_body.decompress(body, encoding, self._limits.max_request_bytes, hold)
 
-    async def _predict(self, model: str, request: Any, names: _Names | None, logged_id: str, scope: Scope) -> Response:
+    async def _check_before_parsing(self, model: str, body: bytes, hold: http_body.Hold) -> None:
+        outline = await run_for_size(len(body), read_outline, body)
+        layout = deeprec_codec.read_layout(outline, (await self._look_up(model)).inputs)
+        await self._service.check_layout(model, None, layout.key)
+        await run_for_size(len(body), check_counts, body, outline)
+        hold(len(body) + 2 * fixed_bytes(layout))  # parsed, and then packed
+
+    def _pack(self, request: Any, names: _Names) -> tuple[Layout, bytes]:
+        layout = deeprec_codec.read_layout(request, names.inputs)
+        data = deeprec_codec.pack_inputs(request, layout)
+        protocol.check_string_lengths(layout, data, self._limits.max_string_bytes)
+        return layout, data
+
+    async def _predict(
+        self, model: str, request: Any, size: int, names: _Names | None, logged_id: str, scope: Scope
+    ) -> Response:
         peer, received = hash(scope["client"]), time.monotonic()
         try:
             names = names or await self._look_up(model)
-            layout, data = deeprec_codec.pack_inputs(request, names.inputs)
-            protocol.check_string_lengths(layout, data, self._limits.max_string_bytes)
+            layout, data = await run_for_size(size, self._pack, request, names)
         except FreshrankError as error:
             await self._service.count_refusal(model, error, logged_id)
             raise
@@ -89,9 +112,8 @@ class DeepRecApp:
         call = Call(model, None, outputs, layout.key, data, peer, received, logged_id)
         answer = await answer_while_connected(self._service, call, scope)
         results = {tensor.name: tensor for tensor in answer.results}
-        body = deeprec_codec.encode_reply(
-            [(asked, results[name]) for asked, name in wanted.items()] if wanted else results.items()
-        )
+        chosen = [(asked, results[name]) for asked, name in wanted.items()] if wanted else list(results.items())
+        body = await run_for_size(sum(len(tensor.data) for _, tensor in chosen), deeprec_codec.encode_reply, chosen)
         return Response(body, 200, {"model-version": str(answer.version)}, "application/octet-stream")
 
     async def _look_up(self, model: str) -> _Names:
