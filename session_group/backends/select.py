@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 from session_group.backends.cpu.backend import CpuBackend
-from session_group.backends.cuda.backend import CudaBackend
 from session_group.backends.interface import Backend
 from session_group.backends.tensorrt.libraries import load_tensorrt
 from session_group.errors import DeviceError
@@ -67,6 +66,7 @@ def open_backend(plan: Plan, options: GroupOptions, seats: Sequence[Seat]) -> Ba
     if options.backend == "cpu":
         return CpuBackend(plan, seats, options.max_batch_bytes)
     require_gpu(options.backend)
+    from session_group.backends.cuda.backend import CudaBackend
     from session_group.backends.cuda.cupy_device import CupyDevice
 
     return CudaBackend(plan, options, seats, CupyDevice)

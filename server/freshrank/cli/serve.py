@@ -53,8 +53,11 @@ def serve(
     # gRPC would write a line of its own form for each failed handshake, without bound.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     pause_collection()
-    from freshrank import serve as lifecycle
+    from freshrank.runtime.footprint import lean_imports, release_compiler_pages
 
+    with lean_imports():
+        from freshrank import serve as lifecycle
+    release_compiler_pages()
     lifecycle.serve(path, settings, overrides or (), launcher)
 
 
