@@ -24,6 +24,8 @@ pub struct Connection {
     /// When it last had a call, or else was made.
     busy_at: Instant,
     leaving_since: Option<Instant>,
+    /// The caller reads nothing, so it is not read either: each request would only add to what waits to be sent.
+    backed_up: bool,
     closed_for_writing: bool,
 }
 
@@ -38,6 +40,7 @@ impl Connection {
             pinged: false,
             busy_at: now,
             leaving_since: None,
+            backed_up: false,
             closed_for_writing: false,
         }
     }
@@ -48,7 +51,7 @@ impl Connection {
     }
 
     fn can_read(&self) -> bool {
-        self.socket.readable && self.pipe.buffers().incoming.len() < pipe::CAPACITY
+        self.socket.readable && !self.backed_up && self.pipe.buffers().incoming.len() < pipe::CAPACITY
     }
 
     /// Reads once only, so that one busy caller cannot keep the others waiting.
@@ -64,11 +67,13 @@ impl Connection {
         if self.session.has_calls() {
             self.busy_at = context.now;
         }
+        self.backed_up = true;
         loop {
             self.session.advance(context);
             let buffers = &mut *self.pipe.buffers();
-            let was_full = buffers.outgoing.len() >= pipe::CAPACITY;
+            let waiting = buffers.outgoing.len();
             let all_written = self.closed_for_writing || self.socket.write(&mut buffers.outgoing)?;
+            self.backed_up &= buffers.outgoing.len() >= waiting.max(pipe::CAPACITY);
             if self.session.is_closed() {
                 buffers.incoming.clear();
                 // To close both ways with input unread would reset the connection, and lose the last replies.
@@ -77,7 +82,7 @@ impl Connection {
                     self.socket.close_for_writing()?;
                 }
             }
-            if !was_full || buffers.outgoing.len() >= pipe::CAPACITY {
+            if waiting < pipe::CAPACITY || buffers.outgoing.len() >= pipe::CAPACITY {
                 return Ok(());
             }
         }

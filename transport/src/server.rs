@@ -38,6 +38,7 @@ pub struct Server {
     /// Connections for the next poll to advance, and those that `flush` has something to write for.
     due: Vec<u32>,
     unflushed: Vec<u32>,
+    polls: usize,
     next_time_check: Instant,
     scratch: Vec<u8>,
 }
@@ -63,6 +64,7 @@ impl Server {
             last_number: 0,
             due: Vec::new(),
             unflushed: Vec::new(),
+            polls: 0,
             next_time_check: Instant::now(),
             scratch: vec![0; pipe::CAPACITY],
         })
@@ -100,7 +102,12 @@ impl Server {
         }
         self.due.append(&mut self.unflushed);
         let mut scratch = mem::take(&mut self.scratch);
-        for number in distinct(&mut self.due) {
+        // The first connections may use up the poll's allowance for decompression, so they take turns at being first.
+        let (mut due, turn) = (distinct(&mut self.due), self.polls);
+        let first = turn % due.len().max(1);
+        due.rotate_left(first);
+        self.polls = turn.wrapping_add(1);
+        for number in due {
             self.with(number, |connection, context| connection.poll(&mut scratch, context));
         }
         self.scratch = scratch;

@@ -202,7 +202,10 @@ impl Session {
 
     /// This and the next two do nothing if the call is over.
     pub fn send(&mut self, id: CallId, messages: &[&[u8]], context: &Context) {
-        self.write(id, |call| call.send(messages, context));
+        self.write(id, |call| {
+            // Small messages share a frame. A large one goes alone, so that it is counted as sent as soon as it is.
+            messages.chunk_by(|one, next| one.len() + next.len() < 2 << 10).for_each(|run| call.send(run, context));
+        });
     }
 
     pub fn finish(&mut self, id: CallId, status: Status) {

@@ -100,3 +100,27 @@ fn a_stopping_server_serves_the_calls_that_it_has_and_then_closes() {
     server.write(id, |session, _| session.finish(id, Default::default()));
     poll_until(&mut server, |server, _| (server.connections() == 0).then_some(()));
 }
+
+#[test]
+fn a_caller_that_reads_nothing_is_not_read_until_it_does() {
+    let (mut server, address) = listen(settings());
+    let mut caller = connect(address);
+    let id = call(&mut server, &mut caller, 1);
+    let window = (1u32 << 30).to_be_bytes();
+    caller.write_all(&[frame(WINDOW_UPDATE, 0, 0, &window), frame(WINDOW_UPDATE, 0, 1, &window)].concat()).unwrap();
+    call(&mut server, &mut caller, 3);
+    server.write(id, |session, context| session.send(id, &[&vec![0; 64 << 20]], context));
+    for _ in 0..200 {
+        server.poll(0).unwrap(); // until the sockets' own buffers are full too
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    caller.write_all(&unary(5, b"ask")).unwrap();
+    assert!((0..5).all(|_| server.poll(0).unwrap().is_empty()));
+
+    caller.set_nonblocking(true).unwrap();
+    poll_until(&mut server, |_, events| {
+        let _ = caller.read(&mut [0; 1 << 16]);
+        matches!(events[..], [Event::Request(..)]).then_some(())
+    });
+    assert!(server.buffered_bytes() > 0, "the request waited for the whole reply");
+}
