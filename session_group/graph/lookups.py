@@ -57,7 +57,10 @@ class Lookups:
         return {name: reason for name in names if (reason := self._why_fixed(name))}
 
     def keyed_tables(self, name: str) -> tuple[str, ...]:
-        """The tables that an input's keys would address. Raises if the input cannot be keyed."""
+        """The tables that an input's keys would address. Raises if the input cannot be keyed.
+
+        In `genre(genre_of[item_id])` the keys address `genre_of`, whose values are row numbers in `genre`.
+        """
         graph, refusal = self._graph, f"input {quote(name)} cannot be keyed"
         if name not in graph.inputs:
             raise ModelError(f"{refusal}: the model's inputs are {', '.join(map(quote, graph.inputs))}")
@@ -66,11 +69,40 @@ class Lookups:
             raise ModelError(f"{refusal}: it feeds no lookup that can be lifted")
         if graph.inputs[name].type.tensor_type.elem_type not in _ID_TYPES:
             raise ModelError(f"{refusal}: it is not INT32 or INT64, so ids are packed in it with other values")
-        for site in sites:
+        id_maps = {node.output[0]: table for node, table, source in self._id_maps if source == name}
+        row_numbers = {name}  # the values that are computed from them, other than through an id map
+        for step in graph.nodes:
+            if operator(step) not in ("Shape", "Size") and not row_numbers.isdisjoint(reads(step)):
+                row_numbers.update(set(step.output).difference(id_maps))
+        direct = [site for site in sites if site.ids in row_numbers or not id_maps]
+        for site in direct:
             if (node := self._first_change(site.ids, selections=False)) is not None:
                 how = "is packed" if operator(node) in _SELECTIONS else "goes through id arithmetic"
                 raise ModelError(f"{refusal}: it {how} ({node.op_type}) on its way to table {quote(site.table)}")
-        return tuple(dict.fromkeys(site.table for site in sites))
+        return tuple(dict.fromkeys([*(site.table for site in direct), *id_maps.values()]))
+
+    def direct_inputs(self, table: str) -> set[str]:
+        """The inputs that address a table's rows other than through an id map."""
+        mapped = {source for _, _, source in self._id_maps}
+        names = {source for _, id_map, source in self._id_maps if id_map == table}
+        for site in self.tables.get(table, ()):
+            is_plain = self._first_change(site.ids, selections=False) is None
+            names.update(site.inputs if is_plain else site.inputs - mapped)
+        return names
+
+    @cached_property
+    def _id_maps(self) -> list[tuple[NodeProto, str, str]]:
+        """Lookups by which an input picks, from a table of integers, the ids for another: node, table and input."""
+        graph, found = self._graph, []
+        ids = graph.upstream(site.ids for site in self.sites if site.stays is None)
+        for node in (node for node in graph.nodes if _reads_rows(node) and node.output[0] in ids):
+            table, rows = graph.origin(node.input[0]), node.input[1]
+            kind = graph.weights.get(table, graph.constants.get(table))
+            by_row = operator(node) == "Gather" or self.unsqueezed(rows) is not None
+            is_plain = len(graph.sources.get(rows, ())) == 1 and self._first_change(rows, selections=False) is None
+            if kind is not None and kind.shape and kind.dtype.kind in "iu" and by_row and is_plain:
+                found.append((node, table, min(graph.sources[rows])))
+        return found
 
     def _find_sites(self) -> Iterator[Site]:
         graph = self._graph
