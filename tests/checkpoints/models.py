@@ -10,6 +10,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from freshrank.checkpoints.format.commit import commit_name, encode_delta
+from freshrank.checkpoints.publishing import compaction
 from freshrank.checkpoints.reading.repository import ModelFolder
 from freshrank.checkpoints.storage.location import open_store
 
@@ -62,6 +63,11 @@ def run(path, request=REQUEST):
 
 def opened(location):
     return ModelFolder(open_store(location))
+
+
+def compact(model, *arguments, **options):
+    """Without the guards, whose process takes seconds to start."""
+    return compaction.compact(model, *arguments, guards=False, **options)
 
 
 def restore(location, version, folder):

@@ -35,7 +35,7 @@ def test_publish_rollback_compact_and_history(folder, export, weights, tmp_path)
     ]
     assert history[1]["bytes"] == (folder / "2.safetensors").stat().st_size
     assert [line.split()[3] for line in text("history", folder).splitlines()[1:]] == [each["kind"] for each in history]
-    assert result("compact", folder, "--keep", 2) == {"snapshots": [], "pruned": [1, 2, 3, 4]}
+    assert result("compact", folder, "--keep", 2, "--no-guards") == {"snapshots": [], "pruned": [1, 2, 3, 4]}
     with pytest.raises(FreshrankError, match=r"version 1 is not in .* versions 5 to 6"):
         text("rollback", folder, "--to", 1)
 

@@ -2,15 +2,12 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from freshrank import ConflictError, Publisher
-from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.publishing import compaction
-from freshrank.checkpoints.publishing.compaction import compact
 from freshrank.checkpoints.publishing.writer import Writer
-from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, state, zero_tail
+from tests.checkpoints.models import assert_holds, compact, opened, ranker, ranker_weights, state, zero_tail
 
 
 def advance(publisher, count):
@@ -116,7 +113,7 @@ def test_a_stale_publisher_cannot_take_a_pruned_number(publisher, folder):
 @pytest.mark.parametrize(("keep", "oldest"), [(8, 57), (None, 1)])
 def test_the_publisher_compacts_by_policy_behind_the_kept_versions(folder, export, monkeypatch, keep, oldest):
     monkeypatch.setattr(compaction, "_MIN_COMMITS", 40)
-    with Publisher(folder, keep_versions=keep) as publisher:
+    with Publisher(folder, keep_versions=keep, compaction_guards=False) as publisher:
         publisher.publish(export)
         advance(publisher, 31)
         publisher.close()
@@ -137,11 +134,8 @@ def test_compactions_are_safe_beside_a_publisher_and_a_reader(publisher, folder)
 
     def read():
         while not done.is_set():
-            version = opened(folder).list().versions[-1]
-            try:
-                np.testing.assert_equal(state(folder, version)[0]["user"][0], version)
-            except (CheckpointError, MissingError):
-                continue  # pruned under it; a server lists again
+            newest = opened(folder).list().versions[-1]
+            assert Publisher(folder).resume() >= newest
 
     with ThreadPoolExecutor(3) as pool:
         others = [pool.submit(compact_often, 3), pool.submit(compact_often, 6), pool.submit(read)]

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from freshrank import Publisher
-from freshrank.checkpoints.publishing.compaction import compact
 from freshrank.checkpoints.publishing.writer import Writer
-from tests.checkpoints.models import opened, ranker, ranker_weights, state
+from tests.checkpoints.models import compact, opened, ranker, ranker_weights, state
 
 KEYS = st.sampled_from("abcdefgh")
 VALUES = st.dictionaries(KEYS, st.integers(1, 99), max_size=4)

@@ -7,9 +7,8 @@ from onnx import helper
 
 from freshrank import Publisher
 from freshrank.checkpoints.publishing import assignment
-from freshrank.checkpoints.publishing.compaction import compact
 from session_group.errors import DeltaError, ModelError
-from tests.checkpoints.models import kind, opened, ranker, restore, save, state
+from tests.checkpoints.models import compact, kind, opened, ranker, restore, save, state
 
 ROW = [1.0, 2.0, 3.0, 4.0]
 ITEMS = [None, "a", "b", "ç", "d"]  # row 0 is padding, and rows 5 to 7 have no key either

@@ -80,8 +80,8 @@ def roll_back(folder, version):
     return Writer(folder, None).rollback(version)
 
 
-def compact(folder, keep, newest=False):
-    return compaction.compact(ModelFolder(open_store(folder)), keep, newest=newest)
+def compact(folder, keep, newest=False, guards=False):
+    return compaction.compact(ModelFolder(open_store(folder)), keep, newest=newest, guards=guards)
 
 
 def row_delta(ids, values, table="table", size=16):

@@ -21,7 +21,7 @@ app.command()(predict.predict)
 app.command()(inspect.inspect)
 app.command()(bench.bench)
 app.command()(sweep.sweep)
-for _command in (versions.publish, versions.rollback, versions.compact, versions.history):
+for _command in (versions.publish, versions.rollback, versions.release, versions.compact, versions.history):
     app.command()(_command)
 
 

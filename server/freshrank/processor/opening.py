@@ -1,11 +1,15 @@
 """Opens and plans a model's newest version without serving it."""
 
+import os
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from freshrank.checkpoints.reading.repository import Base, ModelFolder, find_models
+from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder, find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.store import Store
 from freshrank.processor.following.follower_file import lone_base
@@ -35,16 +39,25 @@ def open_newest(path: str, model: str | None, builder: Builder, scratch: Path) -
         return
     name, store = _choose(find_models(store), model, path)
     folder = ModelFolder(store)
-    listing = folder.list()
-    if (version := folder.newest_sound(listing, listing.highest)) is None:
-        raise ModelError(f"no version in {store} can be read; `freshrank history` says why")
     with ExitStack() as stack:
-        if folder.chain(listing, version).deltas:
-            base = folder.materialise(listing, version, scratch / "original")
-        else:
-            base = stack.enter_context(folder.open_base(listing, version))
+        listing, base = folder.read(partial(_open_sound, folder, scratch / "original", stack))
         setup = builder.read_setup(store, listing)
         yield Opened(name, str(store), store, base, setup, builder.plan(base, setup))
+
+
+def _open_sound(folder: ModelFolder, target: Path, stack: ExitStack, listing: Listing) -> tuple[Listing, Base]:
+    """What a compaction could delete meanwhile is linked or written into `target`."""
+    if (version := folder.newest_sound(listing, listing.highest)) is None:
+        raise ModelError(f"no version in {folder.store} can be read; `freshrank history` says why")
+    if version in listing.dropped:
+        return listing, stack.enter_context(folder.open_base(listing, version))
+    shutil.rmtree(target, ignore_errors=True)
+    if not folder.chain(listing, version).deltas:
+        with suppress(OSError), folder.open_base(listing, version) as base:  # links cannot cross file systems
+            shutil.copytree(base.path.parent, target, copy_function=os.link)
+            return listing, replace(base, path=target / base.path.name)
+        shutil.rmtree(target, ignore_errors=True)
+    return listing, folder.materialise(listing, version, target)
 
 
 def _choose(models: dict[str, Store], name: str | None, path: str) -> tuple[str, Store]:

@@ -29,6 +29,7 @@ class Header(msgspec.Struct, frozen=True):
     row_count: _Count = 0
     sizes: dict[str, _Count] = {}  # of each table that has rows here, afterwards
     exported: bool = False  # the result is a whole export that was published, whatever the parent held
+    reason: str = ""  # why a full version is not a delta
 
 
 @dataclass(frozen=True)

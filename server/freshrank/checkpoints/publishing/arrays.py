@@ -41,6 +41,8 @@ def as_ids(what: str, given: Any) -> Array:
 
 def as_keys(what: str, given: Any) -> Array:
     """A vector of int64, or of `str` in an object array."""
+    if isinstance(given, range) and max(abs(given.start), abs(given.stop)) < 2**53:
+        return np.arange(given.start, given.stop, given.step, dtype=np.int64)
     if isinstance(given, set | frozenset | range) or hasattr(given, "isdisjoint"):
         given = list(given)
     # Left to itself, NumPy would turn a mixed list into strings, or large integers into floats.

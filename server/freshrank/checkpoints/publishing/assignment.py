@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, distinct
+from freshrank.checkpoints.format.keybook import Keybook, distinct, unique, without
 from freshrank.checkpoints.format.schema import Schema
 from freshrank.checkpoints.publishing.arrays import as_ids, as_keys, as_values
 from freshrank.checkpoints.publishing.ties import Tie
@@ -76,7 +76,7 @@ class Draft:
         for book in books:
             mine = {table: given[table] for table in book.tables if table in given}
             if mine or leaving[book.name]:
-                vacated = np.unique(np.concatenate([np.empty(0, np.int64), *leaving[book.name]]))
+                vacated = unique(np.concatenate([np.empty(0, np.int64), *leaving[book.name]]))
                 self._assign(book, mine, counts, vacated[vacated >= 0])
         return Delta(self.rows, self.weights, self.keys)
 
@@ -115,7 +115,7 @@ class Draft:
             totals = self.admission.totals(book.name, codes, seen[new])
             self.sightings.append((book.name, codes, totals))
             new = new[totals >= self.admission.needed]
-        reused = np.fromiter(islice(chain(book.free_rows(), vacated.tolist()), len(new)), np.int64)
+        reused = np.fromiter(islice(chain(book.free_rows(), vacated[: len(new)].tolist()), len(new)), np.int64)
         end = max(types[table].shape[0] for table in book.tables)
         grown = np.arange(end, end + len(new) - len(reused), dtype=np.int64)
         rows[new] = fresh = np.concatenate([reused, grown])
@@ -131,7 +131,7 @@ class Draft:
             if table in given:
                 admitted = rows[own[table]] >= 0
                 ids, values = rows[own[table]][admitted], given[table][1][admitted]
-            if len(blank := np.setdiff1d(fresh, ids, assume_unique=True)):  # or it would show its last key's values
+            if len(blank := without(fresh, ids)):  # or it would show its last key's values
                 ids, values = (
                     np.concatenate([ids, blank]),
                     np.concatenate([values, np.zeros((len(blank), *rest), dtype)]),

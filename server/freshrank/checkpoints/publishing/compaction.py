@@ -1,19 +1,23 @@
 """Writes snapshots and prunes the history behind them.
 
-Nothing is deleted until a verified snapshot stands in for it, and only what lies before the kept versions is deleted.
-So a reader that loses a file under its hands lists again and finds a shorter way, and two compactions cannot undo
-each other.
+Nothing is deleted until a verified snapshot, of a version that passes a server's guards, stands in for it. Only what
+lies before the kept versions is deleted, so a reader that loses a file lists again and finds a shorter way. Each
+compaction fixes its oldest kept version at the start: one that is overtaken has less to do, or nothing.
 """
 
+import os
 import tempfile
 import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.format.commit import Header, commit_name
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS, put_snapshot
+from freshrank.checkpoints.publishing.guard_check import check_guards
 from freshrank.checkpoints.reading.listing import CONTENT_ID, Listing
 from freshrank.checkpoints.reading.repository import DAMAGE, ModelFolder
 from freshrank.checkpoints.storage.local import TEMPORARY_PREFIX
@@ -22,7 +26,6 @@ from session_group.errors import SettingsError
 
 KEEP_VERSIONS = 32
 _ABANDONED_S = 24 * 3600  # a younger file that no commit names may belong to a writer at work
-_ATTEMPTS = 32  # beside a busier compaction, several in a row can be overtaken
 _MIN_BYTES = 64 * 2**20
 _MIN_COMMITS, _MAX_COMMITS = 1024, 4096
 
@@ -31,6 +34,7 @@ _MIN_COMMITS, _MAX_COMMITS = 1024, 4096
 class Compaction:
     snapshots: list[int] = field(default_factory=list)  # the versions that got one
     pruned: list[int] = field(default_factory=list)
+    warning: str = ""  # about a version that the guards refuse
 
 
 def is_due(listing: Listing, keep: int, model_bytes: int) -> bool:
@@ -42,14 +46,31 @@ def is_due(listing: Listing, keep: int, model_bytes: int) -> bool:
     return len(old) >= keep and (size >= max(model_bytes, _MIN_BYTES) or len(listing.snapshots) > keep)
 
 
-def compact(folder: ModelFolder, keep: int = KEEP_VERSIONS, *, newest: bool = False) -> Compaction:
-    """Keeps the last `keep` versions and their parents restorable. `newest` also snapshots the last sound version."""
+def compact(
+    folder: ModelFolder,
+    keep: int = KEEP_VERSIONS,
+    *,
+    newest: bool = False,
+    guards: bool = True,
+    environment: Mapping[str, str] = os.environ,
+) -> Compaction:
+    """Keeps the last `keep` versions and their parents restorable.
+
+    Args:
+        newest: Also snapshot the last version that can be read.
+        guards: Also keep the last version that a server would accept, however old, and all that follow it.
+        environment: The variables with which the folder's store was opened.
+    """
     if keep < 1:
         raise SettingsError(f"at least 1 version must be kept, not {keep}")
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(MissingError):  # another compaction got ahead
-            return _Compactor(folder).run(keep, newest)
-    return _Compactor(folder).run(keep, newest)
+    if not (versions := folder.list().versions):
+        raise CheckpointError(f"{folder.store} holds no version")
+    compactor = _Compactor(folder, environment if guards else None)
+    compactor.prune_before(versions[-keep:][0])
+    if newest:
+        compactor.snapshot_newest()
+    compactor.sweep()
+    return compactor.result
 
 
 def staging(store: Store) -> tempfile.TemporaryDirectory[str]:
@@ -58,85 +79,46 @@ def staging(store: Store) -> tempfile.TemporaryDirectory[str]:
 
 
 class _Compactor:
-    def __init__(self, folder: ModelFolder) -> None:
-        self._folder, self._listing, self._result = folder, folder.list(), Compaction()
-        self._whole: set[int] = set()  # the versions known to need no parent
+    """The floor is the oldest kept version. The anchors are the floor and any earlier parents of kept versions."""
 
-    def run(self, keep: int, newest: bool) -> Compaction:
-        if not self._listing.versions:
-            raise CheckpointError(f"{self._folder.store} holds no version")
-        floor = self._listing.versions[-keep:][0]
-        while min(self._listing.commits, default=floor) < floor:
-            broken = [version for version in self._anchors(floor) - self._whole if not self._make_whole(version)]
-            self._listing = self._folder.list()  # a rollback may have come meanwhile, to a version before the floor
-            if broken:
-                # Servers fall back to the last sound version, and the damaged files may yet be mended.
-                floor = self._folder.newest_sound(self._listing, min(broken) - 1) or 0
-            elif self._anchors(floor) <= self._whole:
-                self._prune(floor)
-                break
-        if newest:
-            self._listing = self._folder.list()
-            if not self._make_whole(last := self._listing.versions[-1]):
-                if (sound := self._folder.newest_sound(self._listing, last - 1)) is None:
-                    raise CheckpointError(f"no version in {self._folder.store} can be read; see freshrank history")
-                self._make_whole(sound)
-        self._sweep()
-        return self._result
+    def __init__(self, folder: ModelFolder, guard_environment: Mapping[str, str] | None) -> None:
+        self._folder, self._guard_environment, self.result = folder, guard_environment, Compaction()
+        self._accepted: set[int] = set()  # by the guards
+        self._whole: set[int] = set()  # accepted, and known to need no parent
 
-    def _headers(self, versions: set[int]) -> list[Header]:
-        headers = []
-        for version in sorted(versions):
-            with suppress(CheckpointError):
-                headers.append(self._folder.header(self._listing, version))
-        return headers
+    def prune_before(self, floor: int) -> None:
+        while True:
+            listing, anchors = self._folder.read(partial(self._anchors, floor))
+            old = {version for version in listing.commits if version < floor} - anchors
+            if floor not in anchors or not old:
+                return
+            if pending := anchors - self._whole:
+                floor = self._secure(floor, pending)
+                continue
+            stale = set()
+            for version in old:
+                with suppress(CheckpointError, MissingError):
+                    stale.add(self._folder.header(listing, version).content_id)
+            # Reading those headers takes a while, and a rollback that came meanwhile must keep its target.
+            if self._folder.read(partial(self._anchors, floor))[1] <= anchors:
+                # Newest first, so that what an interruption leaves is still restorable.
+                self._folder.store.delete([commit_name(version) for version in sorted(old, reverse=True)])
+                self._folder.read(partial(self._drop_snapshots, stale))
+                self.result.pruned = sorted(old)
+                return
 
-    def _anchors(self, floor: int) -> set[int]:
-        """The oldest kept version, and the earlier ones that kept versions go back to."""
-        versions = set(self._listing.versions)
-        previous = max((version for version in versions if version < floor), default=None)
-        return {floor}.intersection(versions) | {
-            header.parent
-            for header in self._headers({version for version in self._listing.commits if version >= floor})
-            if header.kind == "delta" and header.parent is not None and header.parent in versions
-            if header.parent < floor and (header.version, header.parent) != (floor, previous)
-        }
+    def snapshot_newest(self) -> None:
+        last = self._folder.list().versions[-1]
+        if not self._make_whole(last) and self._listed([last]):
+            if (sound := self._sound_before(last)) is None:
+                raise CheckpointError(f"no version in {self._folder.store} can be read; see freshrank history")
+            self._make_whole(sound)
 
-    def _make_whole(self, version: int) -> bool:
-        folder, listing = self._folder, self._listing
-        try:
-            with suppress(CheckpointError), folder.open_base(listing, version):
-                self._whole.add(version)
-            if version not in self._whole:
-                with staging(folder.store) as temporary:
-                    base = folder.materialise(listing, version, Path(temporary) / "snapshot")
-                    put_snapshot(folder.store, base.path.parent, base.ledgers, base.time, lambda _: base.content_id)
-                self._whole.add(version)
-                self._result.snapshots.append(version)
-                self._listing = folder.list()
-        except DAMAGE:
-            return False
-        return True
-
-    def _prune(self, floor: int) -> None:
-        listing = self._listing
-        old = {version for version in listing.commits if version < floor} - self._anchors(floor)
-        needed = {header.content_id for header in self._headers(listing.commits - old)}
-        stale = {header.content_id for header in self._headers(old)}.intersection(listing.snapshots) - needed
-        # Reading the old headers takes a while, and a rollback that came meanwhile must keep its target.
-        self._listing = self._folder.list()
-        if not self._anchors(floor) <= self._whole:
-            return
-        # Newest first, so that what an interruption leaves is still restorable.
-        self._folder.store.delete([commit_name(version) for version in sorted(old, reverse=True)])
-        self._folder.store.delete([f"{SNAPSHOTS}/{content_id}" for content_id in stale])
-        self._result.pruned = sorted(old)
-
-    def _sweep(self) -> None:
+    def sweep(self) -> None:
         """Deletes what killed writers left."""
-        self._listing = listing = self._folder.list()
+        listing, headers = self._folder.read(lambda found: (found, self._headers(found, found.commits)))
         names = [name for name in listing.view.names() if name.startswith(TEMPORARY_PREFIX)]
-        if len(headers := self._headers(listing.commits)) == len(listing.commits):
+        if len(headers) == len(listing.commits):
             snapshots = set(filter(CONTENT_ID.fullmatch, listing.view.names(SNAPSHOTS)))
             names += [f"{SNAPSHOTS}/{name}" for name in snapshots.difference(header.content_id for header in headers)]
         abandoned = []
@@ -146,3 +128,77 @@ class _Compactor:
                 abandoned.append(name)
         if abandoned:
             self._folder.store.delete(abandoned)
+
+    def _secure(self, floor: int, anchors: set[int]) -> int:
+        """Snapshots anchors and returns the floor, lowered to the last good version or 0 if one is bad."""
+        if (fallback := self._run_guards(anchors - self._accepted)) is not None:
+            return fallback
+        if broken := self._listed([version for version in sorted(anchors) if not self._make_whole(version)]):
+            return self._sound_before(broken[0]) or 0  # the damaged files stay, since they may yet be mended
+        self._whole |= anchors
+        return floor
+
+    def _run_guards(self, anchors: set[int]) -> int | None:
+        """None if all pass. The newest version is judged too, though only to warn of it."""
+        if self._guard_environment is None or not anchors:
+            return None
+        store, last = self._folder.store, self._folder.list().versions[-1]
+        with staging(store) as scratch:
+            verdicts = check_guards(store, {*anchors, last}, Path(scratch), self._guard_environment)
+        self._accepted.update(verdict.served for verdict in verdicts.values() if verdict.served is not None)
+        refused = self._listed([version for version, verdict in verdicts.items() if verdict.served != version])
+        for version in refused[-1:]:
+            served, reason = verdicts[version].served, verdicts[version].reason
+            kept = f"compaction keeps version {served}, the last good one" if served else "nothing was pruned"
+            self.result.warning = f"the guards refuse version {version} of {store}, so {kept}: {reason}"
+        return next((verdicts[version].served or 0 for version in refused if version in anchors), None)
+
+    def _anchors(self, floor: int, listing: Listing) -> tuple[Listing, set[int]]:
+        versions = set(listing.versions)
+        previous = max((version for version in versions if version < floor), default=None)
+        return listing, {floor}.intersection(versions) | {
+            header.parent
+            for header in self._headers(listing, [version for version in listing.commits if version >= floor])
+            if header.kind == "delta" and header.parent is not None and header.parent in versions
+            if header.parent < floor and (header.version, header.parent) != (floor, previous)
+        }
+
+    def _make_whole(self, version: int) -> bool:
+        try:
+            written = self._folder.read(partial(self._snapshot, version))
+        except DAMAGE:
+            return False
+        if written and self._listed([version]):
+            self.result.snapshots.append(version)
+        elif written:
+            self._folder.read(partial(self._drop_snapshots, {written}))
+        return True
+
+    def _snapshot(self, version: int, listing: Listing) -> str | None:
+        """Returns the content id, if a snapshot had to be written."""
+        folder = self._folder
+        folder.chain(listing, version)  # raises at once if another compaction has gone past it
+        with suppress(CheckpointError), folder.open_base(listing, version):
+            return None
+        with staging(folder.store) as temporary:
+            base = folder.materialise(listing, version, Path(temporary) / "snapshot")
+            return put_snapshot(folder.store, base.path.parent, base.ledgers, base.time, lambda _: base.content_id)
+
+    def _drop_snapshots(self, content_ids: set[str], listing: Listing) -> None:
+        """Deletes those that no commit names any longer."""
+        needed = {header.content_id for header in self._headers(listing, listing.commits)}
+        self._folder.store.delete([f"{SNAPSHOTS}/{name}" for name in (content_ids & listing.snapshots) - needed])
+
+    def _sound_before(self, version: int) -> int | None:
+        return self._folder.read(lambda listing: self._folder.newest_sound(listing, version - 1))
+
+    def _listed(self, versions: Collection[int]) -> list[int]:
+        """Those that no other compaction has pruned."""
+        return sorted(set(versions).intersection(self._folder.list().versions)) if versions else []
+
+    def _headers(self, listing: Listing, versions: Collection[int]) -> list[Header]:
+        headers = []
+        for version in sorted(versions):
+            with suppress(CheckpointError):
+                headers.append(self._folder.header(listing, version))
+        return headers

@@ -1,54 +1,50 @@
 """The delta that turns a version into a newer export of the same graph."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, Ledger
-from freshrank.checkpoints.publishing.matching import match
+from freshrank.checkpoints.format.keybook import Keybook, Ledger, without
+from freshrank.checkpoints.publishing.matching import NoDeltaError, match
 from freshrank.checkpoints.reading.replay import Replay, read_rows, spans
 from session_group.delta import Delta, Keys, Rows, TensorType, count_bad_values
 from session_group.graph.export import Export
 from session_group.stored import Stored
-from session_group.tensors import Array
+from session_group.tensors import Array, quote
 
 MAX_DIFFERENCE_BYTES = 512 * 2**20  # a server reads a delta whole, and a full version in blocks
 
 
-class _NoDeltaError(Exception):
-    pass
+def difference(old: Replay, new: Export, ledgers: Mapping[str, Ledger], own_names: Collection[str] = ()) -> Delta:
+    """The delta is in the old names, and has not been checked. Raises NoDeltaError if only a full version will do.
 
-
-def difference(old: Replay, new: Export, ledgers: Mapping[str, Ledger], *, same_names: bool = False) -> Delta | None:
-    """None if only a full version can say it. The delta is in the old names, and has not been checked."""
+    The initializers in `own_names` must have the same name in both.
+    """
     pairs = match(old.model, new.model)
-    if pairs is None or any(a not in old.schema.types or b not in new.tensors for a, b in pairs):
-        return None
-    if same_names and any(a != b for a, b in pairs):
-        return None
     sources = dict(pairs)
-    if not all(sources[a] == b or same_values(new.tensors[sources[a]], new.tensors[b]) for a, b in pairs):
-        return None
+    for name, source in pairs:
+        if name not in old.schema.types or source not in new.tensors:
+            raise NoDeltaError(f"the graph changed, at value {quote(source)}")
+        if name != source and (name in own_names or source in own_names):
+            raise NoDeltaError(f"{quote(source)} was named {quote(name)} in the version before")
+        if sources[name] != source and not same_values(new.tensors[sources[name]], new.tensors[source]):
+            raise NoDeltaError(f"{quote(source)} and {quote(sources[name])} were one initializer, and now differ")
     lookups, budget = old.schema.lookups, MAX_DIFFERENCE_BYTES
-    rows, weights = {}, {}
-    try:
-        keys = _keys(old.schema.books, ledgers)
-        for name, source in sorted(sources.items()):
-            tensor = new.tensors[source]
-            change = _changed_rows(old, name, tensor, budget)
-            if name in lookups.tables or name in lookups.nested_tables:
-                if len(change.ids):
-                    rows[name] = change
-                    budget -= change.ids.nbytes + change.values.nbytes
-            elif len(change.ids):
-                if (budget := budget - tensor.nbytes) < 0:
-                    return None
-                weights[name] = read_rows(tensor, 0, change.size).reshape(tensor.shape)
-                if count_bad_values(weights[name]) > count_bad_values(change.values) == 0:
-                    return None
-    except _NoDeltaError:
-        return None
+    rows, weights, keys = {}, {}, _keys(old.schema.books, ledgers)
+    for name, source in sorted(sources.items()):
+        tensor = new.tensors[source]
+        change = _changed_rows(old, name, tensor, budget)
+        if name in lookups.tables or name in lookups.nested_tables:
+            if len(change.ids):
+                rows[name] = change
+                budget -= change.ids.nbytes + change.values.nbytes
+        elif len(change.ids):
+            if (budget := budget - tensor.nbytes) < 0:
+                raise _too_large()
+            weights[name] = read_rows(tensor, 0, change.size).reshape(tensor.shape)
+            if count_bad_values(weights[name]) > count_bad_values(change.values) == 0:
+                raise _holds_infinities(name)
     return Delta(rows, weights, keys)
 
 
@@ -66,10 +62,10 @@ def bits(block: Array) -> Array:
 
 def _changed_rows(old: Replay, name: str, tensor: Stored | Array, budget: int) -> Rows:
     dtype, shape = old.schema.types[name]
-    if (tensor.dtype, len(tensor.shape), tensor.shape[1:]) != (dtype, len(shape), shape[1:]):
-        raise _NoDeltaError
-    if tensor.shape < shape or (tensor.shape > shape and name in old.schema.fixed):
-        raise _NoDeltaError
+    if (tensor.dtype, len(tensor.shape), tensor.shape[1:]) != (dtype, len(shape), shape[1:]) or tensor.shape < shape:
+        raise NoDeltaError(f"{quote(name)} changed from {dtype} {list(shape)} to {tensor.dtype} {list(tensor.shape)}")
+    if tensor.shape > shape and name in old.schema.fixed:
+        raise NoDeltaError(f"{quote(name)} grew, and {old.schema.fixed[name]}")
     before, size = (*shape, 1)[0], (*tensor.shape, 1)[0]
     ids, values = [np.empty(0, np.int64)], [np.empty((0, *shape[1:]), dtype)]
     for start, stop in spans(TensorType(dtype, tensor.shape)):
@@ -80,27 +76,36 @@ def _changed_rows(old: Replay, name: str, tensor: Stored | Array, budget: int) -
         ids.append(changed.astype(np.int64) + start)
         values.append(block[changed])
         if count_bad_values(values[-1]) and not count_bad_values(block.reshape(differs.shape)[differs]):
-            raise _NoDeltaError  # a mask of infinities that was always there, which no delta may carry
+            raise _holds_infinities(name)
         if (budget := budget - ids[-1].nbytes - values[-1].nbytes) < 0:
-            raise _NoDeltaError
+            raise _too_large()
     return Rows(np.concatenate(ids), np.concatenate(values), size)
 
 
 def _keys(books: Mapping[str, Keybook], ledgers: Mapping[str, Ledger]) -> dict[str, Keys]:
     wanted = {(frozenset(each.vocabulary.inputs), each.vocabulary.kind): each for each in ledgers.values()}
     if wanted.keys() != {(frozenset(book.inputs), book.kind) for book in books.values()}:
-        raise _NoDeltaError
+        raise NoDeltaError("other inputs are keyed, or by another type of key")
     changes = {}
     for name, book in books.items():
         ledger = wanted[frozenset(book.inputs), book.kind]
         keys, rows = ledger.vocabulary.keys, ledger.vocabulary.rows
-        held, found = book.keyed_rows(), book.find(keys)
+        held = book.keyed_rows()
         # A delta frees exactly the rows that lose their keys, so it cannot reserve or spare any other.
-        free = np.setdiff1d(np.concatenate([held, np.fromiter(book.free_rows(), np.int64)]), rows)
-        if not np.array_equal(free, np.sort(ledger.free)):
-            raise _NoDeltaError
-        moved = found != rows
-        removed = book.keys_of(np.setdiff1d(held, found[~moved]))
+        free = without(np.concatenate([held, np.fromiter(book.free_rows(), np.int64)]), rows)
+        if not np.array_equal(np.sort(free), np.sort(ledger.free)):
+            raise NoDeltaError(f"the spare rows of {quote(name)} are not those that were spare or have lost their key")
+        moved = ~book.holds(keys, rows)
+        book.find(keys[moved])  # raises if a new string has the hash of an old one
+        removed = book.keys_of(without(held, rows[~moved]))
         if moved.any() or len(removed):
             changes[name] = Keys(keys[moved], rows[moved], removed)
     return changes
+
+
+def _too_large() -> NoDeltaError:
+    return NoDeltaError(f"the difference is over {MAX_DIFFERENCE_BYTES // 2**20} MiB")
+
+
+def _holds_infinities(name: str) -> NoDeltaError:
+    return NoDeltaError(f"{quote(name)} changed beside infinities that it always held, which no delta may carry")

@@ -3,16 +3,18 @@
 import threading
 import time
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook
+from freshrank.checkpoints.format.keybook import Keybook, unique
 from freshrank.checkpoints.publishing.assignment import Admission, Draft
 from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
 from freshrank.checkpoints.publishing.ties import reach_copies
 from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.replay import Replay, spans
 from session_group.errors import DeltaError, SettingsError
 from session_group.graph.export import read_export
@@ -30,6 +32,7 @@ class Publisher:
         admit_after: How often a new key must be seen before it gets a row.
         untied: Tables that only happen to equal others, and are not copies of them. True means all.
         keep_versions: How many versions automatic compaction keeps restorable. None turns it off.
+        compaction_guards: Whether compaction first runs a server's guards, so as to keep the last good version.
     """
 
     def __init__(
@@ -40,12 +43,13 @@ class Publisher:
         admit_after: int = 1,
         untied: Collection[str] | bool = (),
         keep_versions: int | None = KEEP_VERSIONS,
+        compaction_guards: bool = True,
     ) -> None:
         if admit_after < 1:
             raise SettingsError(f"admit_after is {admit_after}; it must be at least 1")
         self._lock = threading.RLock()
         self._admission = Admission(admit_after)
-        self._writer = Writer(model_folder, keep_versions, untied)
+        self._writer = Writer(model_folder, keep_versions, untied, compaction_guards)
         if parent is not None:
             self.resume(parent)
 
@@ -123,10 +127,8 @@ class Publisher:
             cutoff = -np.inf if older_than_s is None else time.time() - older_than_s
             rows = {book.name: book.rows_older_than(cutoff) for book in books}
             if norm_below is not None:
-                self._writer.close()  # or a compaction might prune what is being read
-                with self._writer.folder.replay(self._writer.folder.list(), head.version) as replay:
-                    for book in books:
-                        rows[book.name] = np.union1d(rows[book.name], _faint_rows(replay, book, norm_below))
+                faint = self._writer.folder.read(partial(self._faint, head.version, books, norm_below))
+                rows = {name: unique(np.concatenate([rows[name], faint[name]])) for name in rows}
             evicted = {book.name: book.keys_of(rows[book.name]) for book in books if len(rows[book.name])}
             if evicted:
                 self.update(removed=evicted)
@@ -147,10 +149,14 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _faint(self, version: int, books: list[Keybook], limit: float, listing: Listing) -> dict[str, Array]:
+        with self._writer.folder.replay(listing, version) as replay:
+            return {book.name: _faint_rows(replay, book, limit) for book in books}
+
 
 def _faint_rows(replay: Replay, book: Keybook, limit: float) -> Array:
     squares = np.zeros(max(replay.schema.types[table].shape[0] for table in book.tables))
-    for table in book.tables:
+    for table in (table for table in book.tables if replay.schema.types[table].dtype.kind == "f"):
         for start, stop in spans(replay.schema.types[table]):
             block = replay.rows(table, start, stop).reshape(stop - start, -1)
             squares[start:stop] += np.square(block, dtype=np.float64).sum(axis=1)

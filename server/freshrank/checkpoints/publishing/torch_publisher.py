@@ -11,6 +11,7 @@ import numpy as np
 from freshrank.checkpoints.publishing.arrays import as_array, as_ids
 from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
 from freshrank.checkpoints.publishing.difference import MAX_DIFFERENCE_BYTES, bits
+from freshrank.checkpoints.publishing.key_changes import KeyChanges
 from freshrank.checkpoints.publishing.torch_export import export_graph, state_of
 from freshrank.checkpoints.publishing.writer import Writer
 from freshrank.checkpoints.reading.replay import spans
@@ -34,6 +35,7 @@ class TorchPublisher:
         dynamic_axes: For an input, the axes whose size may vary. The default is the first.
         dynamo: False uses PyTorch's older, tracing exporter.
         keep_versions: How many versions automatic compaction keeps restorable. None turns it off.
+        compaction_guards: Whether compaction first runs a server's guards, so as to keep the last good version.
     """
 
     def __init__(
@@ -46,14 +48,17 @@ class TorchPublisher:
         dynamic_axes: Mapping[str, Sequence[int]] | None = None,
         dynamo: bool = True,
         keep_versions: int | None = KEEP_VERSIONS,
+        compaction_guards: bool = True,
     ) -> None:
-        self._writer = Writer(model_folder, keep_versions, untied=True)  # a tied parameter is exported once
+        # A tied parameter is exported once, so there are no copies to look for.
+        self._writer = Writer(model_folder, keep_versions, untied=True, guards=compaction_guards)
         self._model = model
         self._options = dict(example_inputs), output_names, dynamic_axes or {}, dynamo
         self._graph: Export | None = None
         self._needed: list[str] = []
         self._shapes: dict[str, tuple[object, Shape]] = {}  # of the state, when the graph was made
         self._hashes: dict[str, Array] = {}  # of each row as last published; empty if that is not known
+        self._keys = KeyChanges({}, {})
         self._exclusive = False  # once it has published, another writer's version is a conflict
 
     def publish(
@@ -79,13 +84,14 @@ class TorchPublisher:
         for name in touched or ():
             if name not in state:
                 raise DeltaError(f"touched names {quote(name)}, which the model does not use; {nearest(name, state)}")
-        if self._hashes and keys is None and (version := self._publish_changes(state, touched or {})):
+        spare_rows = spare_rows or {}
+        if self._hashes and (version := self._publish_changes(state, touched or {}, keys, spare_rows)):
             return version
         arrays = {name: as_array(name, tensor) for name, tensor in state.items()}
         export = replace(self._graph, tensors=self._graph.tensors | arrays)
-        version, _ = self._writer.publish(export, keys, spare_rows or {}, same_names=True, exclusive=self._exclusive)
-        self._exclusive = True
-        self._hashes = {} if keys else {name: _hash_all(np.atleast_1d(array)) for name, array in arrays.items()}
+        version = self._writer.publish(export, keys, spare_rows, own_names=state, exclusive=self._exclusive).version
+        self._exclusive, self._keys = True, KeyChanges(keys or {}, spare_rows)
+        self._hashes = {name: _hash_all(np.atleast_1d(array)) for name, array in arrays.items()}
         return version
 
     def resume(self, parent: int | None = None) -> int:
@@ -106,9 +112,17 @@ class TorchPublisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _publish_changes(self, state: Mapping[str, Any], touched: Mapping[str, Any]) -> int | None:
-        """None if the changes are too large for a delta."""
+    def _publish_changes(
+        self,
+        state: Mapping[str, Any],
+        touched: Mapping[str, Any],
+        keys: Mapping[str, Any] | None,
+        spare_rows: Mapping[str, Any],
+    ) -> int | None:
+        """None if the whole module must be compared with the last version instead."""
         listing, head = self._writer.head()
+        if (key_changes := self._keys.find(head.schema, keys, spare_rows)) is None:
+            return None
         rows, weights, hashes, budget = {}, {}, {}, MAX_DIFFERENCE_BYTES
         for name, tensor in state.items():
             known, kind = self._hashes[name], head.schema.types[name]
@@ -128,8 +142,9 @@ class TorchPublisher:
                 rows[name] = Rows(changed, as_array(name, table[changed]), len(known))
             else:
                 weights[name] = as_array(name, tensor).copy()
-        head.schema.check(delta := Delta(rows, weights))
-        version = self._writer.append(listing, head, delta)
+        head.schema.check(delta := Delta(rows, weights, key_changes))
+        version = self._writer.append(listing, head, delta, exported=bool(keys))
+        self._keys.advance()
         for name, (changed, now) in hashes.items():
             self._hashes[name][changed] = now
         return version

@@ -1,13 +1,17 @@
 """A model's versions, as `freshrank history` lists them."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.format.commit import commit_name
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS
 from freshrank.checkpoints.reading.listing import Listing
+from freshrank.checkpoints.reading.pruning import Prunable, PrunedError
 from freshrank.checkpoints.reading.repository import ModelFolder
+
+HOLD = "hold.txt"  # while a model's folder has this file, publishers refuse to write
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,29 @@ class Entry:
     rows: int = 0
     snapshot: bool = False
     problem: str | None = None
+    reason: str | None = None  # why a full version is not a delta
+    held: bool = False  # publishing is on hold after it
 
 
 def read_history(folder: ModelFolder) -> list[Entry]:
     """Oldest first. Only headers are read, so damage to a commit's data or to a snapshot's files does not show."""
-    listing = folder.list()
-    entries: dict[int, Entry] = {}
+    return folder.read(partial(_entries, folder), folder.list())
+
+
+def is_held(listing: Listing) -> bool:
+    return listing.file_stamp(HOLD) is not None
+
+
+def _entries(folder: ModelFolder, listing: Listing) -> list[Entry]:
+    entries, before = dict[int, Entry](), Prunable(listing)
     for version in listing.versions:
-        with suppress(MissingError):  # pruned since the listing
+        with suppress(MissingError):
             entries[version] = _entry(folder, listing, version, entries)
+    whole = len(entries) == len(listing.versions) and not any(entry.problem for entry in entries.values())
+    if not whole and before.lost_by(folder.list()):
+        raise PrunedError(f"{folder.store} was compacted while it was listed")
+    if entries and is_held(listing):
+        entries[max(entries)] = replace(entries[max(entries)], held=True)
     return list(entries.values())
 
 
@@ -61,4 +79,6 @@ def _entry(folder: ModelFolder, listing: Listing, version: int, earlier: dict[in
         elif parent and parent.kind not in ("dropped", "damaged"):
             follows = folder.header(listing, parent.version).content_id == header.parent_id
             problem = None if follows else "it is from another history"
-    return Entry(version, header.time, kind, size, header.parent, header.row_count, snapshot, problem)
+    return Entry(
+        version, header.time, kind, size, header.parent, header.row_count, snapshot, problem, header.reason or None
+    )

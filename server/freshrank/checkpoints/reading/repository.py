@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreError
 from freshrank.checkpoints.format import container
 from freshrank.checkpoints.format.commit import Commit, Header, commit_name, decode_commit, decode_header
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS, Base, export_id, read_manifest, verified_base, write_model
 from freshrank.checkpoints.reading.listing import Listing, Nothing
+from freshrank.checkpoints.reading.pruning import Prunable, PrunedError
 from freshrank.checkpoints.reading.replay import Replay
 from freshrank.checkpoints.storage.local import file_errors
 from freshrank.checkpoints.storage.scratch import scratch_folder
@@ -24,6 +26,7 @@ DAMAGE = (CheckpointError, DeltaError, ModelError)  # what reading a version rai
 _FIRST_READ_BYTES = 32 * 2**10
 _CACHED_HEADERS = 256
 _CACHED_IDS = 64
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,21 @@ class ModelFolder:
             if not missing_ok:
                 raise
             return Listing(Nothing(), self.header)
+
+    def read(self, reader: Callable[[Listing], _T], listing: Listing | None = None) -> _T:
+        """Calls `reader` with a listing, and again with a new one whenever it fails because files were pruned.
+
+        No limit on attempts is needed: each one that is lost has seen history deleted, and so has less left to read.
+        """
+        listing = listing or self.list(missing_ok=True)
+        while True:
+            before = Prunable(listing)
+            try:
+                return reader(listing)
+            except (MissingError, *DAMAGE) as error:
+                listing = self.list(missing_ok=True)
+                if not (isinstance(error, PrunedError) or before.lost_by(listing)):
+                    raise
 
     def read_commit(self, version: int) -> Commit:
         name = commit_name(version)
@@ -201,8 +219,8 @@ class ModelFolder:
             yield replay
 
     def newest_sound(self, listing: Listing, highest: int) -> int | None:
-        """The newest version up to `highest` whose files are whole and whose deltas all fit."""
-        broken: set[int] = set()
+        """The newest version up to `highest` whose files are whole and whose deltas all fit. Call it in `read`."""
+        broken, before = set[int](), Prunable(listing)
         for version in reversed(listing.versions):
             if version > highest or version in broken:
                 continue
@@ -213,7 +231,9 @@ class ModelFolder:
                 if broken.isdisjoint(steps):
                     with self.replay(listing, version, reading=read.append):
                         return version
-            except DAMAGE:
+            except DAMAGE as error:
+                if before.lost_by(self.list()):
+                    raise PrunedError(f"{self.store} was compacted while version {version} was read") from error
                 broken.update(step for step in steps if step >= read[-1])
         return None
 
