@@ -13,9 +13,11 @@ demo: .venv/.demo $(NATIVE)
 test: .venv/.test $(NATIVE)
 	$(PYTEST) $(ARGS)
 
-# The tests of the wire again, on the transport that serves where the native one was not built.
+# The tests of the wire again, on the transport that serves where the native one was not built. It leaves out the
+# files whose results do not depend on that choice.
+SAME_ON_BOTH := decoders deeprec_route frames grpc_transports json native_split openapi proto
 test-grpcio: .venv/.test
-	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) tests/api --ignore tests/api/test_grpc_transports.py $(ARGS)
+	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) tests/api $(SAME_ON_BOTH:%=--ignore tests/api/test_%.py) $(ARGS)
 
 # The Rust crate's own checks. It needs cargo.
 test-transport:

@@ -16,7 +16,9 @@ import trustme
 from starlette.responses import PlainTextResponse
 
 from freshrank.admin.guard import AdminGuard
+from freshrank.api.grpc.choice import choose_transport
 from freshrank.config.access import Token, read_tls, read_token
+from freshrank.config.server import ServerSettings
 from freshrank_client import _messages as messages
 from freshrank_client._targets import channel_options
 from session_group.errors import SettingsError
@@ -75,7 +77,8 @@ def guarded(request, start, one_model, tls, tmp_path_factory):
     file = tmp_path_factory.mktemp("secrets") / "admin"
     file.write_bytes(f"{ADMIN_TOKEN}\r\n".encode("utf-16"))
     flags = [f"--tls-cert={tls.cert}", f"--tls-key={tls.key}", f"--tls-client-ca={tls.ca}", "--log-level=DEBUG"]
-    flags.append("--log-format=json")
+    # Under mutual TLS the native transport serves only when it is named.
+    flags += "--log-format=json", f"--grpc-transport={choose_transport(ServerSettings().grpc_transport)}"
     env = start.keywords["env"] | {"FRESHRANK_TOKEN": TOKEN}
     with start(one_model, f"--gateways={request.param}", f"--admin-token-file={file}", *flags, env=env) as server:
         assert server.status()[0].state == "ready"

@@ -182,7 +182,7 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
 
 
 @pytest.mark.parametrize("mutual", [False, True], ids=["server", "both"])
-def test_certificates_as_openssl_makes_them_by_default_work_with_no_other_flag(start, one_model, tmp_path, mutual):
+def test_certificates_as_openssl_makes_them_by_default_work_with_no_other_flag(start, tmp_path, mutual):
     """Before 3.2 it signs them as X.509 version 1."""
 
     def openssl(words):
@@ -194,7 +194,10 @@ def test_certificates_as_openssl_makes_them_by_default_work_with_no_other_flag(s
     ca, key, cert = (tmp_path / f"{name}.pem" for name in ("ca", "key", "cert"))
     flags = [f"--tls-cert={cert}", f"--tls-key={key}", *[f"--tls-client-ca={ca}"] * mutual, "--drain-delay-s=0"]
     credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in (ca, key, cert)))
-    with start(one_model, *flags) as server:
+    folder = models.write_repository(tmp_path / "models", wide=models.echo(x=(TensorProto.FLOAT, models.WIDTH)))
+    x = np.random.default_rng(0).random((4096, models.WIDTH), np.float32)  # more than any buffer or window holds
+    with start(folder, *flags) as server:
         options = [*channel_options(server.grpc), ("grpc.ssl_target_name_override", "localhost")]
         with grpc.secure_channel(server.grpc, credentials, options) as opened:
-            assert calls.check_health(opened, "") == "SERVING"
+            reply = opened.unary_unary(INFER_METHOD)(infer_message("wide", {"x": x}), TIMEOUT_S)
+    np.testing.assert_array_equal(read_answer(reply).outputs["x_out"], x)

@@ -9,8 +9,10 @@ import pytest
 import tritonclient.grpc as triton
 
 from freshrank.api.grpc.stream import MAX_UNANSWERED_REQUESTS
+from freshrank_client import _messages as messages
+from freshrank_client._codec import INFER_METHOD
 from tests.api import models
-from tests.api.calls import STREAM_METHOD, TIMEOUT_S, channel, infer_message, read_streamed
+from tests.api.calls import STREAM_METHOD, TIMEOUT_S, channel, grpc_refusal, infer_message, read_answer, read_streamed
 
 
 def test_every_request_gets_one_reply_with_its_id_and_errors_end_nothing(server):
@@ -59,3 +61,22 @@ def test_at_shutdown_an_open_stream_is_answered_and_then_ended_as_unavailable(st
         assert (ended.value.code().name, "were not run" in ended.value.details()) == ("UNAVAILABLE", True)
         assert server.process.wait(TIMEOUT_S) == 0
         assert "Traceback" not in server.log()
+
+
+def test_many_typed_values_are_judged_by_their_shape_before_they_are_read(server):
+    def typed(model, name, datatype, shape, **contents):
+        tensor = {"name": name, "datatype": datatype, "shape": shape, "contents": contents}
+        return messages.ModelInferRequest(model_name=model, inputs=[tensor]).SerializeToString()
+
+    sound = typed("wide", "x", "FP32", [100, models.WIDTH], fp32_contents=[1.5] * 100 * models.WIDTH)
+    # To read it would find that it has too few values.
+    too_many_rows = typed("ranker", "item_id", "INT64", [8_000_000], int64_contents=[0] * 300_000)
+    small = infer_message("ranker", {"item_id": [1]})
+    assert grpc_refusal(server, too_many_rows)[0] == "RESOURCE_EXHAUSTED"
+    with channel(server) as opened:
+        alone = read_answer(opened.unary_unary(INFER_METHOD)(sound, timeout=TIMEOUT_S))
+        replies = opened.stream_stream(STREAM_METHOD)(iter([sound, too_many_rows, small]), timeout=TIMEOUT_S)
+        first, second, third = map(read_streamed, replies)
+    assert (second.code, third.code) == ("RESOURCE_EXHAUSTED", "OK")
+    for answer in (alone, first):
+        np.testing.assert_array_equal(answer.outputs["x_out"], np.full((100, models.WIDTH), 1.5))

@@ -19,6 +19,7 @@ from session_group.errors import InvalidRequestError
 from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, Shape
 
 _CACHED_REPLY_HEADERS = 4096
+_MAX_UNCHECKED_BYTES = 2**18
 _MAX_CACHED_PARAMETERS = 16
 _OUTPUT_TAG = 6 << 3 | 2  # raw_output_contents, which has a length
 _PARAMETER = messages.ModelInferRequest.ParametersEntry
@@ -44,6 +45,14 @@ class _Header(NamedTuple):
     sizes: bytes  # the layout's, packed as the native `split` gives them
 
 
+class UncheckedLayoutError(Exception):
+    """A request has so many typed values that its shapes should be checked against the model before they are read."""
+
+    def __init__(self, header: _Header, request_id: str, waits_for_version: bool) -> None:
+        self.model, self.version, self.layout_key = header.model, header.version, header.layout.key
+        self.request_id, self.waits_for_version = request_id, waits_for_version
+
+
 class GrpcDecoder:
     """`split` is the native transport's shortcut, which saves making an object for each tensor."""
 
@@ -51,14 +60,16 @@ class GrpcDecoder:
         self._max_string_bytes, self._split = limits.max_string_bytes, split
         self._headers: HeaderCache[_Header] = HeaderCache()
 
-    def decode(self, message: bytes, peer: int, received: float, deadline: float = math.inf) -> tuple[Call, str]:
-        """The call, and the id that its reply must carry."""
+    def decode(
+        self, message: bytes, peer: int, received: float, deadline: float = math.inf, checked: bool = True
+    ) -> tuple[Call, str]:
+        """The call, and the id that its reply must carry. Unless `checked`, it may raise `UncheckedLayoutError`."""
         parts, header = self._split and self._split(message), None
         if parts:
             key, request_id, entries, sizes, data = parts
             header = self._headers.get(key)
         if header is None or header.sizes != sizes:
-            header, request_id, entries, data = self._parse(message)
+            header, request_id, entries, data = self._parse(message, checked)
         model, version, outputs, layout, _ = header
         protocol.check_string_lengths(layout, data, self._max_string_bytes)
         logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS]
@@ -68,13 +79,15 @@ class GrpcDecoder:
             (_cached_parameters if short else _read_parameters)(entries).apply(call)
         return call, request_id
 
-    def _parse(self, message: bytes) -> tuple[_Header, str, tuple[bytes, ...], bytes]:
+    def _parse(self, message: bytes, checked: bool) -> tuple[_Header, str, tuple[bytes, ...], bytes]:
         """The header, the id, the parameters and the joined tensors."""
         envelope = parse(messages.RequestEnvelope, message)
         request_id, tensors, entries = envelope.id, envelope.tensors[:], tuple(envelope.parameters[:])
         if not tensors:
             request = parse(messages.ModelInferRequest, message)
             header = _read_header(request)
+            if len(message) > _MAX_UNCHECKED_BYTES and not checked:
+                raise UncheckedLayoutError(header, request_id, _read_parameters(entries).min_version > 0)
             data = b"".join(map(_pack_contents, header.layout.entries, (tensor.contents for tensor in request.inputs)))
             return header, request_id, entries, data
         envelope.ClearField("id")
@@ -148,8 +161,8 @@ def _pack_contents(entry: Entry, contents: Any) -> bytes:
     for other, _ in contents.ListFields():
         if other.name != field:
             raise protocol.invalid(entry, f"{entry.datatype} values go in {field}, not {other.name}")
+    protocol.check_count(entry, len(getattr(contents, field)))
     values = getattr(contents, field)[:]
-    protocol.check_count(entry, len(values))
     dtype = DTYPES[entry.datatype]
     if dtype.kind == "O":
         return protocol.pack_strings(values)

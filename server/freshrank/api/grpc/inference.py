@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from freshrank.api.grpc.stream import Stream, Turn
 from freshrank.api.grpc.transport import Transport
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Outcome, Service
 from freshrank_client import _messages as messages
-from session_group.errors import FreshrankError, UnavailableError
+from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
 
 
 class Inference:
@@ -27,13 +27,16 @@ class Inference:
         self.submit_streamed = service.submitter(self._answer_streams)
         self._submit = service.submitter(self._answer)
         self._running: dict[int, Call] = {}
-        self._counting: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def infer(self, call_id: int, peer: int, left_s: float, message: bytes) -> None:
+    def infer(self, call_id: int, peer: int, left_s: float, message: bytes, checked: bool = False) -> None:
         now, size = time.monotonic(), len(message)
         try:
             self.budget.check_request(size)
-            call, request_id = self.decode(message, peer ^ self.process, now, now + left_s)
+            call, request_id = self.decode(message, peer ^ self.process, now, now + left_s, checked)
+        except codec.UncheckedLayoutError as large:
+            again = partial(self.infer, call_id, peer, left_s, message, True)
+            return self.check_layout(large, size, again, partial(status.finish, self.transport, call_id))
         except Exception as error:
             return self.refuse(call_id, status.as_failure(error), message)
         if (refusal := self._submit(call, (call_id, request_id, size))) is not None:
@@ -60,8 +63,34 @@ class Inference:
             finally:
                 then()
 
-        self._counting.add(task := asyncio.create_task(count()))
-        task.add_done_callback(self._counting.discard)
+        self._start(count())
+
+    def check_layout(
+        self,
+        request: codec.UncheckedLayoutError,
+        size: int,
+        accepted: Callable[[], None],
+        refused: Callable[[FreshrankError], None],
+    ) -> None:
+        async def check() -> None:
+            try:
+                await self.service.check_layout(request.model, request.version, request.layout_key)
+            except Exception as error:
+                # It may fit the version that it waits for.
+                if not (request.waits_for_version and isinstance(error, InvalidRequestError | UnavailableError)):
+                    failure = status.as_failure(error)
+                    return self.count_refusal(request.model, request.request_id, failure, partial(refused, failure))
+            finally:
+                self.budget.held -= size
+            return accepted()
+
+        self.budget.held += size
+        request.__traceback__ = None  # its frames hold the parsed values
+        self._start(check())
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     def _answer(self, outcomes: list[tuple[Call, Any, Outcome]]) -> None:
         replies, batch_bytes, budget = [], 0, self.budget
@@ -101,16 +130,21 @@ class InferStream(Stream):
         self._inference, self._peer, self._deadline = inference, peer ^ inference.process, time.monotonic() + left_s
         self._calls: dict[Turn, Call] = {}
 
-    def begin(self, message: bytes, turn: Turn) -> None:
-        inference = self._inference
+    def begin(self, message: bytes, turn: Turn, checked: bool = False) -> None:
+        inference, call = self._inference, None
         try:
-            inference.budget.check_request(len(message))
-            call, request_id = inference.decode(message, self._peer, time.monotonic(), self._deadline)
+            if not checked:
+                inference.budget.check_request(len(message))
+            call, request_id = inference.decode(message, self._peer, time.monotonic(), self._deadline, checked)
+        except codec.UncheckedLayoutError as large:
+            request_id = large.request_id
+            inference.check_layout(
+                large, 0, partial(self._accepted, message, turn), partial(self._refused, turn, request_id)
+            )
         except Exception as error:
             failure, (model, request_id) = status.as_failure(error), codec.names_in(message)
             inference.count_refusal(model, request_id, failure, partial(self._refused, turn, request_id, failure))
-            call = None
-        if not request_id:
+        if not (request_id or checked):
             self.keep_order(turn)
         if call is None:
             return
@@ -136,6 +170,11 @@ class InferStream(Stream):
         for call in self._calls.values():
             self._inference.service.abandon(call)
         self._calls.clear()
+
+    def _accepted(self, message: bytes, turn: Turn) -> None:
+        if not self.closed:
+            self.begin(message, turn, checked=True)
+            self.advance()
 
     def _refused(self, turn: Turn, request_id: str, error: FreshrankError) -> None:
         if not self.closed:
