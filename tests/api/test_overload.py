@@ -98,6 +98,12 @@ def test_a_higher_priority_goes_first(slow):
         assert [calls.read_streamed(reply).id for reply in replies] == ["1", "0", "200"]
 
 
+def test_an_http_refusal_for_overload_says_when_to_try_again(slow):
+    body = {"inputs": [tensor("x", "FP32", [1, 1], [1])], "parameters": {"timeout": 1}}
+    reply = calls.post(slow, "slow", body)
+    assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+
+
 def test_a_deadline_that_cannot_be_met_is_refused_unrun(slow, transport):
     run = session(slow).requests
     outcome = infer(slow, transport, "slow", ONE, timeout=1)

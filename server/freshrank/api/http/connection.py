@@ -31,6 +31,24 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
+class _ReplyWriter:
+    """What uvicorn writes replies to. It writes a head and a body apart, and each write is a costly system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport, self._joining, self._head = transport, False, b""
+
+    def join_next_two(self) -> None:
+        self._joining = True
+
+    def write(self, data: bytes) -> None:
+        if self._joining:
+            self._joining, self._head = False, data
+        else:
+            head, self._head = self._head, b""
+            self._transport.write(head + data)
+
+
 class HttpConnection(HttpToolsProtocol):
     """A request finds it at `scope["state"]["connection"]`, and may set `when_lost` while it waits.
 
@@ -51,7 +69,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Flow(transport, self.pipeline)
+        self.flow, self.reply_writer = _Flow(transport, self.pipeline), _ReplyWriter(transport)
         self._receiving_since = time.monotonic()
         if len(self.connections) > (limit := self._limits.max_connections):
             self._refuse(503, f"this port has its limit of {limit} connections; reuse them or raise --max-connections")
@@ -84,6 +102,7 @@ class HttpConnection(HttpToolsProtocol):
                 self._refuse_headers()
                 raise ValueError("this stops the parser")
         super().on_headers_complete()
+        self.cycle.transport = self.reply_writer  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._body_bytes += len(body)

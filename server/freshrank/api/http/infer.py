@@ -44,7 +44,8 @@ class InferRoute:
         self._decoder = http_codec.HttpDecoder(settings.limits)
 
     async def __call__(self, model: str, version: str, scope: Scope, receive: Receive, send: Send) -> None:
-        held = scope["state"]["connection"].request_bytes
+        connection = scope["state"]["connection"]
+        held = connection.request_bytes
         try:
             body, headers = await self._infer(model, version, scope, receive, held.hold_request)
             status = 200
@@ -55,6 +56,7 @@ class InferRoute:
             return
         finally:
             held.release()
+        connection.reply_writer.join_next_two()
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
