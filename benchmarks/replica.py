@@ -1,7 +1,7 @@
 """What a replica of `rank` costs.
 
 s3: time to ready with an empty and a warm plan cache, catching up over deltas, and calls to the store.
-local: a second start from a local folder.
+local: a second start from a local folder, and the memory (PSS) that it then holds beside its tables.
 cores: requests a second in process, with 1 and 2 sessions pinned to as many cores.
 
 The store is a SeaweedFS on loopback unless --endpoint and --bucket name your own. That one takes its keys from
@@ -143,8 +143,16 @@ def bucket(endpoint: str | None, name: str | None) -> Iterator[tuple[S3Server, s
 
 
 def measure_local(folder: Path, cache: Path, rounds: int) -> list[Row]:
-    first, *later = (time_to_ready(folder, cache) for _ in range(1 + rounds))
-    return [{"first_start_s": first, "second_start_s": harness.median(later), "spread": harness.spread(later)}]
+    first, later = time_to_ready(folder, cache), []
+    for _ in range(rounds):
+        with started(folder, cache) as (server, seconds):
+            tables = sum(table.bytes for table in server.status()[0].tables)
+            memory = [(harness.memory_bytes(server.pid, field) - tables) / 2**20 for field in ("Pss", "Pss_Anon")]
+            later.append((seconds, harness.cpu_seconds(server.pid), *memory))
+    names = "second_start_s", "its_cpu_s", "beside_tables_mib", "of_that_anonymous_mib"
+    columns = dict(zip(names, zip(*later, strict=True), strict=True))
+    medians = {name: harness.median(values) for name, values in columns.items()}
+    return [{"first_start_s": first, **medians, "spread": harness.spread(columns["second_start_s"])}]
 
 
 def rate_of(group: SessionGroup, packed: list[Any], cpus: list[int], seconds: float) -> float:
