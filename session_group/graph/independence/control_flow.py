@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from onnx import GraphProto
 
-from session_group.graph.independence.sizes import ROWS, USERS, Size, counts_rows, parts_of
+from session_group.graph.independence.sizes import ROWS, USERS, Size, counts_rows, may_be_negative, parts_of
 from session_group.graph.independence.values import READS_COUNT, Call, UnprovenError, Value, replaced
 
 WalkBody: TypeAlias = Callable[[GraphProto, Sequence[Value]], list[Value]]  # from a body's inputs to its outputs
@@ -31,14 +31,15 @@ def _loop(call: Call, walk: WalkBody) -> list[Value]:
         _require_common(value, "decides when to stop")
     (going, *states), stacked = _settle(call, lambda given: walk(body, [Value(()), *given]), [going, *states])
     _require_common(going, "decides when to stop")
-    count = call.unknown()
+    counted = call.optional(0) and _is_true(going) and not may_be_negative(call.entry(0))
+    count = call.entry(0) if counted else call.unknown()
     return [*states, *(_stacked(value, 0, count) for value in stacked)]
 
 
 def _loop_over_rows(call: Call, walk: WalkBody, turns: Size, going: Value) -> list[Value]:
     """Turn i may read row i and no other, and hands nothing on. What it reads is then one value, with no row axis."""
     still_going, *results = walk(call.attribute("body"), [Value((), positions=turns), going])
-    if any(value.content is None or value.content.item() != 1 for value in (going, still_going)):
+    if not (_is_true(going) and _is_true(still_going)):
         raise UnprovenError("may stop before the last candidate")
     if not all(isinstance(size, int) or parts_of(size, "input") for value in results for size in value.sizes):
         raise UnprovenError("gives each candidate a result whose shape may depend on the others or on its values")
@@ -109,6 +110,10 @@ def _stacked(value: Value, axis: int, count: Size) -> Value:
         return value
     axis %= len(value.shape) + 1
     return replace(value, shape=(*value.shape[:axis], count, *value.shape[axis:]), content=None)
+
+
+def _is_true(value: Value) -> bool:
+    return value.content is not None and value.content.item() == 1
 
 
 def _require_common(value: Value, action: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from session_group.graph.graph import Graph
+from session_group.graph.graph import Graph, operator
 from session_group.graph.independence.sizes import ROWS, USERS, Size, cancel, input_axis, parts_of
 from session_group.graph.independence.values import Value
 from session_group.graph.independence.walk import Walk
@@ -45,20 +45,21 @@ def aligned_inputs(graph: Graph) -> tuple[tuple[str, ...], ...]:
     shapes = {name: port(value, "input").shape for name, value in graph.inputs.items()}
     free = [name for name, shape in shapes.items() if (shape or ())[:1] == (-1,) and name in graph.consumers]
     walk = Walk(graph, {name: _input(graph, name, {}, input_axis(name, 0)) for name in graph.inputs})
-    pairs = (cancel(*pair) for pair in (*walk.findings.equal, *walk.findings.aligned))
-    ties = [one | other for one, other in (map(_first_axes, pair) for pair in pairs) if one and other]
+    ties = [_members(cancel(*pair)) for pair in (*walk.findings.equal, *walk.findings.aligned)]
     if any(value.shape is None for name, value in walk.values.items() if name in graph.sources):
         declared = {name: axis_names(graph.inputs[name])[0] for name in free}
-        ties += [{name for name in free if declared[name] == axis} for axis in declared.values() if axis]
-    groups: list[set[str]] = []
+        ties += [{input_axis(n, 0) for n in free if declared[n] == axis} for axis in declared.values() if axis]
+    joined: list[set[Size]] = []
     for tie in ties:
-        groups = [group for group in groups if not group & tie] + [tie.union(*(g for g in groups if g & tie))]
+        joined = [sizes for sizes in joined if not sizes & tie] + [tie.union(*(s for s in joined if s & tie))]
+    groups = [[name for name in free if input_axis(name, 0) in sizes] for sizes in joined]
 
     # Beside a flat list, other integers may be its offsets or lengths, and repeating those would change the list.
-    looked_up = {name for site in Lookups(graph).sites if len(site.inputs) == 1 for name in site.inputs}
-    bounds = {n for n in free if shapes[n] == (-1,) and "INT" in port(graph.inputs[n], "input").datatype} - looked_up
-    groups = [group if group.issuperset(free) else group - bounds for group in groups]
-    return tuple(sorted(tuple(name for name in free if name in group) for group in groups if len(group) > 1))
+    if free not in groups or any(operator(node) == "Loop" for node in graph.nodes):
+        ids = {name for site in Lookups(graph).sites if len(site.inputs) == 1 for name in site.inputs}
+        bounds = {n for n in free if shapes[n] == (-1,) and "INT" in port(graph.inputs[n], "input").datatype} - ids
+        groups = [[name for name in group if name not in bounds] for group in groups]
+    return tuple(sorted(tuple(group) for group in groups if len(group) > 1))
 
 
 def _input(graph: Graph, name: str, known: Mapping[Axis, Axis | int], first: Size | None = None) -> Value:
@@ -105,7 +106,6 @@ def _obstacles(graph: Graph, values: Mapping[str, Value]) -> Iterator[str]:
             yield f"output {quote(name)} does not have a row for each row of the inputs"
 
 
-def _first_axes(size: Size) -> set[str]:
-    """The inputs whose number of rows this size is."""
-    axes = (parts_of(member, "input") for member in parts_of(size, "broadcast") or (size,))
-    return {axis[0] for axis in axes if axis and axis[1] == 0}
+def _members(pair: tuple[Size, Size]) -> set[Size]:
+    """The sizes that meet, with those that were broadcast to make them. Numbers tie nothing together."""
+    return {one for size in pair for one in parts_of(size, "broadcast") or (size,) if not isinstance(one, int)}

@@ -1,17 +1,28 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 from session_group.errors import InvalidRequestError, TooLargeError
 from tests.support.calls import call
 from tests.support.models import Net, assert_close, reference
 
 
-def recurrent(kind, gates):
-    net = Net()
+def recurrent(kind, gates, opset=17):
+    net = Net(opset=opset)
     rows = net.Gather(net.weight("table", 20, 4), net.input("history", np.int64, "batch", "length"))
     weights = net.weight("w", 1, 4 * gates, 4), net.weight("r", 1, 4 * gates, 4)
     states = getattr(net, kind)(net.Transpose(rows, perm=[1, 0, 2]), *weights, hidden_size=4)
-    return net.model(y=net.ReduceSum(states, net.constant([0, 1]), keepdims=0))
+    return net.model(y=net.ReduceMax(states, axes=[0, 1], keepdims=0))
+
+
+def in_a_function(model, opset):
+    """With the recurrent layer alone in a local function, which imports this operator set."""
+    layer = next(node for node in model.graph.node if node.op_type in ("GRU", "LSTM"))
+    imports = [helper.make_opsetid("", opset)]
+    model.functions.append(helper.make_function("local", "Layer", layer.input, layer.output, [layer], imports))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    layer.CopyFrom(helper.make_node("Layer", layer.input, layer.output, domain="local"))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -21,6 +32,18 @@ def recurrent(kind, gates):
 def test_an_empty_input_to_a_recurrent_layer_is_an_error_not_a_crash(serve, kind, gates, shape, batching):
     group = serve(model := recurrent(kind, gates), batching=batching, shared_inputs=("history",))
     assert (group.plan.unbatched is None) == batching
+    with pytest.raises(InvalidRequestError, match=f"{kind} needs an input that is not empty"):
+        call(group.submit, {"history": np.zeros(shape, np.int64)})
+    request = {"history": np.arange(6).reshape(2, 3)}
+    assert_close(call(group.submit, request), reference(model, request))
+
+
+@pytest.mark.parametrize("form", ["opset 7", "function", "function of another opset"])
+@pytest.mark.parametrize(("kind", "gates", "shape"), [("GRU", 3, (2, 0)), ("LSTM", 4, (0, 2))])
+def test_recurrent_layers_are_guarded_wherever_they_are(serve, kind, gates, shape, form):
+    model = recurrent(kind, gates, 7 if form == "opset 7" else 17)
+    model = model if form == "opset 7" else in_a_function(model, 17 if form == "function" else 16)
+    group = serve(model, batching=False)
     with pytest.raises(InvalidRequestError, match=f"{kind} needs an input that is not empty"):
         call(group.submit, {"history": np.zeros(shape, np.int64)})
     request = {"history": np.arange(6).reshape(2, 3)}

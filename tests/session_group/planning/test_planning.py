@@ -180,6 +180,7 @@ def test_an_export_that_is_already_quantised_gets_onnx_runtimes_answers(serve, t
     group = serve(path, shared_inputs=USER)
     assert bool(group.plan.unbatched) == (kind == "dynamic")  # its scales come from the whole batch
     assert_close(call(group.submit, request), reference(path, request))
+    assert_close(call(group.submit, ranking_request()), reference(path, ranking_request()))
 
 
 @pytest.mark.parametrize("counted", ["history", "item"])
