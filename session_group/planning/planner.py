@@ -18,6 +18,7 @@ from session_group.graph.rewrites.lift import Lifted, group_lookups, lift
 from session_group.graph.rewrites.positions import narrow_positions
 from session_group.graph.rewrites.row_loops import join_row_loops
 from session_group.graph.rewrites.split import split_products
+from session_group.graph.rewrites.weight_transposes import fold_weight_transposes
 from session_group.plan import USER_PREFIX, Brief, Plan, Sharing
 from session_group.planning.evaluate import LiftedTrial, observe
 from session_group.planning.finish import Draft, Finisher
@@ -44,6 +45,7 @@ class _Rewriter:
         if not self._study.probes:
             self._notes.append(f"served as it is, since {unbatched}; add a warm-up file")
             return replace(draft, sharing=Sharing("the model is served as it is"))
+        draft = self._best(draft, ("folding transposed weights", self._fold_transposes))
         if self._study.proof and any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
             draft = self._best(draft, ("fusing Dice", self._fuse_dice))
         for name, rewrite in _FUSIONS if self._study.proof else ():
@@ -93,6 +95,10 @@ class _Rewriter:
             facts = observe(graph, self._weights, self._study.probes, self._study.lengths, shared)
             self._observed = graph, shared, facts
         return self._observed[2]
+
+    def _fold_transposes(self, draft: Draft) -> Draft:
+        graph = fold_weight_transposes(draft.pieces.dense)
+        return draft if graph is draft.pieces.dense else replace(draft, pieces=Lifted(None, (), graph))
 
     def _fuse_dice(self, draft: Draft) -> Draft:
         graph, relied_on = draft.pieces.dense, set(draft.relied_on)
