@@ -1,4 +1,7 @@
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 
 from freshrank import ConflictError, Publisher, TorchPublisher
 from freshrank.checkpoints.publishing import torch_publisher
+from freshrank.checkpoints.publishing.hold import release_hold
 from freshrank.checkpoints.publishing.writer import Writer
 from session_group.errors import DeltaError
 from tests.checkpoints.models import kind, opened, scores, state
@@ -158,3 +162,32 @@ def test_the_torch_rechub_example_publishes_what_it_trained(folder):
     inputs = {name: value[:37] for name, value in example["clicks"]()[0].items()}
     found = scores(folder, request={name: value.numpy() for name, value in inputs.items()})["score"]
     np.testing.assert_allclose(found, model.eval()(inputs).detach().numpy(), atol=1e-5)
+
+
+def test_a_restarted_trainer_is_stopped_by_a_hold_and_warned_without_one(folder, caplog):
+    (first := TorchPublisher(folder, model := Ranker(), batch(), dynamo=False)).publish()
+    step(model, torch.optim.SGD(model.parameters(), 0.5))
+    first.publish()
+    Writer(folder, None).rollback(1, with_hold=True)
+    restarted = TorchPublisher(folder, model, batch(), dynamo=False)
+    for publisher in (first, restarted):
+        with pytest.raises(ConflictError, match="on hold"):
+            publisher.publish()
+    release_hold(opened(folder))
+    assert restarted.publish() == 4
+    assert "replaces a rollback to version 1" in caplog.text
+
+
+BAG_TRAINER = """
+import sys, torch, freshrank
+torch.manual_seed(int(sys.argv[2]))
+freshrank.TorchPublisher(sys.argv[1], torch.nn.EmbeddingBag(50, 4), {"input": torch.randint(50, (4, 3))}).publish()
+"""
+
+
+def test_a_trainer_with_a_bag_restarts_with_a_delta_under_another_hash_seed(folder):
+    for seed in "01":  # under these two, the exporter gives the Loop's variables in opposite orders
+        subprocess.run(
+            [sys.executable, "-c", BAG_TRAINER, folder, seed], env=os.environ | {"PYTHONHASHSEED": seed}, check=True
+        )
+    assert list(opened(folder).read_commit(2).delta.rows) == ["weight"]
