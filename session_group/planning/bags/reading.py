@@ -66,7 +66,7 @@ class Scope:
             case "value", name if len(sizes := self._root.sizes(name)) == 1:
                 return sizes[0]
             case "flat", name:
-                return multiply(*self._root.sizes(name))
+                return reduce(multiply, self._root.sizes(name))
             case "Concat", vector, last if is_scalar(last) and (length := self.length(vector)) is not None:
                 return add(length, 1)
             case "from", vector, first if (length := self.length(vector)) is not None:
@@ -103,7 +103,7 @@ class Scope:
             return self._cast(node)
         if kind in ("Shape", "Size"):
             return self._measure(node)
-        if kind == "Reshape" and len(self.sizes(node.input[0])) == 2:
+        if kind == "Reshape" and len(self.sizes(node.input[0])) > 1:
             return ("flat", node.input[0]) if self.term(node.input[1]) == -1 else None
         return self._operation(node)
 

@@ -17,7 +17,7 @@ from session_group.graph.ports import axis_names, port
 from session_group.plan import Bag
 from session_group.planning.bags.reading import Scope, with_types
 from session_group.planning.bags.recognise import Pooling, recognise
-from session_group.planning.bags.terms import as_declared, multiply
+from session_group.planning.bags.terms import as_product
 from session_group.planning.evaluate import Weights
 from session_group.tensors import Array
 
@@ -62,8 +62,8 @@ def pool_bags(graph: Graph, weights: Weights) -> Pooled:
             rows = axis_names(inputs[bag.offsets])[0]
             inputs[bag.name] = value_info(bag.name, np.dtype(np.float32), [rows, bag.width])
             editor.add("Identity", bag.name, output=name)
-        elif _has_a_bag_for_each_row(scope, found):
-            editor.add("Identity", _reduce_rows(editor, graph.opset, found), output=name)
+        elif matrix := _as_matrix(editor, scope, found):
+            editor.add("Identity", _reduce_rows(editor, graph.opset, found, matrix), output=name)
             rectangular += 1
         else:
             editor.keep(node)
@@ -108,19 +108,22 @@ def _as_bag(graph: Graph, found: Pooling, name: str) -> Bag | None:
     )
 
 
-def _has_a_bag_for_each_row(scope: Scope, found: Pooling) -> bool:
+def _as_matrix(editor: Editor, scope: Scope, found: Pooling) -> str | None:
+    """The ids with one bag in each row, if the offsets cut all of them into bags of one length."""
     match found.ids, found.offsets:
-        case ("flat", matrix), ("Range", 0, total, step) if not found.last_offset:
-            rows, length = scope.sizes(matrix)
-            fits = as_declared(step) == as_declared(length) and as_declared(total) == as_declared(
-                multiply(rows, length)
-            )
-            return fits and not (found.padding and found.empty)
-    return False
+        case ("flat", ids), ("Range", 0, total, step) if not (found.last_offset or (found.padding and found.empty)):
+            sizes = scope.sizes(ids)
+            if as_product(total) != as_product(*sizes):
+                return None
+            if as_product(step) == as_product(sizes[-1]):
+                return str(ids) if len(sizes) == 2 else editor.add("Flatten", ids, axis=len(sizes) - 1)
+            if isinstance(step, int) and step > 0 and as_product(*sizes[1:])[0] % step == 0:
+                return editor.add("Reshape", ids, editor.constant([-1, step]))
+    return None
 
 
-def _reduce_rows(editor: Editor, opset: int, found: Pooling) -> str:
-    add, ids = editor.add, found.ids[1]
+def _reduce_rows(editor: Editor, opset: int, found: Pooling, ids: str) -> str:
+    add = editor.add
 
     def per_id(matrix: str) -> str:
         return add("Unsqueeze", matrix, editor.constant([2])) if opset >= 13 else add("Unsqueeze", matrix, axes=[2])

@@ -7,7 +7,7 @@ constant scalar is a Python number. The heads that are not operators are:
     ("filled", number, shape)         a constant whose elements are all equal
     ("size", name, axis, label)       a free size of such a value; the label is its declared name
     ("shape", *sizes)                 of a value with several axes
-    ("flat", name)                    a matrix as one vector
+    ("flat", name)                    a value with several axes, as one vector
     ("count", vector)                 a length that has no simpler form
     ("at", vector, position)          one element
     ("from", vector, position)        all the elements from a constant position on
@@ -57,11 +57,17 @@ def element(vector: Term, position: Term) -> Term:
     return "at", vector, position
 
 
-def as_declared(size: Term) -> Term:
-    """A size in a form that is equal for sizes that the model declares under one name."""
-    match size:
-        case "size", _, _, label if label:
-            return label
-        case "Mul", left, right:
-            return "Mul", *sorted(map(as_declared, (left, right)), key=repr)
-    return size
+def as_product(*sizes: Term) -> tuple[int, list[str]]:
+    """The constant and the free factors of their product. Sizes that the model declares under one name are equal."""
+    constant, free, left = 1, [], list(sizes)
+    while left:
+        match size := left.pop():
+            case int():
+                constant *= size
+            case "Mul", *factors:
+                left += factors
+            case "size", _, _, label if label:
+                free.append(label)
+            case _:
+                free.append(repr(size))
+    return constant, sorted(free)

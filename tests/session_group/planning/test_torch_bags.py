@@ -83,6 +83,26 @@ def test_every_form_is_pooled_and_gives_the_exports_answers(serve, exported, exp
     assert_close(call(group.submit, arrays), reference(model, arrays, broadcast=False))
 
 
+@pytest.mark.parametrize("shape", [(6, 2, 3), (6, 6)], ids=str)
+def test_several_bags_for_each_candidate_are_pooled(serve, tmp_path, shape):
+    torch = pytest.importorskip("torch", reason="PyTorch is absent; install the torch-test extra")
+
+    class Fields(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag = torch.nn.EmbeddingBag(ROWS, 4, padding_idx=3)
+
+        def forward(self, ids):
+            return self.bag(ids.reshape(-1, 3)).reshape(-1, 8)
+
+    ids = np.arange(36).reshape(shape) % 7
+    axes, path = ({0: "batch"},), tmp_path / "fields.onnx"
+    torch.onnx.export(Fields().eval(), (torch.from_numpy(ids),), path, dynamic_shapes=axes, external_data=False)
+    group = serve(model := onnx.load(path), max_batch_rows=4)
+    assert (group.plan.fused["EmbeddingBag"], group.plan.unbatched) == (1, None)
+    assert_close(call(group.submit, {"ids": ids}), reference(model, {"ids": ids}))
+
+
 def test_a_last_offset_that_the_export_would_not_heed_is_refused(serve, exported):
     form = {"mode": "mean", "include_last_offset": True}
     group = serve(exported("dynamo", (arrays := request(form, "flat", False)) | {"ids": arrays["ids"] % ROWS}, **form))
