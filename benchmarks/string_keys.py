@@ -13,13 +13,15 @@ from benchmarks.cpu import server_cpu
 from freshrank import Publisher
 from freshrank.loadgen import workloads
 from freshrank.runtime.launch import Server, launch
+from session_group.tensors import Array
 
 _KEYED = workloads.workload("rank").item_inputs[:6]
-_KEYS = np.array([f"sku-{row:08}" for row in range(workloads.DEFAULT_ROWS)], object)
+_ROWS = 100_000
+_KEYS: Array = np.array([f"sku-{row:08}" for row in range(_ROWS)], object)
 
 
 def measure(by_row: Server, by_key: Server, candidates: int, rounds: int, seconds: float) -> dict[str, Any]:
-    numbered = harness.make_requests("rank", 32, candidates=candidates)
+    numbered = harness.make_requests("rank", 32, rows=_ROWS, candidates=candidates)
     keyed = [request | {name: _KEYS[request[name]] for name in _KEYED} for request in numbered]
     loads = (by_row, traffic.serialise("rank", numbered)), (by_key, traffic.serialise("rank", keyed))
     _, *turns = (
@@ -42,7 +44,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="of load on each server in each round")
     arguments = parser.parse_args()
     with harness.scratch() as root:
-        numbered, keyed = harness.write_workload("rank", root / "rows"), root / "keys" / "rank"
+        numbered, keyed = harness.write_workload("rank", root / "rows", _ROWS), root / "keys" / "rank"
         with Publisher(keyed) as publisher:
             publisher.publish(numbered / "1" / "model.onnx", keys=dict.fromkeys(_KEYED, _KEYS))
         shutil.copy(numbered / "config.yaml", keyed)

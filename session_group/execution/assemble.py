@@ -4,10 +4,8 @@ Shared inputs keep one row for each user. Rows are compared, never assumed equal
 every shared input repeats. An input with one row beside longer ones is broadcast.
 """
 
-import numpy as np
-
 from session_group import native
-from session_group.native import BYTES, MATRIX, READ_BYTES, READ_VECTOR, kernel
+from session_group.native import MATRIX, READ_BYTES, READ_VECTOR, VECTOR, kernel
 from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
@@ -16,11 +14,11 @@ _SHORT_BYTES = 2**18  # are copied in about the time that it takes to hand the G
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
-    """How large `out` must be, given the bytes in one row of all inputs."""
+    """How many bytes `out` must have, given the bytes in one row of all inputs."""
     return rows * (row_bytes + 8) + 64 * (inputs + 1)
 
 
-@kernel(READ_BYTES, READ_VECTOR, READ_VECTOR, READ_VECTOR, BYTES, MATRIX, release_gil=False)
+@kernel(READ_BYTES, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
 def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
     """Returns the number of users. `sources` gets each input's place in `out`, and then that of `owner[rows]`.
 
@@ -35,13 +33,13 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
     for j in range(inputs):
         all_row_bytes += 0 if shared[j] else row_bytes[j]
     thread = gil.release_if(max(len(data), total * all_row_bytes) > _SHORT_BYTES)
-    owner = out[: total * 8].view(np.int64)
+    owner = out[:total]
 
     base, first = native.address(data), 0
     for request in range(0, len(recipes), width):
         rows = recipes[request + 1]
-        owner[first : first + rows] = 0
-        owner[first] = 1
+        for row in range(rows):
+            owner[first + row] = row == 0
         for j in range(inputs):
             at, size = base + recipes[request + 2 + 2 * j], row_bytes[j]
             if shared[j] and recipes[request + 3 + 2 * j] > 1 and native.compare(at, at + size, (rows - 1) * size):

@@ -63,7 +63,8 @@ def _take_columns(operation: int, out: int, source: int, size: int, width: int, 
 def _compute(steps: Array, sources: Array, room: Array, needed: int) -> None:
     out, thread = native.address(room), gil.release_if(needed > _SHORT_BYTES)
     for first in range(0, len(steps), _COLUMNS):
-        operation, target, left, right, width, start, count = steps[first : first + _COLUMNS]
+        operation, target, left, right = steps[first], steps[first + 1], steps[first + 2], steps[first + 3]
+        width, start, count = steps[first + 4], steps[first + 5], steps[first + 6]
         a, a_size = sources[left, ADDRESS], sources[left, LENGTH]
         b, b_size = sources[right, ADDRESS], sources[right, LENGTH]
         if operation < _SPREAD:

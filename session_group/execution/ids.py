@@ -49,7 +49,7 @@ class IdRules:
                 owners[port.name],
                 DTYPES[port.datatype].itemsize,
                 self._fallbacks[port.name],
-                _padding(port.name, self.kinds[port.name], options),
+                padding_of(port.name, self.kinds[port.name], options.padding_key, options.padding_row),
             )
             for port in plan.inputs
             if port.name in owners
@@ -80,12 +80,12 @@ class IdRules:
                 raise SettingsError(f"setting {setting}: row {row} is outside table {quote(table)} (0-{size - 1})")
 
 
-def _padding(name: str, kind: str, options: GroupOptions) -> Array:
-    """A key that is given for all inputs is for those that take its kind."""
-    key = choice_for(options.padding_key, name, None)
+def padding_of(name: str, kind: str, keys: Mapping[str, int | str], rows: Mapping[str, int]) -> Array:
+    """A keyed input's padding code and row, or neither. A key that is set for all inputs is for those of its kind."""
+    key = choice_for(keys, name, None)
     if key is not None and isinstance(key, str) == (kind == "string"):
         code = key_codes(np.array([key], object)).item() if isinstance(key, str) else key
-        return np.array([code, choice_for(options.padding_row, name, 0)], np.int64)
-    if key not in (None, options.padding_key.get("*")):
+        return np.array([code, choice_for(rows, name, 0)], np.int64)
+    if key not in (None, keys.get("*")):
         raise SettingsError(f"setting padding_key: input {quote(name)} has {kind} keys, and {key!r:.200} is not one")
     return NO_PADDING

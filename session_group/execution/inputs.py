@@ -83,7 +83,7 @@ class Feeder:
         else:
             data, recipes = b"".join([r.packed for r in batch]), b"".join([r.binding.recipe for r in batch])
         joined = np.frombuffer(data, np.uint8), np.frombuffer(recipes, np.int64)
-        users = assemble(*joined, first.row_bytes, self._shared, staged.bytes, self._sources)
+        users = assemble(*joined, first.row_bytes, self._shared, staged.words, self._sources)
         self.unknown_ids.clear()
         for keyed, source in self._keyed:
             address, length = self._sources[source].tolist()

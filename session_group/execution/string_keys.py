@@ -1,6 +1,6 @@
 """Replaces the string keys in a request's bytes by their 64-bit codes, in one kernel.
 
-The codes are those of `delta.key_codes`: the kernel calls the C function that the `xxhash` package is built round.
+The codes are those of `delta.key_codes`: the kernel calls the C function that the `xxhash` package is built on.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ from collections.abc import Collection
 import numpy as np
 from llvmlite import binding
 from numba import types
-from xxhash import _xxhash
+from xxhash import _xxhash  # type: ignore[attr-defined]
 
 from session_group import native
 from session_group.errors import InvalidRequestError
@@ -102,4 +102,4 @@ def _hash_keys(data: Array, steps: Array, out: Array) -> int:
         if kind != _KEYS:
             native.copy(target, base + first, at - first)
             target += at - first
-    return target - native.address(out)
+    return int(target - native.address(out))

@@ -9,6 +9,7 @@ from session_group.tensors import Array
 IDS, COUNT, SCALES = range(3)
 SUM, MEAN, MAX = range(3)
 MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
+_AHEAD = 12
 
 
 @kernel(READ_VECTOR, INT, READ_VECTOR, MATRIX, release_gil=False)
@@ -50,26 +51,25 @@ def _is_among(value: int, values: Array) -> bool:
 @kernel(MATRIX, READ_VECTOR, READ_VECTOR, INT, READ_VECTOR, native.FLOAT, FLOATS)
 def pool(bags: Array, ids: Array, addresses: Array, mode: int, padding: Array, empty: float, out: Array) -> None:
     """Reduces the FP32 rows at `addresses`, where 0 is a row of zeros. The ids in `padding` are skipped."""
-    first, width, zeros = 0, out.shape[1], np.zeros(out.shape[1], np.float32)
+    first, width = 0, out.shape[1]
     for i in range(len(bags)):
-        taken, result = 0, out[i]
-        result[:] = -np.inf if mode == MAX else 0
+        taken = 0
+        for column in range(width):
+            out[i, column] = -np.inf if mode == MAX else 0
         for j in range(bags[i, COUNT]):
-            if first + j + 4 < len(addresses):
-                native.prefetch(addresses[first + j + 4])
-            if not _is_among(ids[first + j], padding):
-                row = addresses[first + j] or native.address(zeros)
-                scale = native.load_float(bags[i, SCALES] + j * 4) if bags[i, SCALES] else np.float32(1)
-                if mode == MAX:
-                    for column in range(width):
-                        result[column] = max(result[column], native.load_float(row + column * 4))
-                else:
-                    for column in range(width):
-                        result[column] += scale * native.load_float(row + column * 4)
-                taken += 1
-        if not taken:
-            result[:] = empty
-        elif mode == MEAN:
-            for column in range(width):
-                result[column] /= taken
+            if first + j + _AHEAD < len(addresses):
+                native.prefetch(addresses[first + j + _AHEAD])
+                native.prefetch(addresses[first + j + _AHEAD] + width * 4 - 1)
+            if _is_among(ids[first + j], padding):
+                continue
+            row, taken = addresses[first + j], taken + 1
+            scale = native.load_float(bags[i, SCALES] + j * 4) if bags[i, SCALES] else np.float32(1)
+            if mode == MAX:
+                for column in range(width):
+                    out[i, column] = max(out[i, column], native.load_float(row + column * 4) if row else np.float32(0))
+            elif row:
+                for column in range(width):
+                    out[i, column] += scale * native.load_float(row + column * 4)
+        for column in range(width if mode == MEAN or not taken else 0):
+            out[i, column] = out[i, column] / np.float32(taken) if taken else empty
         first += bags[i, COUNT]

@@ -47,6 +47,7 @@ class Buffer:
     def _allocate(self, size: int) -> None:
         raw = np.empty(size + 64, np.uint8)
         self.bytes: Array = raw[-raw.ctypes.data % 64 :][:size]
+        self.words: Array = self.bytes[: size & -8].view(np.int64)  # the same memory
         self.address: int = self.bytes.ctypes.data
 
 

@@ -20,6 +20,9 @@ from session_group.tables.pool import Mirror, Pool
 from session_group.tables.tiers import Home
 from session_group.tensors import Array
 
+_INDEX = "a table's index"
+_FEW_ROWS = 2**19  # from here on, NumPy asks for huge pages for a table's own array of heads
+
 
 class KeyRows(NamedTuple):
     """Key codes, each with its new row or `NO_ROW`. If one comes twice, the later counts."""
@@ -80,7 +83,9 @@ class Store:
         }
         self._pools = [pools[kind] for kind in kinds]
         self._indexes = [self._allocator(table.home.index_on_disk) for table in tables.values()]
-        self._heads = [self._new_head(table.number, values[name].shape[0]) for name, table in tables.items()]
+        counts = [values[name].shape[0] for name in tables]
+        self._joined = {n for n, count in enumerate(counts) if count < _FEW_ROWS and self._indexes[n] is budget}
+        self._heads = self._first_heads(counts)
         for (_, on_gpu, on_disk), pool in pools.items():
             own = [
                 Filling(values[name], table.format, self._heads[table.number])
@@ -97,7 +102,7 @@ class Store:
         self._written: list[_Written] = []
         self._assigned: list[tuple[KeyMap, Array, Array]] = []
         self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
-        self.first = self._view([values[name].shape[0] for name in tables])
+        self.first = self._view(counts)
 
     def size(self, view: View, table: str) -> int:
         return int(view.tables[0, self.tables[table].number, kernels.SIZE])
@@ -187,10 +192,18 @@ class Store:
         if size > len(old):
             self._heads[table] = self._new_head(table, max(size, len(old) * 3 // 2))
             self._heads[table][: len(old)] = old
-            self._indexes[table].release(old)
+            if table not in self._joined:
+                self._indexes[table].release(old)
+            self._joined.discard(table)
+
+    def _first_heads(self, counts: Sequence[int]) -> list[Array]:
+        """Those of the `_joined` tables are parts of one array, so that they get huge pages. It is never given back."""
+        lengths = [count * (table in self._joined) for table, count in enumerate(counts)]
+        parts = np.split(self.memory.ram.allocate(sum(lengths) * 8, _INDEX).view(np.int64), np.cumsum(lengths))
+        return [parts[n] if n in self._joined else self._new_head(n, count) for n, count in enumerate(counts)]
 
     def _new_head(self, table: int, count: int) -> Array:
-        head = self._indexes[table].allocate(count * 8, "a table's index").view(np.int64)
+        head = self._indexes[table].allocate(count * 8, _INDEX).view(np.int64)
         head.fill(kernels.EMPTY)
         return head
 

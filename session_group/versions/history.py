@@ -128,10 +128,10 @@ class History:
         rows, keys = {}, {}
         for name in {name for touched in later for name in touched.rows}:
             size = self.store.size(parent.view, name)
-            ids = np.unique(np.concatenate([touched.rows[name] for touched in later if name in touched.rows]))
+            ids = _distinct([touched.rows[name] for touched in later if name in touched.rows])
             rows[name] = Rows(ids[ids < size], self.store.read(parent.view, name, ids[ids < size]), size)
         for name in {name for touched in later for name in touched.keys}:
-            codes = np.unique(np.concatenate([touched.keys[name] for touched in later if name in touched.keys]))
+            codes = _distinct([touched.keys[name] for touched in later if name in touched.keys])
             keys[name] = self.store.read_keys(parent.view, name, codes)
         return rows, keys
 
@@ -147,7 +147,7 @@ class History:
                 raise ReplanError(f"table {quote(name)} gets a value that FP16 cannot hold")
             changes[name] = Rows(change.ids, row.encode(change.values), change.size)
             if change.size > before and change.size - before > (change.ids >= before).sum():
-                gaps = np.setdiff1d(np.arange(before, change.size), change.ids)
+                gaps = np.setdiff1d(np.arange(before, change.size), change.ids, assume_unique=True)
                 zeros = Rows(gaps, np.zeros((len(gaps), row.row_bytes), np.uint8), change.size)
                 changes[name] = _merge_rows(zeros, changes[name])
         return changes
@@ -166,6 +166,12 @@ class History:
             name: rule.compute(originals[rule.source]) if rule.source in changed else before[name]
             for name, rule in self._plan.weights.items()
         }
+
+
+def _distinct(parts: list[Array]) -> Array:
+    """`np.unique` hashes, which for millions of values is many times slower than sorting."""
+    ordered = np.sort(np.concatenate(parts))
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
 
 
 def _merge_rows(under: Rows, over: Rows) -> Rows:

@@ -210,7 +210,9 @@ def test_a_shared_history_that_meets_each_candidate_counts_once_for_each(serve):
     item = net.Unsqueeze(net.Gather(table, net.input("item_id", np.int64, "batch")), one)
     model = net.model(y=net.ReduceSum(net.Mul(history, item), one))
     group = serve(model, shared_inputs=("history",), max_batch_bytes=2**24)
-    request = {"history": np.ones((1, 2**14), np.int64), "item_id": np.arange(33)}
+    request = {"history": np.ones((1, 2**14), np.int64), "item_id": np.arange(32)}
+    assert_close(call(group.submit, request), reference(model, request))
+    request["item_id"] = np.arange(33)
     assert_close(call(group.submit, request), reference(model, request))  # in pieces
     with pytest.raises(TooLargeError, match=r'input "history" looks up 16777248 bytes of rows.*max_batch_bytes'):
         call(group.submit, request | {"history": np.ones((1, 2**19 + 1), np.int64)})
