@@ -43,8 +43,7 @@ class Graph:
 
     @classmethod
     def of(cls, export: Export) -> "Graph":
-        """Local functions are replaced by their bodies, but for any that import other operator sets."""
-        model = inliner.inline_local_functions(export.model) if export.model.functions else export.model
+        model = _inlined(export.model)
         source, shell = model.graph, onnx.ModelProto()
         shell.CopyFrom(model)
         for member in ("node", "input", "output"):
@@ -191,6 +190,14 @@ def reads(node: NodeProto) -> list[str]:
         used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
         names.extend(name for name in used if name not in own)
     return list(dict.fromkeys(names))
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With local functions replaced by their bodies, but for any that import other operator sets."""
+    try:
+        return inliner.inline_local_functions(model) if model.functions else model
+    except (onnx.checker.ValidationError, RuntimeError) as error:
+        raise ModelError(f"the model's local functions are not valid: {error}") from error
 
 
 def _sorted(source: Iterable[NodeProto]) -> tuple[NodeProto, ...]:

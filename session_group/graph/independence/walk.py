@@ -79,7 +79,10 @@ class Walk:
     @cached_property
     def _inferred(self) -> dict[str, tuple[int, ...]]:
         """The shapes that ONNX itself can work out in full."""
-        model = onnx.shape_inference.infer_shapes(self._graph.serialised(weights_as_inputs=True))
+        try:
+            model = onnx.shape_inference.infer_shapes(self._graph.serialised(weights_as_inputs=True))
+        except onnx.shape_inference.InferenceError:  # it is stricter than ONNX Runtime
+            return {}
         shapes = {v.name: axis_names(v) for v in model.graph.value_info if v.type.tensor_type.HasField("shape")}
         numbers = {name: tuple(size for size in shape if isinstance(size, int)) for name, shape in shapes.items()}
         return {name: shape for name, shape in numbers.items() if len(shape) == len(shapes[name])}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import parser
 
+from session_group.errors import ModelError
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.independence.proof import prove
@@ -31,7 +32,8 @@ BRANCH = """ y = If<then_branch = a () => (float[] p) {{ p = Relu(v) }},
 INDEPENDENT = {
     "sequence first, and back": f"""{BY_TIME}  u = Concat<axis = 0>(l, any, i4)  r = Reshape(m, u)
         y = Transpose<perm = [1, 0, 2]>(r)""",
-    "a constant for each row": "s = Concat<axis = 0>(n, i1)  c = Tile(w, s)  r = Concat<axis = 0>(n, any)  y = Reshape(c, r)",
+    "a constant for each row": """s = Concat<axis = 0>(n, i1)  c = Tile(w, s)  r = Concat<axis = 0>(n, any)
+        y = Reshape(c, r)""",
     "own row by position": "y = Gather(v, places)",
     "own entry by position": "at = Concat<axis = 1>(column, picks)  y = GatherND(x, at)",
     "own entry overwritten": "at = Concat<axis = 1>(column, picks)  y = ScatterND(x, at, v)",
@@ -98,3 +100,9 @@ def test_rows_that_stay_apart_are_proven_so(tmp_path, name):
 def test_the_node_that_may_mix_rows_is_named(tmp_path, name):
     node, body = MIXING[name]
     assert proven(body, tmp_path)[1].obstacle.startswith(f"{node} node ")
+
+
+def test_a_function_that_calls_itself_is_refused(tmp_path):
+    model = parser.parse_model(f"{HEADER} y = local.Weigh(v) }} {FUNCTION.replace('Softmax', 'local.Weigh')}")
+    with pytest.raises(ModelError, match="local functions are not valid"):
+        Graph.of(read_export(save(model, tmp_path / "model.onnx")))
