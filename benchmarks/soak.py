@@ -1,5 +1,6 @@
-"""A server with gateways under steady gRPC and HTTP traffic, while its model changes and its gateways are killed.
+"""A server with gateways under steady gRPC and HTTP traffic, while its models change and gateways are killed.
 
+One model is batched and shared. The others have rules about the whole list, so each request to them must run alone.
 Every answer is compared with a reference for the version that it names, and may be no older than one already seen.
 A request may be lost only on a connection that a killed gateway held. Any violation makes the exit status 1.
 """
@@ -19,7 +20,8 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.soak_connections import Answer, Failure, GrpcConnection, HttpConnection
-from benchmarks.soak_trainer import ITEMS, KEYS, MODEL, USERS, Trainer
+from benchmarks.soak_lists import RULES, ListTrainer
+from benchmarks.soak_trainer import ITEMS, MODEL, USERS, Trainer
 from freshrank.runtime.launch import Server, launch
 from session_group.tensors import Array
 
@@ -28,18 +30,22 @@ Connection = GrpcConnection | HttpConnection
 _CALLERS_A_TRANSPORT = 4
 _TOLERANCE = 1e-4
 _BAD_SHARE = 0.05
+_LIST_SHARE = 0.4  # of the requests
+_LONG_SHARE, _LONG_ROWS = 0.02, 1500  # more than a batch holds
 _BAD = {"unknown id": "invalid", "missing input": "invalid", "cut short": "invalid", "unknown model": "not_found"}
 _SHOWN_VIOLATIONS = 20
 _SAMPLES = 20
 
 
 class Soak:
-    def __init__(self, server: Server, trainer: Trainer) -> None:
-        self.server, self.trainer = server, trainer
+    def __init__(self, server: Server, trainer: Trainer, lists: list[ListTrainer]) -> None:
+        self.server, self.trainer, self.lists = server, trainer, lists
         self.stopping = threading.Event()
         self.counts = {"grpc": Counter[str](), "http": Counter[str]()}
-        self.versions: set[int] = set()
-        self.violations = self.kills = self._newest_seen = 0
+        self.versions = {one.name: set[int]() for one in (trainer, *lists)}  # those that gave a right answer
+        self.right = Counter[str]()
+        self.violations = self.kills = 0
+        self._newest_seen = Counter[str]()
         self._severed: dict[int, float] = {}  # by a caller's port: when the gateway that held it was killed
         self._lock = threading.RLock()
 
@@ -80,7 +86,8 @@ class Soak:
 
     def sample(self, seconds: float) -> dict[str, Any]:
         processor = psutil.Process(self.server.pid)
-        row = {"seconds": round(seconds), "version": self._newest_seen, "processes": 0, "descriptors": 0, "threads": 0}
+        row = {"seconds": round(seconds), "version": self._newest_seen[MODEL]}
+        row |= {"processes": 0, "descriptors": 0, "threads": 0}
         for process in [processor, *processor.children()]:
             with suppress(psutil.Error):
                 row["descriptors"] += process.num_fds()
@@ -98,21 +105,23 @@ class Soak:
 
     def _request(self, connection: Connection, random: np.random.Generator) -> bool:
         """Sends one and accounts for it. Returns whether the connection is still whole."""
-        user, items = int(random.integers(USERS)), random.integers(ITEMS, size=random.integers(1, 129))
+        model = self.lists[random.integers(len(self.lists))] if random.random() < _LIST_SHARE else self.trainer
+        rows = _LONG_ROWS if random.random() < _LONG_SHARE else random.integers(1, 129)
+        user, items = int(random.integers(USERS)), random.integers(ITEMS, size=rows)
         flaw = str(random.choice(list(_BAD))) if random.random() < _BAD_SHARE else None
-        inputs = {"user": np.array([USERS + user if flaw == "unknown id" else user]), "item": KEYS[items]}
+        inputs = model.inputs(USERS + user if flaw == "unknown id" else user, items)
         if flaw == "missing input":
             del inputs["item"]
         with self._lock:
-            counts, floor = self.counts[connection.transport], self._newest_seen
+            counts, floor = self.counts[connection.transport], self._newest_seen[model.name]
             counts["sent"] += 1
-        reply = connection.send("absent" if flaw == "unknown model" else MODEL, inputs, flaw == "cut short")
+        reply = connection.send("absent" if flaw == "unknown model" else model.name, inputs, flaw == "cut short")
         if isinstance(reply, Failure):
             outcome = self._judge_failure(reply, connection, flaw)
         elif flaw:
             outcome = self.violate(f"a bad request ({flaw}) was answered on {connection.transport}")
         else:
-            outcome = self._judge_answer(reply, user, items, floor)
+            outcome = self._judge_answer(model, reply, user, items, floor)
         with self._lock:
             counts[outcome] += 1
         return isinstance(reply, Answer) or reply.kind not in ("broken", "unanswered")
@@ -126,20 +135,21 @@ class Soak:
             return "refused_for_overload"
         return self.violate(f"a request ({flaw or 'good'}) failed on {connection.transport}: {failure}")
 
-    def _judge_answer(self, answer: Answer, user: int, items: Array, floor: int) -> str:
-        state = self.trainer.references.get(answer.version)
+    def _judge_answer(self, model: Trainer | ListTrainer, answer: Answer, user: int, items: Array, floor: int) -> str:
+        state, version = model.references.get(answer.version), f"version {answer.version} of {model.name}"
         if state is None:
-            return self.violate(f"version {answer.version} answered, which is bad, unpublished or long past")
+            return self.violate(f"{version} answered, which is bad, unpublished or long past")
         if answer.version < floor:
-            return self.violate(f"version {answer.version} answered a request sent after {floor} had answered")
+            return self.violate(f"{version} answered a request sent after {floor} had answered")
         expected = state.scores(user, items)
         if answer.scores.shape != expected.shape:
-            return self.violate(f"scores have shape {answer.scores.shape} in place of {expected.shape}")
-        if not (error := np.abs(answer.scores - expected).max()) <= _TOLERANCE:
-            return self.violate(f"scores of version {answer.version} are off by {error:.3g}")
+            return self.violate(f"scores of {version} have shape {answer.scores.shape} in place of {expected.shape}")
+        if not (error := np.abs(answer.scores - expected).max(initial=0)) <= _TOLERANCE:
+            return self.violate(f"scores of {version} are off by {error:.3g}")
         with self._lock:
-            self._newest_seen = max(self._newest_seen, answer.version)
-            self.versions.add(answer.version)
+            self._newest_seen[model.name] = max(self._newest_seen[model.name], answer.version)
+            self.versions[model.name].add(answer.version)
+            self.right[model.name] += 1
         return "right"
 
 
@@ -177,6 +187,7 @@ def run(soak: Soak, seconds: float, rate: float, version_interval_s: float, kill
     jobs = [
         *(partial(soak.call, connect, rate / len(connects), seed) for seed, connect in enumerate(connects)),
         partial(soak.repeat, partial(soak.trainer.step, server), version_interval_s),
+        *(partial(soak.repeat, one.step, version_interval_s * len(soak.lists)) for one in soak.lists),
         partial(soak.repeat, soak.kill_gateway, kill_interval_s),
         partial(soak.repeat, observe, seconds / _SAMPLES),
     ]
@@ -187,7 +198,11 @@ def run(soak: Soak, seconds: float, rate: float, version_interval_s: float, kill
         finally:
             soak.stopping.set()
     guarded(partial(soak.trainer.finish, server))
+    for one in soak.lists:
+        guarded(one.close)
     guarded(observe)
+    if unheard := soak.versions.keys() - soak.right.keys():
+        soak.violate(f"no right answer came from {', '.join(sorted(unheard))}")
     for transport, counts in soak.counts.items():
         if counts.total() != 2 * counts["sent"] or not counts["right"]:
             soak.violate(f"on {transport}, requests are unaccounted for or none was right: {dict(counts)}")
@@ -207,10 +222,11 @@ def main() -> None:
     if min(*pace, arguments.gateways) <= 0:
         parser.error("the minutes, rate, gateways and intervals must be above 0")
     with harness.scratch() as root:
-        trainer = Trainer(root, arguments.seed)
+        trainer = Trainer(repository := root / "models", arguments.seed)
+        lists = [ListTrainer(repository, rule, arguments.seed) for rule in RULES]
         flags = "--device=cpu", f"--gateways={arguments.gateways}", f"--cache-dir={root / 'cache'}"
-        with launch(trainer.folder, *flags) as server:
-            samples = run(soak := Soak(server, trainer), *pace)
+        with launch(repository, *flags) as server:
+            samples = run(soak := Soak(server, trainer, lists), *pace)
             if soak.violations:
                 harness.progress(f"the end of the server's log:\n{server.log()[-3000:]}")
         if server.process.returncode:
@@ -218,8 +234,10 @@ def main() -> None:
     outcomes = "sent", "right", "bad_and_refused", "refused_for_overload", "lost_on_a_killed_gateway", "violations"
     requests = [{"transport": name} | {one: counts[one] for one in outcomes} for name, counts in soak.counts.items()]
     events = {f"{kind}_versions": count for kind, count in trainer.published.items()}
-    events |= {"versions_checked": len(soak.versions), "gateways_killed": soak.kills, "violations": soak.violations}
-    harness.report_tables({"over_time": samples, "requests": requests, "events": [events]}, arguments.json)
+    events |= {"gateways_killed": soak.kills, "violations": soak.violations}
+    models = [{"model": n, "right": soak.right[n], "versions_checked": len(seen)} for n, seen in soak.versions.items()]
+    tables = {"over_time": samples, "requests": requests, "models": models, "events": [events]}
+    harness.report_tables(tables, arguments.json)
     sys.exit(bool(soak.violations))
 
 

@@ -65,16 +65,21 @@ def write_export(state: State, path: Path) -> Path:
 class Trainer:
     """One thread publishes. Any may read `references`, where a version is entered before it can be served."""
 
-    def __init__(self, root: Path, seed: int) -> None:
-        self.folder = root / MODEL
+    name = MODEL
+
+    def __init__(self, repository: Path, seed: int) -> None:
+        self.folder = repository / MODEL
         self.references: dict[int, State] = {}
         self.published = Counter[str]()
-        self._export = root / "export.onnx"
+        self._export = repository.parent / "export.onnx"
         self._random = np.random.default_rng(seed)
         self._publisher = Publisher(self.folder)
         self._newest = self._good = 0
         self._full()
         (self.folder / "config.yaml").write_text("shared_inputs: user\nunknown_ids: {item: zeros}\n")
+
+    def inputs(self, user: int, items: Array) -> Arrays:
+        return {"user": np.array([user]), "item": KEYS[items]}
 
     def step(self, server: Server) -> None:
         """Deltas are not waited for, so that they pile up behind the slower kinds."""
@@ -161,7 +166,7 @@ class Trainer:
 
 def _await(server: Server, what: str, reached: Callable[[ModelStatus], bool]) -> ModelStatus:
     deadline = time.monotonic() + _PATIENCE_S
-    while not reached(status := server.status()[0]):
+    while not reached(status := next(one for one in server.status() if one.name == MODEL)):
         if time.monotonic() > deadline:
             raise RuntimeError(f"the server did not {what} in {_PATIENCE_S} s: {status}")
         time.sleep(0.05)
