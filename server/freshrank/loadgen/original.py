@@ -21,6 +21,7 @@ from freshrank.processor.opening import open_newest
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, SettingsError
 from session_group.execution.binding import Signature, broadcast
+from session_group.execution.ids import padding_of
 from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
@@ -54,10 +55,13 @@ class Original:
             places = np.searchsorted(codes, wanted)
             known = places < len(codes)
             known[known] = codes[places[known]] == wanted[known]
-            if not known.all() and choice_for(settings.unknown_ids, name, "error") != "default":
+            padding = padding_of(name, self.keyed[name].kind, settings.padding_key, settings.padding_row)
+            pads = np.isin(wanted, padding[:1])
+            if not (known | pads).all() and choice_for(settings.unknown_ids, name, "error") != "default":
                 return None
             numbered[name] = np.full(wanted.shape, choice_for(settings.default_row, name, 0), rows.dtype)
             numbered[name][known] = rows[places[known]]
+            np.place(numbered[name], pads, padding[1:])
         rows_wanted = max((len(array) for array in numbered.values() if array.ndim), default=1)
         if self.plan.bags:
             return self._run(_with_bags_repeated(self.plan, numbered))

@@ -65,3 +65,5 @@ def test_the_reference_reads_the_default_row_for_unknown_keys(tmp_path):
         assert strict.answer(request) is None
     with open_original(str(tmp_path / "echo"), None, fallback, tmp_path) as original:
         assert original.answer(request)["rows"][:, 0].tolist() == [8, 20, 20, 20, 4]
+    with open_original(str(tmp_path / "echo"), None, [*fallback, "padding_key=3"], tmp_path) as padded:
+        assert padded.answer(request)["rows"][:, 0].tolist() == [8, 0, 20, 20, 4]
