@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -79,3 +81,10 @@ def test_a_name_that_is_not_utf_8_fails_alone_and_every_name_stays_text(start, t
     assert "\x1b" not in log
     for line in log.splitlines():
         assert json.loads(line)["time"] if log_format == "json" else re.match(r"\d{4}-\d\d-\d\dT", line), line
+
+
+def test_inspect_spells_out_a_name_that_is_not_utf_8(start, tmp_path):
+    write(tmp_path, LATIN_1, models.ranker().SerializeToString())
+    command = [sys.executable, "-m", "freshrank", "inspect", "--json", tmp_path / LATIN_1]
+    report = subprocess.run(command, check=True, capture_output=True, env=os.environ | start.keywords["env"])
+    assert json.loads(report.stdout)["model"] == "caf\\xe9"

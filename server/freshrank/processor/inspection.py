@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.opening import Opened
+from freshrank.processor.processor import as_text
 from session_group.accuracy.precision_gate import describe
 from session_group.backends.select import free_gpu_bytes, why_no_gpu
 from session_group.backends.tensorrt.partitions import Parser, Partitions, find_partitions
@@ -117,7 +118,7 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         except DeviceError as error:
             notes.append(f"its partitions cannot be shown: {error}")
     return Report(
-        model=opened.name,
+        model=as_text(opened.name),
         inputs=[
             TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in keyed)
             for p in Signature(plan.inputs, keyed, batchable=False).inputs

@@ -43,7 +43,7 @@ def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[s
     return Builder(loader, values, settings)
 
 
-def _as_text(path: str) -> str:
+def as_text(path: str) -> str:
     """Bytes of a file name that are not UTF-8 are spelt out, as in `caf\\xe9`."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
@@ -104,7 +104,7 @@ class Processor:
             self._was_ready = True
             return None
         reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
-        return "; ".join(reasons) or _as_text(self._problem or f"there is no model in {self._store}")
+        return "; ".join(reasons) or as_text(self._problem or f"there is no model in {self._store}")
 
     def why_not_live(self) -> str | None:
         """Something that only a restart will mend."""
@@ -142,7 +142,7 @@ class Processor:
             return models[name]
         self._model_missed = True
         if self._problem and not models:
-            raise UnavailableError(_as_text(self._problem))
+            raise UnavailableError(as_text(self._problem))
         raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
 
     def _discover(self) -> None:
@@ -156,7 +156,7 @@ class Processor:
         if self._problem and not self._file:
             self._report_foreign(stores)
         # Requests name models in UTF-8. Any other name gets a model that only says why it does not serve.
-        found = {_as_text(name): stores.get(_as_text(name)) for name in stores}
+        found = {as_text(name): stores.get(as_text(name)) for name in stores}
         models = {name: Model(name) for name in found if name not in self._models}
         pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
         self._models, self._pollers = self._models | models, self._pollers | pollers
@@ -201,7 +201,7 @@ class Processor:
 
     def _unload_removed(self, unlisted: set[str]) -> None:
         """A model goes only once its whole folder has stayed away: a store may leave things out for a while."""
-        names, now = set(map(_as_text, self._store.view().names())) if unlisted else set(), time.monotonic()
+        names, now = set(map(as_text, self._store.view().names())) if unlisted else set(), time.monotonic()
         gone = unlisted - names if names else set()
         self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
         for name, since in self._absent_since.items():
