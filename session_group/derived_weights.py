@@ -9,6 +9,7 @@ from session_group.tensors import Array
 
 # Processors without VNNI add pairs of products in 16 bits, which saturate beyond this.
 INT8_WEIGHT_LIMIT = 64
+SMALLEST_SCALE = 1e-30  # of a row or column of zeros
 
 
 class Cut(Struct, frozen=True, tag=True):
@@ -49,12 +50,21 @@ class Int8(Struct, frozen=True, tag=True):
     scales: bool
 
     def apply(self, array: Array) -> Array:
-        scales = np.maximum(np.abs(array).max(axis=0), 1e-30) / np.float32(INT8_WEIGHT_LIMIT)
+        scales = np.maximum(np.abs(array).max(axis=0), SMALLEST_SCALE) / np.float32(INT8_WEIGHT_LIMIT)
         result: Array = scales if self.scales else np.rint(array / scales).astype(np.int8)
         return result
 
 
-Step: TypeAlias = Cut | Combine | Transpose | Half | Int8
+class Switch(Struct, frozen=True, tag=True):
+    """Whether a layer runs in low precision, until the accuracy gate has judged the version."""
+
+    on: bool
+
+    def apply(self, array: Array) -> Array:
+        return np.array([self.on])
+
+
+Step: TypeAlias = Cut | Combine | Transpose | Half | Int8 | Switch
 
 
 class Derived(Struct, frozen=True):

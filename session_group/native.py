@@ -119,7 +119,7 @@ subtract = _operation(INT, 2, lambda b, x, y: b.sub(x, y))
 multiply = _operation(INT, 2, lambda b, x, y: b.mul(x, y))
 divide = _operation(INT, 2, lambda b, x, y: b.sdiv(x, y))
 prefetch = _operation(
-    types.void, 1, lambda b, at: _call(b, "llvm.prefetch.p0", ir.VoidType(), _at(b, at), _I32(0), _I32(3), _I32(1))
+    types.void, 1, lambda b, at: _call(b, "llvm.prefetch.p0", ir.VoidType(), _at(b, at), _I32(0), _I32(2), _I32(1))
 )
 
 

@@ -129,6 +129,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
     keyed_inputs: tuple[str, ...] = ()
     examples: tuple[Packed, ...] = ()  # the user's requests, with row numbers for keyed inputs
+    example_keys: tuple[Packed, ...] = ()  # for each example, the codes of the keys behind those row numbers
     labels: tuple[Packed, ...] = ()  # for each example or for none, one array
     batching: bool = True
     generate: bool = True  # whether to try generated requests too
@@ -164,11 +165,94 @@ def engine_name(name: str) -> str:
     return name.replace("%", "%25").replace(":", "%3A").replace(",", "%2C")
 
 
+class Operand(Struct, frozen=True):
+    """A value with a step's own rows, one whose rows are gathered by `owner`, or a weight that all rows share."""
+
+    name: str
+    kind: Literal["rows", "gathered", "weight"]
+
+
+class Int8Layer(Struct, frozen=True):
+    """The names of a layer's weights in INT8."""
+
+    switch: str  # whether they are used
+    values: str
+    scales: str
+    zero_point: int  # the byte that stands for 0 in its input
+
+
+class Layer(Struct, frozen=True):
+    matrix: str
+    transposed: bool
+    inputs: int
+    int8: Int8Layer | None
+
+
+class Step(Struct, frozen=True):
+    """One operation of the dense kernel, which makes `width` floats for each row.
+
+    A product's operands are data, bias, addend, factor and residual, and it computes
+    `(data · matrix + bias + addend) * factor + residual` from those that it has.
+    """
+
+    operation: str
+    target: str
+    width: int
+    operands: tuple[Operand | None, ...]
+    widths: tuple[int, ...] = ()  # of a concatenation's operands
+    layer: Layer | None = None
+    relu: bool = False  # whether a product ends with one
+
+
+class Chain(Struct, frozen=True):
+    """Steps on the same rows, with the widths of the values that they take and give."""
+
+    steps: tuple[Step, ...]
+    inputs: dict[str, int]
+    gathered: dict[str, int]
+    outputs: dict[str, int]
+
+
+class Stage(Struct, frozen=True):
+    """Either chains, for one call of the dense kernel, or a graph for ONNX Runtime with the names of its weights."""
+
+    chains: tuple[Chain, ...] = ()
+    model: bytes = b""
+    weights: tuple[str, ...] = ()
+
+
+class Fusion(Struct, frozen=True):
+    """A dense graph, cut into stages."""
+
+    stages: tuple[Stage, ...]
+    outputs: tuple[str, ...]
+    constants: Packed  # that the chains read as they do weights
+    nodes: tuple[str, ...]  # that became chains, by their outputs
+
+
 class Case(Struct, frozen=True):
-    """A request that judges accuracy, as far as the lookups: their ids and the dense graph's other inputs."""
+    """Requests that judge accuracy, as the inputs of one batch."""
 
     values: Packed
     labels: Packed | None = None
+
+
+class GateSpec(Struct, frozen=True, kw_only=True):
+    """What the accuracy gate scores, what it may choose from, and its limits."""
+
+    cases: tuple[Case, ...]
+    requests: int  # that the cases were made from
+    by_row: bool  # whether some rows of a case can be scored without the others
+    keyed: dict[str, str]  # the values of a case that are places among a keyed input's `keys`, and that input
+    keys: Packed  # by keyed input, in order
+    key_rows: Packed  # the row of each, in the version that was planned
+    resampled_at: dict[str, int]  # the number of rows from which a table would get other generated requests
+    layers: tuple[str, ...]  # by the names of their switches
+    tables: tuple[str, ...]
+    oversized: dict[str, tuple[int, float]]  # for a table that stays FP32: a row with too large a value, and the limit
+    table_precision: TablePrecision
+    max_score_error: float
+    min_auc_share: float
 
 
 class Verdict(Struct, frozen=True):
@@ -176,20 +260,30 @@ class Verdict(Struct, frozen=True):
     auc_share: float | None  # of FP32's AUC
 
 
+class Headroom(Struct, frozen=True):
+    """How many times their judged size some inputs may be before a layer nears the end of FP16's range."""
+
+    inputs: tuple[str, ...]
+    layer_values: DenseGraph  # gives what those layers read and write
+    factor: float
+
+
 class Lowering(Struct, frozen=True, kw_only=True):
-    """What runs below FP32, and what is needed to keep judging it."""
+    """What runs below FP32, and what is needed to choose that again for later versions."""
 
     layers: dict[str, str]  # by the export's weight: its precision and, if that is not the one asked for, why
+    fused_layers: tuple[str, ...]  # those that the dense kernel runs
     tables: dict[str, TablePrecision]
-    calibration_requests: int
     verdict: Verdict
+    gate: GateSpec
+    switches: dict[str, Derived]  # the weights of `emulated` that say which layers are in low precision
+    switchable: bool  # whether the served graph has them too
     exact: DenseGraph  # in FP32
     emulated: DenseGraph  # rounds as the served graph does, and runs on a CPU
+    fusion: Fusion | None  # the served graph, for a processor that can run the dense kernel
     tolerance: float  # between the served graph and the emulated one
     input_limits: Packed  # by dense input, the magnitudes beyond which a row is answered by the exact graph
-    cases: tuple[Case, ...]
-    max_score_error: float
-    min_auc_share: float
+    headroom: Headroom | None
 
 
 class Sample(Struct, frozen=True):

@@ -1,108 +1,153 @@
-"""The accuracy gate: compares a model in low precision with itself in FP32, at load and after updates.
+"""The accuracy gate: chooses which layers and tables of one version run below FP32, by comparing scores with FP32's.
 
-It keeps FP32 copies of just the rows that its requests read, so it needs nothing from the store.
+The choice has no memory of earlier versions, so replicas make the same one whenever they started. Only scores are
+carried from one version to the next, for the rows that a delta leaves alone.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from session_group.accuracy.auc import auc
-from session_group.delta import Delta, TensorType
-from session_group.plan import Block, Case, TablePrecision, Verdict
-from session_group.tables.formats import CODES, RowFormat
+from session_group.accuracy.judged_rows import Arrays, JudgedRows
+from session_group.accuracy.judged_rows import block_views as block_views
+from session_group.plan import GateSpec, Verdict
+from session_group.tables.formats import LARGEST_HALF
 from session_group.tensors import Array
 
-Arrays: TypeAlias = Mapping[str, Array]
-Run: TypeAlias = Callable[[Arrays], Sequence[Array]]
+Run: TypeAlias = Callable[[Arrays], Sequence[Array]]  # a graph's outputs for its inputs and switches
+Scores: TypeAlias = list[Sequence[Array]]  # the outputs for each case
+
+_MARGIN = 0.8  # of the allowed loss, since the judged requests are only a sample
+_LARGEST_STRESS, _STRESSED_ROWS = 2.0**24, 256
 
 
-def block_views(blocks: Sequence[Block], ids: Arrays, take: Callable[[str, Array], Array]) -> dict[str, Array]:
-    """What the lookup kernel would write, in plain NumPy. `take(table, ids)` gives rows."""
-    views = {}
-    for block in blocks:
-        parts = [take(lookup.table, ids[lookup.ids]) for lookup in block.lookups]
-        lead = ids[block.lookups[0].ids].shape
-        if block.fused:
-            lead = (math.prod(lead) // block.lookups[0].per_row,)
-            parts = [np.concatenate([part.reshape(*lead, -1) for part in parts], axis=1)]
-        views.update({view: np.reshape(parts[0], lead + shape) for view, shape in block.views.items()})
-    return views
+class Choice(NamedTuple):
+    """What runs below FP32. A layer goes by the name of its switch, a weight that says whether it does."""
+
+    tables: frozenset[str] = frozenset()
+    layers: frozenset[str] = frozenset()
+
+    def switches(self, spec: GateSpec) -> dict[str, Array]:
+        return {name: np.array([name in self.layers]) for name in spec.layers}
 
 
 class Gate:
-    def __init__(self, blocks: Sequence[Block], cases: Sequence[Case], sizes: Mapping[str, int]) -> None:
-        self._blocks, self._sizes = blocks, sizes
-        self._cases = [case.values.arrays() for case in cases]
-        labels = [array for case in cases if case.labels for array in case.labels.arrays().values()]
-        self._labels = np.concatenate([array.reshape(len(array), -1) for array in labels]) > 0.5 if labels else None
-        read: dict[str, list[Array]] = {}
-        for lookup in (lookup for block in blocks for lookup in block.lookups):
-            read.setdefault(lookup.table, []).extend(case[lookup.ids].ravel() for case in self._cases)
-        self.ids = {
-            name: np.unique(np.concatenate(parts).astype(np.int64) % sizes[name]) for name, parts in read.items()
-        }
+    """Its results are `choice`, `verdict` and, for each layer that it refused, the error that it causes `alone`."""
 
-    def updated(self, rows: Arrays, delta: Delta) -> tuple[dict[str, Array], float]:
-        """Its rows after a delta, and the share of them that changed."""
-        after, changed = dict(rows), 0
-        for name, ids in self.ids.items():
-            if name in delta.weights:
-                after[name], changed = delta.weights[name][ids], changed + len(ids)
-            elif name in delta.rows and len(ids):
-                places = np.minimum(np.searchsorted(ids, delta.rows[name].ids), len(ids) - 1)
-                if (hits := ids[places] == delta.rows[name].ids).any():
-                    after[name], changed = rows[name].copy(), changed + int(hits.sum())
-                    after[name][places[hits]] = delta.rows[name].values[hits]
-        return after, changed / max(1, sum(map(len, self.ids.values())))
+    def __init__(
+        self,
+        judged: JudgedRows,
+        run: Run,
+        table_bytes: Mapping[str, int],
+        earlier: "Gate | None" = None,
+        touched: Sequence[Array] = (),
+    ) -> None:
+        """`earlier` judged the same dense weights, and only the `touched` rows of each case have changed since."""
+        self._judged, self._spec, self._run = judged, judged.spec, run
+        # The first and last rows come along, since some exports cannot run one row alone.
+        self._touched = [
+            np.union1d(np.flatnonzero(rows), [0, len(rows) - 1]) if rows.any() else None for rows in touched
+        ]
+        self._earlier = earlier._scores if earlier else {}
+        self._verdicts: dict[Choice, Verdict] = (
+            dict(earlier._verdicts) if earlier and not any(map(np.any, touched)) else {}
+        )
+        self._scores: dict[Choice, Scores] = dict(self._earlier) if self._verdicts else {}
+        self._feeds: dict[tuple[int, frozenset[str], bool], Arrays] = {}
+        self.alone: dict[str, float] = {}
+        self.choice = self._choose_layers(self._choose_tables(table_bytes))
+        self.verdict = self._judge(self.choice)
+        self._feeds, self._earlier = {}, {}
 
-    def feeds(self, rows: Arrays, precisions: Mapping[str, TablePrecision]) -> list[dict[str, Array]]:
-        """The dense graph's inputs for each case, among other values, with tables rounded as given."""
-        stored = {
-            name: RowFormat(CODES[precisions.get(name, "fp32")], TensorType(a.dtype, a.shape[1:])).rounded(a)
-            for name, a in rows.items()
-        }
+    def _choose_tables(self, sizes: Mapping[str, int]) -> frozenset[str]:
+        """If they fail together, the smallest go back first, since they save the least."""
+        tables = sorted(self._spec.tables, key=lambda name: (sizes[name], name))
+        while tables and not self._passes(Choice(frozenset(tables))):
+            tables.pop(0)
+        return frozenset(tables)
 
-        def take(table: str, ids: Array) -> Array:
-            return np.take(
-                stored[table], np.searchsorted(self.ids[table], ids.astype(np.int64) % self._sizes[table]), 0
-            )
+    def _choose_layers(self, tables: frozenset[str]) -> Choice:
+        """The most sensitive go back first."""
+        layers, errors = list(self._spec.layers), dict[str, float]()
+        while layers and not self._passes(Choice(tables, frozenset(layers))):
+            errors = errors or {name: self._judge(Choice(layers=frozenset([name]))).mean_error for name in layers}
+            layers.remove(worst := max(layers, key=errors.__getitem__))
+            self.alone[worst] = errors[worst]
+        return Choice(tables, frozenset(layers))
 
-        return [case | block_views(self._blocks, case, take) for case in self._cases]
+    def _passes(self, choice: Choice) -> bool:
+        """With labels the AUC decides, and otherwise the error."""
+        verdict = self._judge(choice)
+        if verdict.auc_share is None or not math.isfinite(verdict.mean_error):
+            return verdict.mean_error <= _MARGIN * self._spec.max_score_error
+        return 1 - verdict.auc_share <= _MARGIN * (1 - self._spec.min_auc_share)
 
-    def judge(self, exact: Sequence[Sequence[Array]], lowered: Sequence[Sequence[Array]]) -> Verdict:
-        """Takes each case's outputs. The error is that of the worst float output."""
-        errors, share = [0.0], None
-        for wanted, got in zip(zip(*exact, strict=True), zip(*lowered, strict=True), strict=True):
-            if wanted[0].dtype.kind != "f":
-                continue
-            before, after = (np.concatenate([array.ravel() for array in arrays]) for arrays in (wanted, got))
-            finite = np.isfinite(before)
-            change = np.abs(after[finite].astype(np.float64) - before[finite])
-            errors.append(float(change.mean()) if change.size else 0.0)
-            if self._labels is not None and share is None and before.size % len(self._labels) == 0:
-                share = self._auc_share(*(scores.reshape(len(self._labels), -1) for scores in (before, after)))
-        return Verdict(max(errors) if np.isfinite(errors).all() else math.inf, share)
+    def _judge(self, choice: Choice) -> Verdict:
+        if choice not in self._verdicts:
+            labels = [array for case in self._spec.cases if case.labels for array in case.labels.arrays().values()]
+            self._verdicts[choice] = _compare(self._score(Choice()), self._score(choice), labels)
+        return self._verdicts[choice]
 
-    def _auc_share(self, exact: Array, lowered: Array) -> float | None:
-        """Of the worst task. One column of labels goes with the last column of scores."""
-        assert self._labels is not None
-        shares = []
-        for column in range(-1, -1 - min(exact.shape[1], self._labels.shape[1]), -1):
-            if before := auc(exact[:, column], self._labels[:, column]):
-                shares.append((auc(lowered[:, column], self._labels[:, column]) or 0) / before)
-        return min(shares, default=None)
+    def _score(self, choice: Choice) -> Scores:
+        if choice not in self._scores:
+            self._scores[choice] = [self._score_case(choice, case) for case in range(len(self._spec.cases))]
+        return self._scores[choice]
+
+    def _score_case(self, choice: Choice, case: int) -> Sequence[Array]:
+        before = self._earlier[choice][case] if choice in self._earlier else None
+        rows = self._touched[case] if before else None
+        if before and rows is None:
+            return before
+        rows = rows if self._spec.by_row else None
+        if (key := (case, choice.tables, rows is None)) not in self._feeds:
+            self._feeds[key] = self._judged.feeds(case, choice.tables, rows)
+        outputs = self._run({**self._feeds[key], **choice.switches(self._spec)})
+        if not before or rows is None:
+            return outputs
+        merged = [output.copy() for output in before]
+        for whole, part in zip(merged, outputs, strict=True):
+            whole[rows] = part
+        return merged
 
 
-def excess(verdict: Verdict, max_score_error: float, min_auc_share: float) -> float:
-    """How much of the allowed loss is used: up to 1 passes. With labels the AUC decides, and otherwise the error."""
-    if not math.isfinite(verdict.mean_error):
-        return math.inf
-    if verdict.auc_share is not None:
-        return (1 - verdict.auc_share) / max(1 - min_auc_share, 1e-12)
-    return verdict.mean_error / max(max_score_error, 1e-12)
+def _compare(exact: Scores, lowered: Scores, labels: Sequence[Array]) -> Verdict:
+    """The error is that of the worst float output."""
+    errors, share = [0.0], None
+    clicks = np.concatenate(labels) > 0.5 if labels else None
+    for wanted, got in zip(zip(*exact, strict=True), zip(*lowered, strict=True), strict=True):
+        if wanted[0].dtype.kind != "f":
+            continue
+        before, after = (np.concatenate([array.ravel() for array in arrays]) for arrays in (wanted, got))
+        finite = np.isfinite(before)
+        change = np.abs(after[finite].astype(np.float64) - before[finite])
+        errors.append(float(change.mean()) if change.size else 0.0)
+        if clicks is not None and share is None and before.size % len(clicks) == 0:
+            share = _auc_share(before.reshape(len(clicks), -1), after.reshape(len(clicks), -1), clicks)
+    return Verdict(max(errors) if np.isfinite(errors).all() else math.inf, share)
+
+
+def _auc_share(exact: Array, lowered: Array, clicks: Array) -> float | None:
+    """Of the worst task. One column of labels goes with the last column of scores."""
+    shares = []
+    for column in range(-1, -1 - min(exact.shape[1], clicks.shape[1]), -1):
+        if before := auc(exact[:, column], clicks[:, column]):
+            shares.append((auc(lowered[:, column], clicks[:, column]) or 0) / before)
+    return min(shares, default=None)
+
+
+def fp16_headroom(judged: JudgedRows, inputs: Collection[str], layer_values: Run) -> float:
+    """The largest power of 4 by which some inputs can grow while the FP16 layers stay in a quarter of their range."""
+    count = judged.row_count(0)
+    feeds, factor = judged.feeds(0, rows=np.arange(_STRESSED_ROWS) if count > _STRESSED_ROWS else None), 1.0
+    while factor < _LARGEST_STRESS:
+        values = layer_values(feeds | {name: feeds[name] * (4 * factor) for name in inputs})
+        if not all(np.abs(value).max(initial=0) < LARGEST_HALF / 4 for value in values):
+            break
+        factor *= 4
+    return factor
 
 
 def describe(verdict: Verdict) -> str:

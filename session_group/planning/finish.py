@@ -11,7 +11,6 @@ from session_group.graph.graph import Graph
 from session_group.graph.rewrites.id_arithmetic import translate_index
 from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import Block, Brief, Engine, IdSteps, Lowering, Plan, Port, Sharing
-from session_group.planning.cases import make_cases
 from session_group.planning.evaluate import Trial, check_id_steps, observe
 from session_group.planning.lowering import Lowerer
 from session_group.planning.profiles import plan_engine
@@ -47,6 +46,7 @@ class Finisher:
             index = replace(index, weights={}, constants=index.constants | values)
         blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), subject.form.bags
         tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))
+        switches = lowering.switches if lowering else {}
         views = {view for block in blocks for view in block.views}
         return Plan(
             inputs=subject.inputs,
@@ -73,7 +73,7 @@ class Finisher:
             dense=dense.as_dense(),
             dense_supplied=dense.serialised(weights_as_inputs=False),
             dense_inputs=tuple(name for name in dense.inputs if name not in views),
-            weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights},
+            weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | switches,
             lowering=lowering,
             engine=self._engine(draft, dense),
             baked=frozenset(baked),
@@ -101,10 +101,7 @@ class Finisher:
         try:
             if not self._study.probes:
                 raise ValueError("no request is known that could judge it")
-            cases = make_cases(self._subject, draft.pieces, draft.shared, self._brief)
-            return Lowerer(
-                draft.pieces, self._weights, self._brief, *cases, {bag.table for bag in self._subject.form.bags}
-            ).lower()
+            return Lowerer(self._subject, draft.pieces, draft.shared, self._brief).lower()
         except SettingsError:
             raise
         except Exception as error:  # as for any other rewrite

@@ -1,175 +1,150 @@
-"""Chooses each layer's and each table's precision: as low as was asked for, less what the accuracy gate refuses."""
+"""Plans low precision: what may be lowered, what the accuracy gate chooses of that, and what the dense kernel runs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from onnx import ValueInfoProto
 
-from session_group.accuracy.precision_gate import Gate, excess
+from session_group.accuracy.judged_rows import JudgedRows, Lookups, block_views
+from session_group.accuracy.precision_gate import Gate, fp16_headroom
+from session_group.backends.cpu.backend import Reference
+from session_group.derived_weights import Derived, Switch
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites.lift import Lifted
-from session_group.graph.rewrites.precision import (
-    MIN_OPSET,
-    Level,
-    Range,
-    find_layers,
-    is_worth_lowering,
-    lower,
-    weight_of,
-)
-from session_group.plan import Brief, Case, Lowering, Packed, TablePrecision, Verdict
-from session_group.planning.evaluate import Trial, Weights
+from session_group.graph.rewrites.precision import find_layers, in_half, switched, weight_of, why_not_lowered
+from session_group.graph.rewrites.stages import plan_stages
+from session_group.plan import Brief, Fusion, GateSpec, Headroom, Int8Layer, Lowering, Packed
+from session_group.planning.cases import make_cases
+from session_group.planning.evaluate import Trial
 from session_group.planning.samples import Arrays
+from session_group.planning.subject import Subject
 from session_group.tables.formats import LARGEST_HALF
 from session_group.tensors import Array
 
-_MARGIN = 0.8  # of the allowed loss, so that the next small update does not undo the choice
-_NEXT: dict[Level, Level] = {"int8": "int8 by row", "int8 by row": "fp32", "fp16": "fp32", "bf16": "fp32"}
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.05}
 _NARROWEST_TABLE = 8
-# How far beyond the judged values an input may go before its row is answered in FP32.
-_HEADROOM: dict[Level, float] = {"int8": 1.5, "int8 by row": 8.0}
-_LARGEST_STRESS = 2.0**24
+_INT8_HEADROOM = 8.0  # how far beyond the judged values an input may go before its row is answered in FP32
 
 
 class Lowerer:
-    def __init__(
-        self,
-        pieces: Lifted,
-        weights: Weights,
-        brief: Brief,
-        cases: Sequence[Case],
-        calibration: Sequence[Case],
-        pooled: Collection[str],
-    ) -> None:
-        self._graph, self._blocks, self._weights, self._brief = pieces.dense, pieces.blocks, weights, brief
-        self._cases, self._calibration, self._pooled = tuple(cases), calibration, pooled
-        self._tables = {lookup.table: weights.original(lookup.table) for b in pieces.blocks for lookup in b.lookups}
-        self._gate, self._rows = self._gate_for(cases)
-        self._layers = find_layers(self._graph)
-        self._exact_feeds = self._gate.feeds(self._rows, {})
-        self._exact = self._scores(self._graph, self._exact_feeds)
-        self._ranges: dict[str, Range] = {}
-        self._seen = list(self._exact_feeds)
+    def __init__(self, subject: Subject, pieces: Lifted, shared: Sequence[str], brief: Brief) -> None:
+        self._subject, self._weights, self._shared, self._brief = subject, subject.weights, shared, brief
+        self._graph, self._layers = pieces.dense, find_layers(pieces.dense)
+        index = Trial(pieces.index, self._weights).run if pieces.index else lambda _: {}
+        self._lookups = Lookups(subject.form.bags, index, pieces.blocks)
+        names = [
+            *(one.table for block in pieces.blocks for one in block.lookups),
+            *(b.table for b in subject.form.bags),
+        ]
+        self._tables = {name: self._weights.original(name) for name in names}
 
     def lower(self) -> tuple[Graph, Lowering]:
-        tables = self._choose_tables()
-        feeds = self._gate.feeds(self._rows, tables)
-        levels, reasons = self._first_levels()
-        alone: dict[tuple[str, Level], float] = {}
-        while self._excess(verdict := self._judge(levels, feeds)) > _MARGIN and set(levels.values()) - {"fp32"}:
-            lowered = [choice for choice in levels.items() if choice[1] != "fp32"]
-            for choice in lowered:
-                if choice not in alone:
-                    alone[choice] = self._judge(dict([choice]), self._exact_feeds).mean_error
-            worst, level = max(lowered, key=alone.__getitem__)
-            levels[worst] = _NEXT[level]
-            reasons[worst] = f"alone in {level} it moves scores by {alone[worst, level]:.2g}"
+        """The graph to serve, and all else about its precision."""
+        precision, reasons = self._brief.precision, self._obstacles()
+        emulated, switches, int8 = switched(self._graph, [n for n in self._layers if n not in reasons], precision)
+        spec = self._spec(tuple(switches.values()))
+        judged = JudgedRows.read(spec, self._lookups, self._tables)
+        weights = {n: self._weights.get(emulated.recipe(n)) for n in emulated.weights if n not in spec.layers}
+        run = partial(Reference(emulated.as_dense()).compute, weights)
+        gate = Gate(judged, run, {name: table.nbytes for name, table in self._tables.items()})
 
-        served, emulated = (lower(self._graph, levels, self._ranges, emulate=emulate) for emulate in (False, True))
-        return served, Lowering(
-            layers=self._report(levels, reasons),
-            tables=tables,
-            calibration_requests=len(self._calibration) if "int8" in levels.values() else 0,
-            verdict=verdict,
+        low = [name for name, switch in switches.items() if switch in gate.choice.layers]
+        for name in switches.keys() - low:
+            reasons[name] = f"alone in {precision} it moves scores by {gate.alone[switches[name]]:.2g}"
+        chosen = {s: Derived(emulated.recipe(s).source, (Switch(s in gate.choice.layers),)) for s in spec.layers}
+        emulated = replace(emulated, derived=emulated.derived | chosen)
+        # An INT8 layer may switch with any delta, so its inputs are limited even while it is in FP32.
+        limited = self._float_inputs(switches if int8 else low if precision == "fp16" else (), judged)
+        headroom = self._headroom(judged, limited, low, weights) if limited and precision == "fp16" else None
+        fusion, labels = self._fusion(emulated, int8) if int8 else None, self._labels()
+        level = "int8 by row" if int8 else precision
+        return emulated if int8 else in_half(self._graph, low, precision), Lowering(
+            layers={label: f"fp32: {reasons[name]}" if name in reasons else level for name, label in labels.items()},
+            fused_layers=tuple(label for name, label in labels.items() if fusion and name in fusion.nodes),
+            tables=dict.fromkeys(sorted(gate.choice.tables), spec.table_precision),
+            verdict=gate.verdict,
+            gate=spec,
+            switches=chosen,
+            switchable=bool(int8),
             exact=self._graph.as_dense(),
             emulated=emulated.as_dense(),
-            tolerance=_TOLERANCES[self._brief.precision],
-            input_limits=Packed.of(self._input_limits(levels)),
-            cases=self._cases,
-            max_score_error=self._brief.max_score_error,
-            min_auc_share=self._brief.min_auc_share,
+            fusion=fusion,
+            tolerance=_TOLERANCES[precision],
+            input_limits=Packed.of(self._limits(judged, limited, headroom.factor if headroom else _INT8_HEADROOM)),
+            headroom=headroom,
         )
 
-    def _gate_for(self, cases: Sequence[Case]) -> tuple[Gate, Arrays]:
-        gate = Gate(self._blocks, cases, {name: len(table) for name, table in self._tables.items()})
-        return gate, {name: self._tables[name][ids] for name, ids in gate.ids.items()}
+    def _obstacles(self) -> dict[str, str]:
+        """Why some layers stay in FP32 whatever their weights."""
+        if (wanted := self._brief.precision) == "fp32":
+            return dict.fromkeys(self._layers, "")
+        return {name: why for name, node in self._layers.items() if (why := why_not_lowered(self._graph, node, wanted))}
 
-    def _choose_tables(self) -> dict[str, TablePrecision]:
-        """If they fail together, the smallest go back first, since they save the least."""
-        wanted, chosen = self._brief.table_precision, []
-        for name, table in sorted(self._tables.items(), key=lambda item: item[1].nbytes):
-            suits = wanted != "fp32" and table.dtype == np.float32 and table[:1].size >= _NARROWEST_TABLE
-            if (
-                suits
-                and name not in self._pooled
-                and max(-float(table.min()), float(table.max())) <= (LARGEST_HALF if wanted == "fp16" else 1e30)
-            ):
-                chosen.append(name)
-        while (
-            chosen
-            and self._excess(self._judge({}, self._gate.feeds(self._rows, dict.fromkeys(chosen, wanted)))) > _MARGIN
-        ):
-            chosen.pop(0)
-        return dict.fromkeys(chosen, wanted)
-
-    def _first_levels(self) -> tuple[dict[str, Level], dict[str, str]]:
-        wanted: Level = self._brief.precision
-        if wanted == "fp32":
-            return {}, {}
-        if self._graph.opset < MIN_OPSET[wanted]:
-            reason = f"{wanted} needs an export with opset {MIN_OPSET[wanted]} or later"
-            return dict.fromkeys(self._layers, "fp32"), dict.fromkeys(self._layers, reason)
-        small = [name for name, node in self._layers.items() if not is_worth_lowering(self._graph, node)]
-        if wanted == "int8" and self._calibration and self._layers:
-            gate, rows = self._gate_for(self._calibration)
-            self._seen = gate.feeds(rows, {})
-            self._ranges = self._observe([node.input[0] for node in self._layers.values()], self._seen)
-        elif wanted == "int8":
-            wanted = "int8 by row"
-        levels: dict[str, Level] = {name: "fp32" if name in small else wanted for name in self._layers}
-        return levels, dict.fromkeys(small, "it is too small to gain")
-
-    def _observe(self, names: Sequence[str], cases: Sequence[Mapping[str, Array]]) -> dict[str, Range]:
-        graph = replace(self._graph, outputs={name: ValueInfoProto(name=name) for name in names})
-        trial, seen = Trial(graph, self._weights, optimise=False), {name: list[float]() for name in names}
-        for feeds in cases:
-            for name, value in trial.run(feeds).items():
-                seen[name] += [float(value.min(initial=0)), float(value.max(initial=0))]
-        return {name: Range(float(np.min(values)), float(np.max(values))) for name, values in seen.items()}
-
-    def _input_limits(self, levels: Mapping[str, Level]) -> Arrays:
-        """For the request's own floats, which nothing bounds: a count of 70,000 overflows FP16."""
-        views = {view for block in self._blocks for view in block.views}
-        lowered = [self._layers[name] for name, level in levels.items() if level not in ("fp32", "bf16")]
-        reaching = self._graph.upstream(node.output[0] for node in lowered)
-        names = [
-            n for n in self._graph.inputs if n in reaching and n not in views and self._seen[0][n].dtype.kind == "f"
-        ]
-        factor = min((_HEADROOM[level] for level in levels.values() if level in _HEADROOM), default=1.0)
-        if names and "fp16" in levels.values():
-            watched = [name for node in lowered for name in (node.input[0], node.output[0])]
-            while factor < _LARGEST_STRESS:
-                stressed = [dict(feeds) | {n: feeds[n] * (4 * factor) for n in names} for feeds in self._seen[:4]]
-                if not all(max(-r.low, r.high) < LARGEST_HALF / 4 for r in self._observe(watched, stressed).values()):
-                    break
-                factor *= 4
-        limits = {}
-        for name in names:
-            arrays = [np.abs(np.nan_to_num(feeds[name])) for feeds in self._seen]
-            by_column = arrays[0].ndim == 2 and self._graph.inputs[name].type.tensor_type.shape.dim[1].dim_value > 0
-            largest = np.max([array.max(axis=0 if by_column else None, initial=0) for array in arrays], axis=0)
-            limits[name] = np.asarray(np.maximum(largest * factor, 1), np.float32)
-        return limits
-
-    def _judge(self, levels: Mapping[str, Level], feeds: Sequence[Arrays]) -> Verdict:
-        return self._gate.judge(
-            self._exact, self._scores(lower(self._graph, levels, self._ranges, emulate=True), feeds)
+    def _spec(self, layers: tuple[str, ...]) -> GateSpec:
+        brief, tables, oversized = self._brief, [], {}
+        limit = LARGEST_HALF if brief.table_precision == "fp16" else 1e30
+        pooled = {bag.table for bag in self._lookups.bags}
+        for name, table in self._tables.items() if brief.table_precision != "fp32" else ():
+            if table.dtype != np.float32 or table[:1].size < _NARROWEST_TABLE or name in pooled:
+                continue
+            if outside := [at for at in (table.argmax(), table.argmin()) if not abs(table.flat[at]) <= limit]:
+                oversized[name] = (int(outside[0]) // table[0].size, limit)
+            else:
+                tables.append(name)
+        return GateSpec(
+            **make_cases(self._subject, self._shared, brief)._asdict(),
+            by_row=not self._subject.study.unbatched,
+            layers=layers,
+            tables=tuple(tables),
+            oversized=oversized,
+            table_precision=brief.table_precision,
+            max_score_error=brief.max_score_error,
+            min_auc_share=brief.min_auc_share,
         )
 
-    def _excess(self, verdict: Verdict) -> float:
-        return excess(verdict, self._brief.max_score_error, self._brief.min_auc_share)
+    def _fusion(self, lowered: Graph, int8: Mapping[str, Int8Layer]) -> Fusion | None:
+        try:
+            every_value, samples = Trial.of_every_value(self._graph, self._weights), []
+            for feeds in (probe.feeds(self._shared) for probe in self._subject.study.probes):
+                values = {**feeds, **self._lookups.run_index(feeds)}
+                views = block_views(self._lookups.blocks, values, lambda table, ids: self._tables[table][ids])
+                samples.append(every_value.values(values | views))
+            return plan_stages(self._graph, lowered, int8, samples)
+        except Exception as error:  # as for any other rewrite
+            self._subject.notes.append(f"fusing its INT8 layers was dropped: {error}")
+            return None
 
-    def _scores(self, graph: Graph, feeds: Sequence[Arrays]) -> list[list[Array]]:
-        trial = Trial(graph, self._weights)
-        return [list(trial.run(case).values()) for case in feeds]
+    def _float_inputs(self, layers: Collection[str], judged: JudgedRows) -> tuple[str, ...]:
+        """The request's own floats that reach some layers. Nothing bounds them: a count of 70,000 overflows FP16."""
+        reaching, feeds = self._graph.upstream(layers), judged.feeds(0)
+        own = {*judged.cases[0], *self._lookups.run_index(feeds)}
+        return tuple(n for n in self._graph.inputs if n in reaching and n in own and feeds[n].dtype.kind == "f")
 
-    def _report(self, levels: Mapping[str, Level], reasons: Mapping[str, str]) -> dict[str, str]:
-        report: dict[str, str] = {}
-        for name, level in levels.items():
-            weight, _, inputs, outputs = weight_of(self._graph, self._layers[name])
+    def _headroom(
+        self, judged: JudgedRows, inputs: tuple[str, ...], layers: Sequence[str], weights: Arrays
+    ) -> Headroom:
+        watched = {
+            name: ValueInfoProto(name=name) for layer in layers for name in (self._layers[layer].input[0], layer)
+        }
+        graph = replace(self._graph, outputs=watched).with_used_inputs().as_dense()
+        return Headroom(inputs, graph, fp16_headroom(judged, inputs, partial(Reference(graph).compute, weights)))
+
+    def _limits(self, judged: JudgedRows, names: Sequence[str], factor: float) -> Arrays:
+        largest: dict[str, Array] = {}
+        for feeds in map(judged.feeds, range(len(judged.cases) if names else 0)):
+            for name in names:
+                array = np.abs(np.nan_to_num(feeds[name]))
+                by_column = array.ndim == 2 and self._graph.inputs[name].type.tensor_type.shape.dim[1].dim_value > 0
+                largest[name] = np.maximum(largest.get(name, 0), array.max(axis=0 if by_column else None, initial=0))
+        return {name: np.asarray(np.maximum(value * factor, 1), np.float32) for name, value in largest.items()}
+
+    def _labels(self) -> dict[str, str]:
+        """The layers' names for people."""
+        labels: dict[str, str] = {}
+        for name, node in self._layers.items() if self._brief.precision != "fp32" else ():
+            weight, _, inputs, outputs = weight_of(self._graph, node)
             label = f"{self._graph.recipe(weight).source} [{inputs} x {outputs}]"
-            label += f" ({len(report)})" * (label in report)
-            report[label] = f"{level}: {reasons[name]}" if name in reasons else level
-        return report
+            labels[name] = label + f" ({len(labels)})" * (label in labels.values())
+        return labels

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from session_group.accuracy.precision_gate import block_views
+from session_group.accuracy.judged_rows import block_views
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites import engine
 from session_group.graph.rewrites.ids_outside import id_values

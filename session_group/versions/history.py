@@ -16,7 +16,7 @@ from session_group.tables.store import KeyRows, Memory, Store, Table
 from session_group.tables.version import Version
 from session_group.tensors import Array, quote
 from session_group.versions.guards import Guards
-from session_group.versions.precision_guard import Judge
+from session_group.versions.precision_guard import PrecisionGuard
 
 
 class _Touched(NamedTuple):
@@ -55,7 +55,7 @@ class History:
         self.bad_values = self.store.bad_values + sum(int(np.isnan(array).sum()) for array in originals.values())
         self.held = [Version(number, self.store.first, originals, self._derive(originals, originals, {}))]
         self._touched: list[_Touched] = []
-        self._judge = Judge(plan, plan.lowering, tensors, self.held[0]) if plan.lowering else None
+        self._precision = plan.lowering and PrecisionGuard(plan, plan.lowering, tensors, vocabularies, self.held[0])
 
     def extend(
         self, parent: Version, number: int, delta: Delta, guards: Guards, prepare: Callable[[Version], Any]
@@ -74,10 +74,10 @@ class History:
             if changed := self._dense_changes(parent, delta):
                 version.originals = {**parent.originals, **changed}
                 version.weights, version.dense = self._derive(version.originals, changed, parent.weights), None
+            if self._precision:  # first, so that the guards score the version in the precision that it gets
+                self._precision.check(parent, version, delta)
             version.scores = guards.score(version)
             guards.check(parent, version, delta)
-            if self._judge:
-                self._judge.check(parent, version, delta)
             prepare(version)
         except BaseException:
             self.store.abort()

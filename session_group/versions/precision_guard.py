@@ -1,39 +1,100 @@
-"""Keeps the accuracy gate shut behind a model that was loaded in low precision, as deltas change it."""
+"""Gives each version the precisions that a replica which started at that version would choose."""
 
+import logging
+import math
 from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from session_group.accuracy.precision_gate import Gate, describe, excess
+import numpy as np
+
+from session_group.accuracy.judged_rows import JudgedRows, Lookups
+from session_group.accuracy.precision_gate import Choice, Gate, describe, fp16_headroom
 from session_group.backends.cpu.backend import Reference
-from session_group.delta import Delta
+from session_group.backends.runtime import CpuGraph
+from session_group.delta import Delta, Vocabulary
 from session_group.errors import ReplanError
 from session_group.plan import Lowering, Plan
 from session_group.stored import Stored
 from session_group.tables.version import Version
-from session_group.tensors import Array
+from session_group.tensors import Array, quote
 
-_CHANGED_SHARE = 0.1  # of the gate's rows; a change to any dense weight is always judged
+_log = logging.getLogger(__name__)
 
 
-class Judge:
-    def __init__(self, plan: Plan, lowering: Lowering, tensors: Mapping[str, Stored | Array], first: Version) -> None:
-        self._lowering = lowering
-        self._gate = Gate(plan.blocks, lowering.cases, {name: tensors[name].shape[0] for name in plan.tables})
-        self._exact, self._emulated = Reference(lowering.exact), Reference(lowering.emulated)
-        first.judged_rows = {
-            name: table.take(ids) if isinstance(table := tensors[name], Stored) else table[ids]
-            for name, ids in self._gate.ids.items()
-        }
+class _Judged(NamedTuple):
+    rows: JudgedRows
+    sizes: Mapping[str, int]  # of the tables, in rows
+    gate: Gate | None  # the plan holds the first version's choice
+
+
+class PrecisionGuard:
+    """INT8 layers switch with the version. Any other change of precision needs a new plan."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        lowering: Lowering,
+        tensors: Mapping[str, Stored | Array],
+        vocabularies: Mapping[str, Vocabulary],
+        first: Version,
+    ) -> None:
+        self._lowering, self._spec, self._emulated = lowering, lowering.gate, Reference(lowering.emulated)
+        self._inputs = {name: vocabulary.inputs for name, vocabulary in vocabularies.items()}
+        self._widths = {name: math.prod(tensors[name].shape[1:]) for name in plan.tables}
+        self._layer_values = Reference(lowering.headroom.layer_values) if lowering.headroom else None
+        self._planned = Choice(frozenset(lowering.tables), self._low_layers(first))
+        lookups = Lookups(
+            plan.bags, partial(_run, CpuGraph(plan.index_graph) if plan.index_graph else None), plan.blocks
+        )
+        sizes = {name: tensors[name].shape[0] for name in plan.tables}
+        self._judged = WeakKeyDictionary({first: _Judged(JudgedRows.read(self._spec, lookups, tensors), sizes, None)})
 
     def check(self, parent: Version, version: Version, delta: Delta) -> None:
-        """A version that fails is planned afresh, which moves layers back to FP32 until it passes."""
-        lowering, gate = self._lowering, self._gate
-        version.judged_rows, changed = gate.updated(parent.judged_rows, delta)
-        version.unjudged = parent.unjudged + changed
-        if version.weights is parent.weights and version.unjudged < _CHANGED_SHARE:
+        """Sets the version's switches, or asks for a new plan."""
+        self._check_tables(delta)
+        before = self._judged[parent]
+        keys = {name: change for vocabulary, change in delta.keys.items() for name in self._inputs[vocabulary]}
+        rows, touched = before.rows.after(delta, keys)
+        sizes = {name: delta.rows[name].size if name in delta.rows else size for name, size in before.sizes.items()}
+        same_weights = version.originals is parent.originals
+        if same_weights and sizes == before.sizes and not any(map(np.any, touched)):
+            self._judged[version] = before
             return
-        version.unjudged = 0
-        exact = [self._exact.compute(version.weights, feeds) for feeds in gate.feeds(version.judged_rows, {})]
-        rounded = gate.feeds(version.judged_rows, lowering.tables)
-        verdict = gate.judge(exact, [self._emulated.compute(version.weights, feeds) for feeds in rounded])
-        if excess(verdict, lowering.max_score_error, lowering.min_auc_share) > 1:
-            raise ReplanError(f"in low precision it {describe(verdict)}")
+        table_bytes = {name: 4 * size * self._widths[name] for name, size in sizes.items()}
+        run = partial(self._emulated.compute, {n: w for n, w in version.weights.items() if n not in self._spec.layers})
+        gate = Gate(rows, run, table_bytes, before.gate if same_weights else None, touched)
+        self._judged[version] = _Judged(rows, sizes, gate)
+        if gate.choice.tables != self._planned.tables:
+            raise ReplanError("the accuracy gate now chooses other tables for low precision")
+        if gate.choice.layers != self._planned.layers and not self._lowering.switchable:
+            raise ReplanError("the accuracy gate now chooses other layers for low precision")
+        if (headroom := self._lowering.headroom) and self._layer_values:
+            layer_values = partial(self._layer_values.compute, version.weights)
+            if fp16_headroom(rows, headroom.inputs, layer_values) != headroom.factor:
+                raise ReplanError("the range of inputs that FP16 can take has changed")
+        if gate.choice.layers != self._low_layers(version):
+            version.weights, version.dense = {**version.weights, **gate.choice.switches(self._spec)}, None
+        if gate.choice.layers != self._low_layers(parent):
+            counts = len(gate.choice.layers), len(self._spec.layers)
+            _log.info(
+                "version %d runs %d of %d layers in INT8, and %s", version.number, *counts, describe(gate.verdict)
+            )
+
+    def _check_tables(self, delta: Delta) -> None:
+        for name, size in self._spec.resampled_at.items():
+            if name in delta.rows and delta.rows[name].size >= size:
+                raise ReplanError(f"table {quote(name)} has outgrown the requests that judge low precision")
+        for name, (row, limit) in self._spec.oversized.items():
+            given = delta.rows[name].values[delta.rows[name].ids == row] if name in delta.rows else np.empty(0)
+            given = delta.weights[name][row] if name in delta.weights else given
+            if given.size and np.abs(given).max() <= limit:
+                raise ReplanError(f"the row that kept table {quote(name)} in FP32 has changed")
+
+    def _low_layers(self, version: Version) -> frozenset[str]:
+        return frozenset(name for name in self._spec.layers if version.weights[name].item())
+
+
+def _run(graph: CpuGraph | None, values: Mapping[str, Array]) -> dict[str, Array]:
+    return dict(zip(graph.outputs, graph.run({n: values[n] for n in graph.inputs}), strict=True)) if graph else {}

@@ -78,8 +78,9 @@ def _lines(report: "Report") -> Iterable[str]:
     if report.fused:
         yield "Fused: " + ", ".join(f"{count} {name}" for name, count in report.fused.items())
     if precision := report.precision:
-        counts = f"requests: {precision.calibration_requests} to calibrate, {precision.judging_requests} to judge"
-        yield from _section(f"Precision: {precision.summary}; {counts}", list(precision.layers.items()))
+        fused = dict.fromkeys(precision.fused_layers, f"fused for {precision.instruction_set}")
+        layers = [(name, level, fused.get(name, "")) for name, level in precision.layers.items()]
+        yield from _section(f"Precision: {precision.summary}; requests judged: {precision.judging_requests}", layers)
 
     placement = report.placement
     most = placement.max_batch_rows

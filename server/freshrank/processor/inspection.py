@@ -8,6 +8,7 @@ from freshrank.processor.loading.builder import Builder
 from freshrank.processor.opening import Opened
 from freshrank.processor.processor import as_text
 from session_group.accuracy.precision_gate import describe
+from session_group.backends.cpu.instruction_sets import best_instruction_set
 from session_group.backends.select import free_gpu_bytes, why_no_gpu
 from session_group.backends.tensorrt.partitions import Parser, Partitions, find_partitions
 from session_group.backends.tensorrt.provider import excluded_operators
@@ -43,10 +44,12 @@ class TableReport(Struct):
 
 class PrecisionReport(Struct):
     layers: dict[str, str]
-    calibration_requests: int
+    calibration_requests: int  # always 0: scales by row need no calibration
     judging_requests: int
     verdict: Verdict
     summary: str
+    fused_layers: list[str]  # those that the dense kernel runs on this machine
+    instruction_set: str | None  # of that kernel
 
 
 class SessionReport(Struct):
@@ -105,8 +108,16 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
 
     precision = None
     if lowering:
-        counts = lowering.calibration_requests, len(lowering.cases)
-        precision = PrecisionReport(lowering.layers, *counts, lowering.verdict, f"it {describe(lowering.verdict)}")
+        instructions = best_instruction_set() if lowering.fusion else None
+        precision = PrecisionReport(
+            layers=lowering.layers,
+            calibration_requests=0,
+            judging_requests=lowering.gate.requests,
+            verdict=lowering.verdict,
+            summary=f"it {describe(lowering.verdict)}",
+            fused_layers=list(lowering.fused_layers if instructions else ()),
+            instruction_set=instructions.name if instructions else None,
+        )
     seats = place_sessions(options, allowed_cpus())
     sessions = [SessionReport("cpu" if s.gpu is None else f"cuda:{s.gpu}", s.threads, s.cpus) for s in seats]
     shared, notes, partitions = plan.shared_inputs(), list(plan.notes), None

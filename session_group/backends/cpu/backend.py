@@ -1,8 +1,11 @@
-"""The CPU backend. Each set of dense weights gets its own ONNX Runtime sessions, with the weights prepacked."""
+"""The CPU backend. Each set of dense weights is packed once, for ONNX Runtime or, in INT8, for the dense kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
-from session_group.backends.interface import Feeds
+from session_group.backends.cpu.instruction_sets import best_instruction_set
+from session_group.backends.interface import Executor, Feeds
 from session_group.backends.runtime import CpuGraph, as_tensors
 from session_group.machine import allowed_cpus
 from session_group.plan import DenseGraph, Plan
@@ -10,6 +13,8 @@ from session_group.scheduling.placement import Seat
 from session_group.tables.store import Table
 from session_group.tables.version import Version
 from session_group.tensors import Array
+
+_OpenGraph: TypeAlias = Callable[..., Any]  # takes what CpuGraph does, after its model and weights
 
 
 class CpuBackend:
@@ -19,24 +24,29 @@ class CpuBackend:
     def __init__(self, plan: Plan, seats: Sequence[Seat], max_bytes: int) -> None:
         self._model = plan.dense_supplied
         self._seats, self._max_bytes = seats, max_bytes
+        self._fused = None
+        if plan.lowering and plan.lowering.fusion and (instructions := best_instruction_set()):
+            from session_group.backends.cpu.fused import FusedModel  # other models do not load the kernel
+
+            unfused = Reference(plan.dense, max_bytes).compute
+            self._fused = FusedModel(plan.lowering.fusion, instructions, unfused, max_bytes)
 
     def free_device_bytes(self) -> None:
         return None
 
-    def prepare(self, weights: Mapping[str, Array]) -> list[CpuGraph]:
+    def prepare(self, weights: Mapping[str, Array]) -> list[Any]:
         """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
+        graph: _OpenGraph = self._fused.pack(weights) if self._fused else partial(CpuGraph, self._model, weights)
         sharing = sum(seat.threads == 1 for seat in self._seats)
         room = self._max_bytes + (sharing - 1) * (self._max_bytes // 16)  # for the others' ordinary batches
-        common = CpuGraph(self._model, weights, max_bytes=room) if sharing else None
+        common = graph(max_bytes=room) if sharing else None
         return [
-            common
-            if common and seat.threads == 1
-            else CpuGraph(self._model, weights, seat.threads, seat.cpus or allowed_cpus(), max_bytes=self._max_bytes)
+            common if seat.threads == 1 else graph(seat.threads, seat.cpus or allowed_cpus(), max_bytes=self._max_bytes)
             for seat in self._seats
         ]
 
-    def open(self, session: int, tables: Mapping[str, Table]) -> "_Executor":
-        return _Executor(session)
+    def open(self, session: int, tables: Mapping[str, Table]) -> Executor:
+        return self._fused.open(session, self._seats[session].threads) if self._fused else _Executor(session)
 
 
 class _Executor:

@@ -1,27 +1,23 @@
 """Writes lower precision into a dense graph, layer by layer. A row's scale never depends on another row."""
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from session_group.derived_weights import Half, Int8, Transpose
+from session_group.derived_weights import SMALLEST_SCALE, Half, Int8, Switch, Transpose
 from session_group.graph.editor import Editor
-from session_group.graph.graph import Graph, attribute, operator
+from session_group.graph.graph import Graph, attribute, operator, value_info
 from session_group.graph.rewrites.split import is_linear_layer, is_plain
+from session_group.plan import Int8Layer, Precision
 
-Level: TypeAlias = Literal["fp32", "fp16", "bf16", "int8", "int8 by row"]
 MIN_OPSET: dict[str, int] = {"fp16": 11, "bf16": 14, "int8": 10}
 _HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _CONTRIB = "com.microsoft"
 _SMALLEST_SIDE, _SMALLEST_MATRIX = 8, 512
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
+_MOST_INPUTS = 2**17  # the sums of more could overflow 32 bits
 
 
 def find_layers(graph: Graph) -> dict[str, NodeProto]:
@@ -40,98 +36,109 @@ def weight_of(graph: Graph, node: NodeProto) -> tuple[str, np.dtype[np.generic],
     return name, dtype, shape[attribute(node, "transB", 0)], shape[1 - attribute(node, "transB", 0)]
 
 
-def is_worth_lowering(graph: Graph, node: NodeProto) -> bool:
+def why_not_lowered(graph: Graph, node: NodeProto, precision: Precision) -> str | None:
+    """What keeps a layer in FP32, whatever its weights."""
     _, _, inputs, outputs = weight_of(graph, node)
-    return min(inputs, outputs) >= _SMALLEST_SIDE and inputs * outputs >= _SMALLEST_MATRIX
+    if graph.opset < MIN_OPSET[precision]:
+        return f"{precision} needs an export with opset {MIN_OPSET[precision]} or later"
+    if min(inputs, outputs) < _SMALLEST_SIDE or inputs * outputs < _SMALLEST_MATRIX:
+        return "it is too small to gain"
+    return f"it has more than {_MOST_INPUTS} inputs" if precision == "int8" and inputs > _MOST_INPUTS else None
 
 
-def lower(graph: Graph, levels: Mapping[str, Level], ranges: Mapping[str, Range], *, emulate: bool = False) -> Graph:
-    """`ranges` has the calibrated range of each `int8` layer's input.
+def switched(
+    graph: Graph, layers: Collection[str], precision: Precision
+) -> tuple[Graph, dict[str, str], dict[str, Int8Layer]]:
+    """A graph in which each of the layers is in low precision or in FP32, as a weight of its own says: its switch.
 
-    With `emulate`, half precision is rounded to but computed in FP32, which every CPU can do.
+    Half precision is rounded to but computed in FP32, which every CPU can do. Also returns each layer's switch and,
+    for INT8, its other weights.
     """
-    return _Lowerer(graph, ranges, emulate).rewrite(levels)
-
-
-class _Lowerer:
-    def __init__(self, graph: Graph, ranges: Mapping[str, Range], emulate: bool) -> None:
-        self._graph, self._ranges, self._emulate = graph, ranges, emulate
-        self._editor = Editor(graph, "precision")
-        self._halves: dict[str, str] = {}  # the half-precision twin of an FP32 value
-        self._quantised: dict[tuple[str, Level], tuple[str, str, str]] = {}
-
-    def rewrite(self, levels: Mapping[str, Level]) -> Graph:
-        for node in self._graph.nodes:
-            level = levels.get(node.output[0], "fp32")
-            if level in _HALVES:
-                self._half_layer(node, level)
-            elif level != "fp32":
-                self._int8_layer(node, level)
-            else:
-                self._editor.keep(node)
-                if operator(node) == "Relu" and node.input[0] in self._halves:  # exact, so a chain needs no casts
-                    self._halves[node.output[0]] = self._editor.add("Relu", self._halves[node.input[0]])
-        shell = onnx.ModelProto.FromString(self._graph.shell.SerializeToString())
-        if self._quantised and all(entry.domain != _CONTRIB for entry in shell.opset_import):
-            shell.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
-        return self._editor.finish(shell=shell)
-
-    def _half_layer(self, node: NodeProto, level: Level) -> None:
-        editor = self._editor
-
-        def narrowed(name: str) -> str:
-            value = editor.add("Cast", name, to=_HALVES[level])
-            return editor.add("Cast", value, to=TensorProto.FLOAT) if self._emulate else value
-
-        for name in filter(None, node.input):
-            if name not in self._halves:
-                weight = self._graph.weights.get(self._graph.origin(name))
-                if weight and level == "fp16" and not self._emulate:
-                    self._halves[name] = editor.derive(self._graph.origin(name), np.float16, weight.shape, Half())
-                else:  # NumPy has no BF16, so those weights are cast on the device
-                    self._halves[name] = narrowed(name)
-        given = {"transB": 1} if attribute(node, "transB", 0) else {}
-        result = editor.add(node.op_type, *(self._halves[name] for name in node.input if name), **given)  # type: ignore[arg-type]
-        self._halves[node.output[0]] = narrowed(result) if self._emulate else result
-        editor.add("Cast", self._halves[node.output[0]], to=TensorProto.FLOAT, output=node.output[0])
-
-    def _int8_layer(self, node: NodeProto, level: Level) -> None:
-        editor, (weight, _, inputs, outputs) = self._editor, weight_of(self._graph, node)
-        upright = [Transpose()] * attribute(node, "transB", 0)
-        values = editor.derive(weight, np.int8, (inputs, outputs), *upright, Int8(scales=False))
-        scales = editor.derive(weight, np.float32, (outputs,), *upright, Int8(scales=True))
-        if (node.input[0], level) not in self._quantised:
-            self._quantised[node.input[0], level] = self._quantise(node.input[0], level)
-        data, scale, zero = self._quantised[node.input[0], level]
-        bias = node.input[2] if len(node.input) > 2 else ""
-        fused = level == "int8" and bias in self._graph.weights and self._graph.weights[bias].shape == (outputs,)
-        fixed = scale if level == "int8" else editor.constant(1, np.float32)
-        arguments = (data, values, fixed, scales, zero, *(["", bias] if fused else []))
-        result = editor.add("MatMulIntegerToFloat", *arguments, domain=_CONTRIB)
-        if level != "int8":
-            result = editor.add("Mul", result, scale)
-        editor.add(
-            "Add" if bias and not fused else "Identity",
-            result,
-            *([bias] if bias and not fused else []),
-            output=node.output[0],
+    nodes, switches, int8 = list(graph.nodes), dict[str, str](), {}
+    weights, constants, derived = dict(graph.weights), dict(graph.constants), dict(graph.derived)
+    for place, node in enumerate(graph.nodes):
+        if (name := node.output[0]) not in layers:
+            continue
+        editor = Editor(graph, f"precision/{len(switches)}")
+        switches[name] = editor.derive(weight_of(graph, node)[0], np.bool_, (1,), Switch(True))
+        if precision == "int8":
+            result, int8[name] = _int8_layer(graph, editor, node, switches[name])
+        else:
+            result = _emulated_layer(editor, node, precision)
+        low = editor.finish(outputs=dict.fromkeys((result, switches[name])))
+        weights, constants, derived = weights | low.weights, constants | low.constants, derived | low.derived
+        exact = NodeProto.FromString(node.SerializeToString())
+        exact.output[0] = f"{result}/fp32"
+        nodes[place] = helper.make_node(
+            "If", [switches[name]], [name], then_branch=_branch(low.nodes), else_branch=_branch([exact])
         )
+    shell = onnx.ModelProto.FromString(graph.shell.SerializeToString())
+    if int8 and all(entry.domain != _CONTRIB for entry in shell.opset_import):
+        shell.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
+    return (
+        replace(graph, shell=shell, nodes=tuple(nodes), weights=weights, constants=constants, derived=derived),
+        switches,
+        int8,
+    )
 
-    def _quantise(self, name: str, level: Level) -> tuple[str, str, str]:
-        """A value as UINT8, its scale and its zero point."""
-        editor = self._editor
-        if level == "int8":
-            low, high = min(self._ranges[name].low, 0), max(self._ranges[name].high, 0)
-            step = max((high - low) / 255, 1e-30)
-            scale, zero = editor.constant(step, np.float32), editor.constant(round(-low / step), np.uint8)
-            return editor.add("QuantizeLinear", name, scale, zero), scale, zero
-        maker = self._graph.producers.get(name)
-        positive = maker is not None and operator(maker) in ("Relu", "Sigmoid")
-        largest = editor.reduce("ReduceMax", name if positive else editor.add("Abs", name), -1, keep=True)
-        step_of = editor.constant(1 / (255 if positive else 127), np.float32)
-        scale = editor.add("Add", editor.add("Mul", largest, step_of), editor.constant(1e-30, np.float32))
-        zero, scaled = (
-            editor.constant(0 if positive else 128, np.uint8),
-            editor.add("Mul", name, editor.add("Reciprocal", scale)),
-        )
-        return editor.add("QuantizeLinear", scaled, editor.constant(1, np.float32), zero), scale, zero
+
+def _branch(nodes: Collection[NodeProto]) -> onnx.GraphProto:
+    *_, last = nodes
+    return helper.make_graph(list(nodes), last.output[0], [], [value_info(last.output[0], np.dtype(np.float32), None)])
+
+
+def in_half(graph: Graph, layers: Collection[str], precision: Precision) -> Graph:
+    """A graph for a GPU, with some layers in FP16 or BF16."""
+    editor, halves = Editor(graph, "precision"), dict[str, str]()  # the half-precision twin of each FP32 value
+    for node in graph.nodes:
+        if node.output[0] not in layers:
+            editor.keep(node)
+            if operator(node) == "Relu" and node.input[0] in halves:  # exact, so a chain needs no casts
+                halves[node.output[0]] = editor.add("Relu", halves[node.input[0]])
+            continue
+        for name in (name for name in node.input if name and name not in halves):
+            if precision == "fp16" and (weight := graph.weights.get(graph.origin(name))):
+                halves[name] = editor.derive(graph.origin(name), np.float16, weight.shape, Half())
+            else:  # NumPy has no BF16, so those weights are cast on the device
+                halves[name] = editor.add("Cast", name, to=_HALVES[precision])
+        halves[node.output[0]] = _product(editor, node, [halves[name] for name in node.input if name])
+        editor.add("Cast", halves[node.output[0]], to=TensorProto.FLOAT, output=node.output[0])
+    return editor.finish()
+
+
+def _product(editor: Editor, node: NodeProto, inputs: Collection[str]) -> str:
+    return (
+        editor.add(node.op_type, *inputs, transB=1)
+        if attribute(node, "transB", 0)
+        else editor.add(node.op_type, *inputs)
+    )
+
+
+def _emulated_layer(editor: Editor, node: NodeProto, precision: Precision) -> str:
+    def rounded(name: str) -> str:
+        return editor.add("Cast", editor.add("Cast", name, to=_HALVES[precision]), to=TensorProto.FLOAT)
+
+    return rounded(_product(editor, node, [rounded(name) for name in node.input if name]))
+
+
+def _int8_layer(graph: Graph, editor: Editor, node: NodeProto, switch: str) -> tuple[str, Int8Layer]:
+    """What the dense kernel computes, in ONNX Runtime's operators."""
+    weight, _, inputs, outputs = weight_of(graph, node)
+    upright = [Transpose()] * attribute(node, "transB", 0)
+    values = editor.derive(weight, np.int8, (inputs, outputs), *upright, Int8(scales=False))
+    scales = editor.derive(weight, np.float32, (outputs,), *upright, Int8(scales=True))
+    data, maker = node.input[0], graph.producers.get(graph.origin(node.input[0]))
+    zero_point = 0 if maker is not None and operator(maker) in ("Relu", "Sigmoid") else 128
+    one, zero = editor.constant(1, np.float32), editor.constant(zero_point, np.uint8)
+
+    largest = editor.reduce("ReduceMax", editor.add("Abs", data) if zero_point else data, -1, keep=True)
+    scale = editor.add("Mul", largest, editor.constant(1 / (255 - zero_point), np.float32))
+    scale = editor.add("Add", scale, editor.constant(SMALLEST_SCALE, np.float32))
+    quantised = editor.add("QuantizeLinear", editor.add("Mul", data, editor.add("Reciprocal", scale)), one, zero)
+    result = editor.add("MatMulIntegerToFloat", quantised, values, one, scales, zero, domain=_CONTRIB)
+    # A maximum can pass over a NaN, and a sum cannot. This is 0 for a finite row, and NaN for any other.
+    total = editor.reduce("ReduceSum", data, -1, keep=True)
+    result = editor.add("Mul", result, editor.add("Add", scale, editor.add("Sub", total, total)))
+    for bias in filter(None, node.input[2:]):
+        result = editor.add("Add", result, bias)
+    return result, Int8Layer(switch, values, scales, zero_point)

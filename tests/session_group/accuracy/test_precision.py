@@ -39,12 +39,12 @@ def deep_request(count=1.0):
     return {"id": np.arange(12), "count": np.full((12, 1), count, np.float32)}
 
 
-@pytest.mark.parametrize(("examples", "level"), [((), "int8 by row"), (EXAMPLES, "int8")])
-def test_int8_is_close_and_a_score_never_depends_on_its_batch_mates(serve, examples, level):
+@pytest.mark.parametrize("examples", [(), EXAMPLES])
+def test_int8_is_close_and_a_score_never_depends_on_its_batch_mates(serve, examples):
     group = serve(MODEL, shared_inputs=USER, precision="int8", examples=examples, max_score_error=0.03)
     lowering = group.plan.lowering
-    assert sorted(lowering.layers.values()) == ["fp32: it is too small to gain", level, level]
-    assert (lowering.calibration_requests, len(lowering.cases)) == ((20, 20) if examples else (0, 1))
+    assert sorted(lowering.layers.values()) == ["fp32: it is too small to gain", "int8 by row", "int8 by row"]
+    assert lowering.gate.requests == (40 if examples else 1)
     request = ranking_request(99, 20)
     alone = call(group.submit, request)
     assert 0 < error(alone, reference(MODEL, request)) < 0.01
@@ -54,9 +54,9 @@ def test_int8_is_close_and_a_score_never_depends_on_its_batch_mates(serve, examp
     assert_close(together.result(), alone, 1e-6)
 
 
-def test_at_most_500_requests_calibrate(planned):
-    examples = [ranking_request(seed, 2) for seed in range(1100)]
-    assert planned(MODEL, precision="int8", examples=examples)[0].lowering.calibration_requests == 500
+def test_without_labels_at_most_1024_rows_are_judged(planned):
+    examples = [ranking_request(seed, 2) for seed in range(600)]
+    assert planned(MODEL, precision="int8", examples=examples)[0].lowering.gate.requests == 512
 
 
 def test_only_the_sensitive_layer_goes_back_to_fp32(serve):
@@ -78,7 +78,7 @@ def test_with_labels_the_auc_decides(planned):
     choices = {"precision": "int8", "examples": EXAMPLES, "max_score_error": 1e-9, "min_auc_share": 0.99}
     lowering = planned(MODEL, labels=labels, **choices)[0].lowering
     assert 0.99 <= lowering.verdict.auc_share != 1
-    assert "int8" in lowering.layers.values()
+    assert "int8 by row" in lowering.layers.values()
     with pytest.raises(SettingsError, match="20 rows and 3 labels"):
         planned(MODEL, labels=[label[:3] for label in labels], **choices)
 
@@ -88,15 +88,14 @@ def test_auc_counts_ties_as_half():
     assert auc(np.array([0.1, 0.5]), np.array([1, 1])) is None
 
 
-def test_deltas_are_converted_and_one_that_fails_the_gate_asks_for_a_new_plan(serve):
+def test_deltas_are_converted_and_one_that_fails_the_gate_takes_a_layer_back_to_fp32(serve):
     group = serve(deep(), precision="int8", table_precision="int8")
     dense, table = {"third.weight": -weights_of(deep())["third.weight"]}, weights_of(deep())["table"][::-1].copy()
     group.apply(2, 1, Delta({"table": Rows(np.arange(99), table, 99)}, dense))
     before = call(group.submit, deep_request())
     assert 0 < error(before, reference(with_weights(deep(), table=table, **dense), deep_request())) < 0.01
-    with pytest.raises(ReplanError, match="mean score error"):
-        group.apply(3, 2, Delta(weights=weights_of(deep(sensitive=True))))
-    assert_close(call(group.submit, deep_request()), before, 0)
+    group.apply(3, 2, Delta(weights=weights_of(deep(sensitive=True))))
+    assert 0 < error(call(group.submit, deep_request()), reference(deep(sensitive=True), deep_request())) < 0.01
 
 
 @pytest.mark.parametrize(("precision", "row_bytes"), [("fp16", 32), ("int8", 20)])

@@ -100,6 +100,7 @@ class Builder:
             shared_inputs=settings.shared_inputs,
             keyed_inputs=tuple(keyed),
             examples=tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed))),
+            example_keys=tuple(Packed.of({n: key_codes(r[n]) for n in keyed if n in r}) for r in setup.warmup if keyed),
             labels=tuple(Packed.of({"": labels}) for labels in setup.labels),
             batching=settings.batching,
             precision=settings.precision,
