@@ -56,14 +56,14 @@ def whole_numbers(random, rows, inputs, zero_point):
 @pytest.mark.parametrize(("zero_point", "ends"), [(0, (0, 255)), (128, (-127, 127))])
 def test_sums_are_exact_with_every_value_at_an_extreme(instructions, zero_point, ends):
     random, limits = np.random.default_rng(0), (-INT8_WEIGHT_LIMIT, INT8_WEIGHT_LIMIT)
-    x, matrix = random.choice(ends, (9, 1021)), random.choice(limits, (1021, 83))
+    x, matrix = random.choice(ends, (39, 1021)), random.choice(limits, (1021, 83))
     x[:2], matrix[:, :2] = np.array(ends)[:, None], limits
     step, weights = product(matrix, zero_point)
     np.testing.assert_array_equal(run(instructions, step, {"x": x.astype(np.float32)}, weights), x @ matrix)
 
 
 def test_the_widest_layer_does_not_overflow(instructions):
-    x, matrix = np.full((1, 2**17), 255), np.tile([-INT8_WEIGHT_LIMIT, INT8_WEIGHT_LIMIT], (2**17, 1))
+    x, matrix = np.full((17, 2**17), 255), np.tile([-INT8_WEIGHT_LIMIT, INT8_WEIGHT_LIMIT], (2**17, 1))
     step, weights = product(matrix, 0)
     np.testing.assert_array_equal(run(instructions, step, {"x": x.astype(np.float32)}, weights), x @ matrix)
 
@@ -143,15 +143,17 @@ def test_activations_are_accurate_and_equal_on_every_instruction_set(name):
         np.testing.assert_array_equal(other, first)
 
 
-@pytest.mark.parametrize(
-    ("target", "wanted", "unwanted"),
-    list(
-        zip(INSTRUCTION_SETS, ["vpdpbusd", "{vex}\tvpdpbusd", "vpmaddubsw"], ["{vex}", "zmm", "vpdpbusd"], strict=True)
-    ),
-    ids=[one.name for one in INSTRUCTION_SETS],
-)
-def test_each_instruction_set_compiles_to_its_own_instructions_whatever_the_modules_target(target, wanted, unwanted):
-    module = ir.Module()
+MNEMONICS = {  # one that each must use, and one that it must not
+    "AMX": ("tdpbusd", "vpmaddubsw"),
+    "AVX-512 VNNI": ("vpdpbusd", "tmm"),
+    "AVX-VNNI": ("{vex}\tvpdpbusd", "zmm"),
+    "AVX2": ("vpmaddubsw", "vpdpbusd"),
+}
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda one: one.name)
+def test_each_instruction_set_compiles_to_its_own_instructions_whatever_the_modules_target(target):
+    module, (wanted, unwanted) = ir.Module(), MNEMONICS[target.name]
     write_steps(module, target)
     machine = binding.Target.from_default_triple().create_target_machine("skylake-avx512", "+avx512vnni", opt=1)
     assembly = machine.emit_assembly(binding.parse_assembly(str(module)))

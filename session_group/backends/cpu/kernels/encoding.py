@@ -4,7 +4,9 @@ from enum import IntEnum
 
 LANES = 16  # floats in a vector, and columns in a panel of weights. Narrower processors use two registers for one.
 VECTOR_BYTES = 64
-BLOCK_ROWS = 66  # go through a whole chain together, so that the values between its layers stay in the cache
+# These go through a whole chain together, so that the values between its layers stay in the cache. The number is a
+# multiple of every tile's height.
+BLOCK_ROWS = 96
 # A quantised row is its scale and, from this offset on, its bytes.
 QUANTISED_START = VECTOR_BYTES
 
@@ -36,6 +38,7 @@ OPERATION, WIDTH = 6, 7  # WIDTH is the number of columns that the step computes
 COLUMN = 8  # where in the target a copy starts
 ZERO_POINT = 9  # the byte that stands for 0 in a quantised row
 # A product's weights are panels of DEPTH vectors. Each vector meets four bytes of a row: one float, or four UINT8.
+# Zeros pad a panel to a multiple of LANES vectors, which AMX reads at once.
 WEIGHTS, DEPTH = 10, 11
 SCALES, FIRST_SUMS = 12, 13  # by column. The sums start at the value that cancels the zero point.
 RELU = 14  # whether a product ends with one

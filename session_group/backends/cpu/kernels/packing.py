@@ -85,8 +85,8 @@ class PackedChains:
         else:
             fields = self._step(Operation.FP32_PRODUCT, step.width, target, data, *others)
             matrix = self._weights[layer.matrix].T if layer.transposed else self._weights[layer.matrix]
-        panels = _panels(matrix)
-        fields[field.WEIGHTS], fields[field.DEPTH], fields[field.RELU] = self._own(panels), panels.shape[1], step.relu
+        panels, depth = _panels(matrix), -(-layer.inputs * matrix.itemsize // 4)
+        fields[field.WEIGHTS], fields[field.DEPTH], fields[field.RELU] = self._own(panels), depth, step.relu
 
     def _share_scratch(self, steps: list[list[int]]) -> None:
         """Gives a local value the memory of one that is no longer read, which is still in the cache."""
@@ -146,7 +146,7 @@ def aligned_memory(size: int) -> tuple[Array, int]:
 def _panels(matrix: Array) -> Array:
     """[inputs, outputs] as [panel, depth, column] of four bytes each: one FP32 input, or four INT8 inputs."""
     group, (inputs, outputs) = 4 // matrix.itemsize, matrix.shape
-    padded = np.zeros((_round_up(inputs, group), _round_up(outputs, _TILE_COLUMNS)), matrix.dtype)
+    padded = np.zeros((_round_up(inputs, group * LANES), _round_up(outputs, _TILE_COLUMNS)), matrix.dtype)
     padded[:inputs, :outputs] = matrix
     words = np.stack([padded[n::group] for n in range(group)], -1).view(np.uint32)
     return words.reshape(len(words), -1, LANES).transpose(1, 0, 2)

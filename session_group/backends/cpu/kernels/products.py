@@ -1,10 +1,12 @@
 """The matrix product of a layer, in INT8 or FP32, with all that can follow it while the sums are in registers."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from session_group.backends.cpu.instruction_sets import AVX512_VNNI, AVX_VNNI
+from session_group.backends.cpu.instruction_sets import AMX, AVX_VNNI
+from session_group.backends.cpu.kernels import amx
 from session_group.backends.cpu.kernels import encoding as field
 from session_group.backends.cpu.kernels.encoding import LANES, QUANTISED_START, VECTOR_BYTES
 from session_group.backends.cpu.kernels.vectors import FLOAT, FLOATS, I8, I16, I32, I64, INTS, StepWriter, floats
@@ -13,6 +15,18 @@ _HALF, _BYTES, _WORDS = ir.VectorType(I32, 8), ir.VectorType(I8, 32), ir.VectorT
 
 
 def write_product(b: StepWriter, *, int8: bool) -> None:
+    if not (int8 and b.instructions == AMX):
+        _write_with_vectors(b, int8)
+        return
+    with b.if_else(b.icmp_signed(">=", b.rows, I64(amx.FEWEST_ROWS))) as (many, few):
+        with many, amx.sums_in_tiles(b) as (panel, start, stop, sums_of):
+            for row, height in _row_tiles(b, start, stop, (4, 1)):
+                _Tile(b, row, height, panel, amx.PANELS, int8).write(sums_of)
+        with few:
+            _write_with_vectors(b, int8)
+
+
+def _write_with_vectors(b: StepWriter, int8: bool) -> None:
     """The outer loop is over the weights, so each panel comes from memory once for a block of rows."""
     wide = b.instructions.tile_panels
     panels = b.udiv(b.add(b.field(field.WIDTH), I64(LANES - 1)), I64(LANES))
@@ -20,12 +34,17 @@ def write_product(b: StepWriter, *, int8: bool) -> None:
     tiled = b.and_(b.add(panels, I64(int(wide > 1))), I64(-wide))
     for start, stop, width in [(I64(0), tiled, wide), *[(tiled, panels, 1)] * (wide > 1)]:
         with b.count(start, stop, width) as panel:
-            done = I64(0)
-            for height in (b.instructions.tile_rows, 2, 1):
-                end = b.sub(b.rows, b.urem(b.sub(b.rows, done), I64(height)))
-                with b.count(done, end, height) as row:
-                    _Tile(b, row, height, panel, width, int8).write()
-                done = end
+            for row, height in _row_tiles(b, I64(0), b.rows, (b.instructions.tile_rows, 2, 1)):
+                _Tile(b, row, height, panel, width, int8).write()
+
+
+def _row_tiles(b: StepWriter, start: Any, stop: Any, heights: Sequence[int]) -> Iterator[tuple[Any, int]]:
+    """Writes a loop for each height, over the rows that the one before left. Gives each loop's row and height."""
+    for height in heights:
+        end = b.sub(stop, b.urem(b.sub(stop, start), I64(height)))
+        with b.count(start, end, height) as row:
+            yield row, height
+        start = end
 
 
 class _Tile:
@@ -35,8 +54,11 @@ class _Tile:
         self._columns = [b.mul(b.add(panel, I64(n)), I64(LANES)) for n in range(width)]
         self._data = [b.row_address(field.DATA, one) for one in self._rows]
 
-    def write(self) -> None:
-        b, sums = self._b, self._sums()
+    def write(self, sums_of: Callable[[Any], Sequence[Any]] | None = None) -> None:
+        """`sums_of` gives a row's sums, if they have been computed already."""
+        b = self._b
+        first = self._by_column(INTS, b.field(field.FIRST_SUMS)) if self._int8 else [floats(0)] * len(self._columns)
+        sums = [list(map(b.add, first, sums_of(row))) for row in self._rows] if sums_of else self._sums(first)
         if self._int8:
             scales = self._by_column(FLOATS, b.field(field.SCALES))
             for data, row in zip(self._data, sums, strict=True):
@@ -47,11 +69,10 @@ class _Tile:
             row[:] = map(b.multiply_add, row, scales, biases) if self._int8 else map(b.fadd, row, biases)
         self._finish([[b.variable(value) for value in row] for row in sums])
 
-    def _sums(self) -> list[list[Any]]:
+    def _sums(self, first: Sequence[Any]) -> list[list[Any]]:
         b, depth, width = self._b, self._b.field(field.DEPTH), len(self._columns)
-        first = self._by_column(INTS, b.field(field.FIRST_SUMS)) if self._int8 else [floats(0)] * width
         sums = [[b.variable(value) for value in first] for _ in self._rows]
-        weights, panel_bytes = b.field(field.WEIGHTS), b.mul(depth, I64(VECTOR_BYTES))
+        weights, panel_bytes = b.field(field.WEIGHTS), b.panel_bytes()
         *panels, following = [b.add(weights, b.mul(b.add(self._panel, I64(n)), panel_bytes)) for n in range(width + 1)]
         # The first tiles of these panels each fetch one of the next panels, which other work may have evicted.
         turn = b.and_(b.udiv(self._rows[0], I64(len(self._rows))), I64(width - 1))
@@ -70,7 +91,7 @@ class _Tile:
     def _add_byte_products(self, unsigned: Any, signed: Any, total: Any) -> Any:
         """Adds to each lane the four products of its bytes."""
         b, halves = self._b, []
-        if b.instructions == AVX512_VNNI:
+        if "avx512vnni" in b.instructions.features:
             return b.llvm("x86.avx512.vpdpbusd.512", INTS, total, unsigned, signed)
         for lanes in (range(8), range(8, 16)):
             left, right, before = (b.lanes(vector, vector, lanes) for vector in (unsigned, signed, total))

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from session_group.backends.cpu.instruction_sets import InstructionSet
-from session_group.backends.cpu.kernels.encoding import LANES, ROW_TABLE_BYTES
+from session_group.backends.cpu.kernels.encoding import DEPTH, LANES, ROW_TABLE_BYTES, VECTOR_BYTES
 
 I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
@@ -47,6 +47,9 @@ class StepWriter(ir.IRBuilder):  # type: ignore[misc]
 
     def row_address(self, operand: int, row: Any) -> Any:
         return self.read(I64, self.offset(self._tables, row, 8), operand * ROW_TABLE_BYTES)
+
+    def panel_bytes(self) -> Any:
+        return self.mul(self.and_(self.add(self.field(DEPTH), I64(LANES - 1)), I64(-LANES)), I64(VECTOR_BYTES))
 
     def offset(self, address: Any, count: Any, size: int) -> Any:
         return self.add(address, self.mul(count, I64(size)))
