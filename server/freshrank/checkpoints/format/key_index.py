@@ -1,27 +1,24 @@
 """Finds a key's row from its 64-bit code. It uses arrays, since a dict of millions is slow to fill and to read."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from session_group.tensors import Array
 
-
-class _Run(NamedTuple):
-    codes: Array  # ascending and distinct
-    rows: Array
+_ROW_MASK = np.uint64(2**32 - 1)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, so every bit of a code reaches the product's high half
 
 
 class KeyIndex:
-    """Sorted runs, each under half the length of the one before, so adding keys costs about what sorting them does.
+    """Sorted runs of entries, each run under half the length of the one before.
 
-    An entry counts only while its row still has that code. So removal touches no run, and merging drops stale entries.
+    An entry is a 32-bit hash of a code above its row number, so one plain sort orders a run. It counts only while its
+    row still has that code: removal touches no run, and merging two runs drops their stale entries.
     """
 
     def __init__(self, size: int) -> None:
         self.used: Array = np.zeros(size, np.bool_)  # whether each row has a key
         self._codes: Array = np.zeros(size, np.int64)
-        self._runs: list[_Run] = []
+        self._runs: list[Array] = []
 
     def __bool__(self) -> bool:
         """False until the first key is added."""
@@ -30,22 +27,27 @@ class KeyIndex:
     def find(self, codes: Array) -> Array:
         """Each code's row, or -1."""
         found = np.full(len(codes), -1, np.int64)
-        if self._runs and len(codes):
-            order = np.argsort(codes)  # searches in ascending order share their cache lines
-            codes = codes[order]
-            for run in self._runs:
-                rows = run.rows.take(np.searchsorted(run.codes, codes), mode="clip")
-                hit = self._is_current(codes, rows)
-                found[order[hit]] = rows[hit]
+        wanted = np.sort(_entries(codes, np.arange(len(codes))))  # searches in order share their cache lines
+        for run in self._runs:
+            hashes, positions = wanted & ~_ROW_MASK, _rows(wanted)
+            places = np.searchsorted(run, hashes)
+            while len(places):  # once more for each further entry that has the same hash
+                entries = run.take(places, mode="clip")
+                alike = (places < len(run)) & (entries & ~_ROW_MASK == hashes)
+                rows, hashes, positions, places = _rows(entries[alike]), hashes[alike], positions[alike], places[alike]
+                hit = self.used[rows] & (self._codes[rows] == codes[positions])
+                found[positions[hit]] = rows[hit]
+                hashes, positions, places = hashes[~hit], positions[~hit], places[~hit] + 1
         return found
 
     def add(self, codes: Array, rows: Array) -> None:
         """For at least one code. The codes and the rows are distinct and not in use."""
         self.used[rows], self._codes[rows] = True, codes
-        order = np.argsort(codes)
-        run = _Run(codes[order], rows[order])
-        while self._runs and len(self._runs[-1].codes) <= 2 * len(run.codes):
-            run = self._merged(self._runs.pop(), run)
+        run = np.sort(_entries(codes, rows))
+        while self._runs and len(self._runs[-1]) <= 2 * len(run):
+            rows = unique(_rows(np.concatenate([self._runs.pop(), run])))
+            rows = rows[self.used[rows]]
+            run = np.sort(_entries(self._codes[rows], rows))
         self._runs.append(run)
 
     def remove(self, rows: Array) -> None:
@@ -54,13 +56,30 @@ class KeyIndex:
     def grow(self, extra: int) -> None:
         self.used, self._codes = np.pad(self.used, (0, extra)), np.pad(self._codes, (0, extra))
 
-    def _is_current(self, codes: Array, rows: Array) -> Array:
-        current: Array = self.used[rows] & (self._codes[rows] == codes)
-        return current
 
-    def _merged(self, older: _Run, newer: _Run) -> _Run:
-        codes, rows = map(np.concatenate, zip(older, newer, strict=True))
-        kept = np.flatnonzero(self._is_current(codes, rows))
-        kept = kept[np.argsort(codes[kept], kind="stable")]  # which merges sorted stretches in one pass
-        kept = kept[np.append(True, codes[kept[1:]] != codes[kept[:-1]])]  # a key may come back to its old row
-        return _Run(codes[kept], rows[kept])
+def unique(rows: Array) -> Array:
+    """As `np.unique`, whose hash table is many times slower than a sort once it outgrows the cache."""
+    rows = np.sort(rows)
+    once: Array = rows[np.concatenate([[True], rows[1:] != rows[:-1]])[: len(rows)]]
+    return once
+
+
+def without(rows: Array, others: Array) -> Array:
+    """The rows that are not among `others`, in their own order."""
+    if not len(others):
+        return rows
+    others = np.sort(others)
+    kept: Array = rows[others.take(np.searchsorted(others, rows), mode="clip") != rows]
+    return kept
+
+
+def _entries(codes: Array, rows: Array) -> Array:
+    entries: Array = codes.view(np.uint64) * _MIXER
+    entries &= ~_ROW_MASK
+    entries |= rows.view(np.uint64)
+    return entries
+
+
+def _rows(entries: Array) -> Array:
+    rows: Array = (entries & _ROW_MASK).view(np.int64)
+    return rows

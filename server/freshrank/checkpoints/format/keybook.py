@@ -1,11 +1,11 @@
 """A vocabulary as its writer keeps it: each row's key, when it last changed, and which rows may be given out."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from freshrank.checkpoints.format.key_index import KeyIndex
+from freshrank.checkpoints.format.free_rows import FreeRows
+from freshrank.checkpoints.format.key_index import KeyIndex, unique, without
 from session_group.delta import Keys, Vocabulary, check_keys, key_codes
 from session_group.errors import DeltaError
 from session_group.tensors import Array, quote
@@ -27,7 +27,11 @@ class Keybook:
         self._index = KeyIndex(size)
         self._keys: Array = np.zeros(size, object if self.kind == "string" else np.int64)
         self._updated: Array = np.zeros(size, np.float64)
-        self._free = dict.fromkeys(ledger.free.tolist())  # ordered, so that the row freed longest ago is reused first
+        self.free = FreeRows(size)
+        if ((ledger.free < 0) | (ledger.free >= size)).any() or len(unique(ledger.free)) < len(ledger.free):
+            raise DeltaError(f"vocabulary {quote(name)}: a free row is repeated or outside its tables (0-{size - 1})")
+        self.free.add(ledger.free.copy())
+        self._pending: tuple[Keys, Array] | None = None  # a change, and the rows that it takes keys from
         first = Keys(vocabulary.keys, vocabulary.rows, vocabulary.keys[:0])
         self.check(first, size)
         self.apply(first, size)
@@ -49,9 +53,6 @@ class Keybook:
         held[held] = self._index.used[inside] & (self._keys[inside] == keys[held])
         return held
 
-    def free_rows(self) -> Iterable[int]:
-        return iter(self._free)
-
     def keyed_rows(self) -> Array:
         return np.flatnonzero(self._index.used)
 
@@ -62,30 +63,33 @@ class Keybook:
     def rows_older_than(self, time: float) -> Array:
         return np.flatnonzero(self._index.used & (self._updated < time))
 
+    def removal(self, rows: Array) -> Keys:
+        """The change that takes these rows' keys away."""
+        self._pending = Keys(self._keys[:0], rows[:0], self._keys[rows]), rows
+        return self._pending[0]
+
     def check(self, change: Keys, size: int) -> None:
         what = f"vocabulary {quote(self.name)}"
         if any(keys.size and keys.dtype != self._keys.dtype for keys in (change.added, change.removed)):
             raise DeltaError(f"{what} holds {self.kind} keys, and is given another kind")
         check_keys(self.name, change, size)
         held = change.rows[change.rows < len(self._keys)]
-        leaving = np.concatenate([self.find(change.removed), self.find(change.added)])
-        if len(unique(change.rows)) < len(change.rows) or len(without(held[self._index.used[held]], leaving)):
+        if len(unique(change.rows)) < len(change.rows) or len(
+            without(held[self._index.used[held]], self._leaving(change))
+        ):
             raise DeltaError(f"{what}: two keys would share a row")
 
     def apply(self, change: Keys, size: int) -> None:
         """Takes a change that has passed `check`."""
         self._reserve(size)
-        codes = key_codes(change.added)
-        leaving = self._index.find(np.concatenate([key_codes(change.removed), codes]))
-        leaving = leaving[leaving >= 0]
+        leaving, self._pending = self._leaving(change), None
         self._index.remove(leaving)
         self._keys[leaving] = 0
-        self._free.update(dict.fromkeys(leaving.tolist()))
-        if len(codes):
-            self._index.add(codes, change.rows)
+        self.free.add(leaving)
+        if len(change.rows):
+            self._index.add(key_codes(change.added), change.rows)
             self._keys[change.rows] = change.added
-        for row in change.rows.tolist() if self._free else ():
-            self._free.pop(row, None)
+            self.free.discard(change.rows)
 
     def touch(self, rows: Array, time: float) -> None:
         self._updated[rows[rows < len(self._updated)]] = time
@@ -93,7 +97,16 @@ class Keybook:
     def ledger(self) -> Ledger:
         rows = self.keyed_rows()
         vocabulary = Vocabulary(self.inputs, self.kind, self._keys[rows], rows)
-        return Ledger(vocabulary, self._updated[rows], np.fromiter(self._free, np.int64, len(self._free)))
+        return Ledger(vocabulary, self._updated[rows], self.free.all())
+
+    def _leaving(self, change: Keys) -> Array:
+        if self._pending is None or self._pending[0] is not change:
+            rows = np.concatenate([self.find(change.removed), self.find(change.added)])
+            rows = rows[rows >= 0]
+            if len(unique(rows)) < len(rows):  # a key is both removed and added
+                rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
+            self._pending = change, rows
+        return self._pending[1]
 
     def _reserve(self, size: int) -> None:
         if (missing := size - len(self._keys)) > 0:
@@ -102,6 +115,7 @@ class Keybook:
                 np.concatenate([array, np.zeros(extra, array.dtype)]) for array in (self._keys, self._updated)
             )
             self._index.grow(extra)
+            self.free.grow(extra)
 
 
 def distinct(name: str, *vectors: Array) -> tuple[Array, list[Array]]:
@@ -122,22 +136,6 @@ def distinct(name: str, *vectors: Array) -> tuple[Array, list[Array]]:
         for key in once[np.bincount(place, minlength=len(once)) > 1][:1].tolist():
             raise DeltaError(f"vocabulary {quote(name)}: key {key!r:.200} is given more than once")
     return once, places
-
-
-def without(rows: Array, others: Array) -> Array:
-    """The rows that are not among `others`, in their own order."""
-    if not len(others):
-        return rows
-    others = np.sort(others)
-    kept: Array = rows[others.take(np.searchsorted(others, rows), mode="clip") != rows]
-    return kept
-
-
-def unique(rows: Array) -> Array:
-    """As `np.unique`, whose hash table is many times slower than a sort once it outgrows the cache."""
-    rows = np.sort(rows)
-    once: Array = rows[np.concatenate([[True], rows[1:] != rows[:-1]])[: len(rows)]]
-    return once
 
 
 def collision(name: str, key: str, other: str) -> DeltaError:

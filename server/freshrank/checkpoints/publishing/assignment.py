@@ -3,12 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, distinct, unique, without
+from freshrank.checkpoints.format.key_index import unique, without
+from freshrank.checkpoints.format.keybook import Keybook, distinct
 from freshrank.checkpoints.format.schema import Schema
 from freshrank.checkpoints.publishing.arrays import as_ids, as_keys, as_values
 from freshrank.checkpoints.publishing.ties import Tie
@@ -115,7 +115,7 @@ class Draft:
             totals = self.admission.totals(book.name, codes, seen[new])
             self.sightings.append((book.name, codes, totals))
             new = new[totals >= self.admission.needed]
-        reused = np.fromiter(islice(chain(book.free_rows(), vacated[: len(new)].tolist()), len(new)), np.int64)
+        reused = np.concatenate([book.free.oldest(len(new)), vacated])[: len(new)]
         end = max(types[table].shape[0] for table in book.tables)
         grown = np.arange(end, end + len(new) - len(reused), dtype=np.int64)
         rows[new] = fresh = np.concatenate([reused, grown])

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, Ledger, without
+from freshrank.checkpoints.format.key_index import without
+from freshrank.checkpoints.format.keybook import Keybook, Ledger
 from freshrank.checkpoints.publishing.matching import NoDeltaError, match
 from freshrank.checkpoints.reading.replay import Replay, read_rows, spans
 from session_group.delta import Delta, Keys, Rows, TensorType, count_bad_values
@@ -92,7 +93,7 @@ def _keys(books: Mapping[str, Keybook], ledgers: Mapping[str, Ledger]) -> dict[s
         keys, rows = ledger.vocabulary.keys, ledger.vocabulary.rows
         held = book.keyed_rows()
         # A delta frees exactly the rows that lose their keys, so it cannot reserve or spare any other.
-        free = without(np.concatenate([held, np.fromiter(book.free_rows(), np.int64)]), rows)
+        free = without(np.concatenate([held, book.free.all()]), rows)
         if not np.array_equal(np.sort(free), np.sort(ledger.free)):
             raise NoDeltaError(f"the spare rows of {quote(name)} are not those that were spare or have lost their key")
         moved = ~book.holds(keys, rows)

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, distinct, unique, without
+from freshrank.checkpoints.format.key_index import unique, without
+from freshrank.checkpoints.format.keybook import Keybook, distinct
 from freshrank.checkpoints.format.schema import Schema
 from freshrank.checkpoints.publishing.arrays import as_array, as_ids, as_keys
 from freshrank.checkpoints.publishing.vocabularies import is_pair
@@ -58,7 +59,7 @@ class KeyChanges:
         names = [name for name in book.inputs if name in forms]
         (gone, come), *others = (_difference(self._keys[name], forms[name]) for name in names)
         spare: dict[str, _Form] = {name: [_column(spare_rows[name])] for name in book.inputs if name in spare_rows}
-        respared = [name for name, form in spare.items() if any(_difference(self._spare[name], form))]
+        respared = [name for name, form in spare.items() if not _same(self._spare[name], form)]
         if any(other != (gone, come) for other in others):
             raise DeltaError("inputs that share a table have different keys")
         if not (gone or come or respared):
@@ -68,7 +69,7 @@ class KeyChanges:
         found = book.find(added)
         if len(without(found[found >= 0], vacated)):
             raise DeltaError("a key is given more than once")
-        free = unique(without(np.concatenate([np.fromiter(book.free_rows(), np.int64), vacated]), rows))
+        free = unique(without(np.concatenate([book.free.all(), vacated]), rows))
         wanted = unique(np.concatenate([rows[:0], *(as_ids(name, spare_rows[name]) for name in spare)]))
         if not np.array_equal(free, wanted):
             raise DeltaError("a delta cannot choose the spare rows")
@@ -95,6 +96,13 @@ def _copy(form: _Form) -> _Form:
     if isinstance(form, dict):
         return dict(form)
     return [column if isinstance(column, tuple | range) else column.copy() for column in form]
+
+
+def _same(old: _Form, new: _Form) -> bool:
+    return all(
+        type(one) is type(other) and (np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+        for one, other in zip(old, new, strict=True)
+    )
 
 
 def _difference(old: _Form, new: _Form) -> tuple[_Entries, _Entries]:

@@ -9,13 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, unique
+from freshrank.checkpoints.format.key_index import unique
+from freshrank.checkpoints.format.keybook import Keybook
 from freshrank.checkpoints.publishing.assignment import Admission, Draft
 from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
 from freshrank.checkpoints.publishing.ties import reach_copies
 from freshrank.checkpoints.publishing.writer import Writer
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.replay import Replay, spans
+from session_group.delta import Delta
 from session_group.errors import DeltaError, SettingsError
 from session_group.graph.export import read_export
 from session_group.tensors import Array
@@ -129,10 +131,11 @@ class Publisher:
             if norm_below is not None:
                 faint = self._writer.folder.read(partial(self._faint, head.version, books, norm_below))
                 rows = {name: unique(np.concatenate([rows[name], faint[name]])) for name in rows}
-            evicted = {book.name: book.keys_of(rows[book.name]) for book in books if len(rows[book.name])}
-            if evicted:
-                self.update(removed=evicted)
-            return evicted
+            changes = {book.name: book.removal(rows[book.name]) for book in books if len(rows[book.name])}
+            if changes:
+                # Listed again, since reading the norms may have taken long.
+                self._writer.append(*self._writer.head(), Delta(keys=changes))
+            return {name: change.removed for name, change in changes.items()}
 
     def resume(self, parent: int | None = None) -> int:
         """Goes on from `parent`, or else from the newest version that can be read, and returns that version."""

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from freshrank.checkpoints.format.keybook import Keybook, Ledger, distinct, unique, without
+from freshrank.checkpoints.format.key_index import unique, without
+from freshrank.checkpoints.format.keybook import Keybook, Ledger, distinct
 from freshrank.checkpoints.format.schema import Schema
 from freshrank.checkpoints.publishing.arrays import as_array, as_ids, as_keys
 from freshrank.checkpoints.publishing.ties import Tie
