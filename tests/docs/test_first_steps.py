@@ -13,7 +13,9 @@ from tests.support.models import ranker, save
 
 def test_the_version_is_printed_without_a_command():
     result = CliRunner().invoke(app, ["--version"])
-    assert (result.exit_code, result.output) == (0, f"freshrank {freshrank.__version__}\n")
+    version, transport = result.output.splitlines()
+    assert (result.exit_code, version) == (0, f"freshrank {freshrank.__version__}")
+    assert transport.startswith(("gRPC transport: native (", "gRPC transport: grpcio ("))
 
 
 def test_an_export_copied_without_its_weights_names_the_file_to_bring(tmp_path):

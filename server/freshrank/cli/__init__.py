@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from freshrank import __version__
+from freshrank.api.grpc.choice import describe_transport
 from freshrank.cli import bench, demo, inspect, predict, serve, sweep, versions
 from session_group.errors import FreshrankError
 
@@ -28,6 +29,7 @@ for _command in (versions.publish, versions.rollback, versions.release, versions
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"freshrank {__version__}")
+        print(describe_transport())
         raise typer.Exit
 
 
