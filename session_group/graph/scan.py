@@ -18,7 +18,7 @@ class Span(NamedTuple):
     size: int
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     number: int
     wire_type: int
     start: int
@@ -30,12 +30,12 @@ def read_skeleton(file: BinaryIO) -> tuple[bytes, dict[int, Span]]:
     """The serialised model without its large initializers' values, and where those lie, by initializer position."""
     spans: dict[int, Span] = {}
     model, position = [], 0
-    for field in _fields(file, 0, file.seek(0, os.SEEK_END)):
+    for field in read_fields(file, 0, file.seek(0, os.SEEK_END)):
         if field[:2] != (_MODEL_GRAPH, _DELIMITED):
             model.append(_read(file, field))
             continue
         graph = []
-        for member in _fields(file, field.body, field.end):
+        for member in read_fields(file, field.body, field.end):
             if member[:2] != (_GRAPH_INITIALIZER, _DELIMITED):
                 graph.append(_read(file, member))
                 continue
@@ -48,9 +48,9 @@ def read_skeleton(file: BinaryIO) -> tuple[bytes, dict[int, Span]]:
     return b"".join(model), spans
 
 
-def _without_values(file: BinaryIO, tensor: _Field) -> tuple[bytes, Span | None]:
+def _without_values(file: BinaryIO, tensor: Field) -> tuple[bytes, Span | None]:
     parts, span = [], None
-    for field in _fields(file, tensor.body, tensor.end):
+    for field in read_fields(file, tensor.body, tensor.end):
         size = field.end - field.body
         if field.number in (_TENSOR_FLOAT_DATA, _TENSOR_RAW_DATA) and size >= _LARGE_BYTES:
             span = Span(field.body, size)
@@ -59,7 +59,8 @@ def _without_values(file: BinaryIO, tensor: _Field) -> tuple[bytes, Span | None]
     return b"".join(parts), span
 
 
-def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
+def read_fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
+    """The protobuf fields between two offsets, with their values unread. Damage raises ValueError."""
     while start < end:
         file.seek(start)
         number, wire_type = divmod(_varint(file), 8)
@@ -70,7 +71,7 @@ def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
         stop = body + {_VARINT: 0, _FIXED64: 8, _DELIMITED: value, _FIXED32: 4}[wire_type]
         if stop > end:
             raise ValueError(f"it is cut short: a field needs {stop} bytes, and there are {end}")
-        yield _Field(number, wire_type, start, body, stop)
+        yield Field(number, wire_type, start, body, stop)
         start = stop
 
 
@@ -85,7 +86,7 @@ def _varint(file: BinaryIO) -> int:
     raise ValueError("it is cut short or damaged")
 
 
-def _read(file: BinaryIO, field: _Field) -> bytes:
+def _read(file: BinaryIO, field: Field) -> bytes:
     file.seek(field.start)
     return file.read(field.end - field.start)
 

@@ -15,8 +15,7 @@ from google.protobuf.message import DecodeError
 
 from freshrank.api.http.deeprec.codec import NOT_A_REQUEST, PredictRequest
 from session_group.errors import InvalidRequestError
-from session_group.graph.scan import _Field as Field
-from session_group.graph.scan import _fields as read_fields
+from session_group.graph.scan import Field, read_fields
 from session_group.tensors import MAX_INPUTS, quote
 
 # Field numbers in proto/deeprec/predict.proto.
