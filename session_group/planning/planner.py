@@ -45,7 +45,8 @@ class _Rewriter:
         if not self._study.probes:
             self._notes.append(f"served as it is, since {unbatched}; add a warm-up file")
             return replace(draft, sharing=Sharing("the model is served as it is"))
-        draft = self._best(draft, ("folding transposed weights", self._fold_transposes))
+        if self._study.proof:
+            draft = self._best(draft, ("folding transposed weights", self._fold_transposes))
         if self._study.proof and any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
             draft = self._best(draft, ("fusing Dice", self._fuse_dice))
         for name, rewrite in _FUSIONS if self._study.proof else ():
