@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,7 +11,11 @@ from typer.testing import CliRunner
 from freshrank import FreshrankError, Publisher
 from freshrank.checkpoints.publishing import compaction
 from freshrank.cli import app
-from tests.checkpoints.models import opened
+from freshrank.config.server import ServerSettings
+from freshrank.processor.loading.builder import Builder
+from freshrank.processor.loading.loader import Loader
+from freshrank.processor.opening import open_newest
+from tests.checkpoints.models import opened, run
 from tests.processor.serving import FIRST, compact, gain, logarithm, roll_back, rows
 from tests.support.models import with_weights
 
@@ -94,3 +99,25 @@ def test_nothing_is_pruned_if_the_guards_cannot_run(folder, publisher, monkeypat
         compact(folder, 1, guards=True)
     assert versions(folder) == [1, 2]
     assert compact(folder, 1, guards=False).pruned == [1]
+
+
+@pytest.mark.full
+def test_in_a_bucket_each_version_is_judged_as_if_it_were_the_newest(s3_url, export):
+    (publisher := Publisher(s3_url)).publish(export(logarithm()))
+    publisher.update(rows({0: 2}))
+    publisher.update(rows({0: 3}))
+    publisher.update(weights=gain(-1))
+    roll_back(s3_url, 2)
+    publisher.resume(3)
+    publisher.update(rows({0: 4}))
+    assert compact(s3_url, 2, guards=True) == compaction.Compaction([2, 3], [1, 4])
+
+
+def test_a_version_that_is_open_for_inspection_outlives_its_pruning(folder, publisher, plans, tmp_path):
+    with (
+        closing(Loader(plans)) as loader,
+        open_newest(str(folder), None, Builder(loader, {}, ServerSettings(device="cpu")), tmp_path) as newest,
+    ):
+        publisher.update(rows({0: 2}))
+        assert compact(folder, 1).pruned == [1]
+        np.testing.assert_equal(run(newest.base.path, {"id": np.arange(2)})["rows"], FIRST[:2])

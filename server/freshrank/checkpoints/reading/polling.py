@@ -48,7 +48,7 @@ class IncrementalLister:
         if not (last := self._last) or not last.versions or _next_sorts_earlier(newest := last.versions[-1]):
             return None
         view = self._folder.store.view_after(last.dropped.get(newest, str(newest)), last.view)
-        listing = Listing(view, self._folder.header)
+        listing = self._folder.listing_of(view)
         if newest not in listing.versions or _next_sorts_earlier(listing.versions[-1]):
             return None
         return listing if listing.snapshots == last.snapshots else None

@@ -17,7 +17,7 @@ from freshrank.checkpoints.reading.pruning import Prunable, PrunedError
 from freshrank.checkpoints.reading.replay import Replay
 from freshrank.checkpoints.storage.local import file_errors
 from freshrank.checkpoints.storage.scratch import scratch_folder
-from freshrank.checkpoints.storage.store import Stat, Store, require_space
+from freshrank.checkpoints.storage.store import Stat, Store, View, require_space
 from session_group.errors import DeltaError, ModelError
 
 __all__ = ["Base", "Chain", "Listing", "ModelFolder", "export_id", "find_models"]
@@ -66,11 +66,14 @@ class ModelFolder:
 
     def list(self, *, missing_ok: bool = False) -> Listing:
         try:
-            return Listing(self.store.view(), self.header)
+            return self.listing_of(self.store.view())
         except MissingError:
             if not missing_ok:
                 raise
-            return Listing(Nothing(), self.header)
+            return self.listing_of(Nothing())
+
+    def listing_of(self, view: View) -> Listing:
+        return Listing(view, self.header)
 
     def read(self, reader: Callable[[Listing], _T], listing: Listing | None = None) -> _T:
         """Calls `reader` with a listing, and again with a new one whenever it fails because files were pruned.

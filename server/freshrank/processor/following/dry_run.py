@@ -15,6 +15,7 @@ import msgspec
 from freshrank.checkpoints.publishing.guard_check import VERDICTS_FILE, Verdict
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
 from freshrank.checkpoints.storage.location import open_store
+from freshrank.checkpoints.storage.store import View
 from freshrank.config.server import ServerSettings
 from freshrank.processor.following.follower import Follower
 from freshrank.processor.loading.builder import Builder
@@ -40,8 +41,8 @@ class _CutOffFolder(ModelFolder):
 
     last = 0
 
-    def list(self, *, missing_ok: bool = False) -> Listing:
-        listing = super().list(missing_ok=missing_ok)
+    def listing_of(self, view: View) -> Listing:
+        listing = super().listing_of(view)
         listing.versions = [version for version in listing.versions if version <= self.last]
         return listing
 
