@@ -132,10 +132,7 @@ def test_the_store_is_probed_once_and_needs_no_right_to_delete(url, proxy, expor
     assert [one.path.rpartition("/")[2] for one in proxy.requests if one.command != "GET"] == ["2.safetensors"]
 
 
-@pytest.mark.parametrize(
-    "keys", [["/x"], ["logs//x"], ["2//"], ["/x", "snapshots//y", "./z", "a/../b"], ["line\nbreak"]], ids=repr
-)
-def test_keys_that_are_no_paths_are_passed_over(url, proxy, publisher, keys, caplog):
+def listing_also(url, keys):
     """SeaweedFS would tidy such keys, so the proxy adds them to each listing."""
     prefix = url.split("/", 3)[3]
     entries = "".join(
@@ -148,12 +145,41 @@ def test_keys_that_are_no_paths_are_passed_over(url, proxy, publisher, keys, cap
         status, headers, body = one.forward()
         return one.reply(status, headers, body.replace(b"<Contents>", f"{entries}<Contents>".encode(), 1))
 
+    return lambda one: one.is_listing and add_keys(one)
+
+
+@pytest.mark.parametrize(
+    "keys", [["/x"], ["logs//x"], ["2//"], ["/x", "snapshots//y", "./z", "a/../b"], ["line\nbreak"]], ids=repr
+)
+def test_keys_that_are_no_paths_are_passed_over(url, proxy, publisher, keys, caplog):
     plain = opened(url).list().view.objects
-    proxy.fault = lambda one: one.is_listing and add_keys(one)
+    proxy.fault = listing_also(url, keys)
     assert opened(url).list().view.objects == plain
     assert "passed over" in caplog.text
     assert publisher.update(UPDATE) == 2
     assert list(find_models(open_store(url.removesuffix("/ctr")))) == ["ctr"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "config"),
+    [
+        ("AWS_PROFILE", "absent", ""),
+        ("AWS_DEFAULTS_MODE", "auto", ""),  # which would ask the metadata address for the machine's region
+        ("AWS_PROFILE", "default", "[default]\ndefaults_mode = auto"),
+        ("AWS_PROFILE", "default", "not a configuration"),
+    ],
+)
+def test_such_keys_bring_in_no_aws_profile_and_no_metadata_request(
+    url, proxy, bucket, monkeypatch, tmp_path, variable, value, config
+):
+    bucket.put("1.safetensors", b"")
+    (tmp_path / "config").write_text(config)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", f"http://127.0.0.1:{proxy.server_port}")
+    monkeypatch.setenv(variable, value)
+    proxy.fault = listing_also(url, ["logs//x"])
+    assert opened(url).list().versions == [1]
+    assert [one.path for one in proxy.requests if not one.is_listing] == []
 
 
 @pytest.fixture

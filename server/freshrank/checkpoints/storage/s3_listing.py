@@ -17,6 +17,9 @@ from session_group.tensors import quote
 
 PAGE_KEYS = 1000
 _NOT_A_PATH = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # an empty, `.` or `..` part, or a control character
+# botocore must look only where obstore does. A profile could name other keys, a program to run or the metadata address.
+_PINNED = {"profile": None, "config_file": os.devnull, "credentials_file": os.devnull, "defaults_mode": "legacy"}
+_CREDENTIAL_SOURCES = {"env", "assume-role-with-web-identity", "container-role"}
 _log = logging.getLogger(__name__)
 
 
@@ -80,9 +83,10 @@ class Pages:
             retries={"mode": "standard", "total_max_attempts": 5},
         )
         region = os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION") or "us-east-1"
-        session = botocore.session.get_session()
-        if not is_switched_on(INSTANCE_CREDENTIALS):
-            session.get_component("credential_provider").remove("iam-role")  # which asks the metadata address
+        session = botocore.session.Session({name: (None, None, value, None) for name, value in _PINNED.items()})
+        allowed = _CREDENTIAL_SOURCES | ({"iam-role"} if is_switched_on(INSTANCE_CREDENTIALS) else set())
+        chain = session.get_component("credential_provider")
+        chain.providers = [provider for provider in chain.providers if provider.METHOD in allowed]
         return session.create_client("s3", region, endpoint_url=self._bucket.endpoint or None, config=config)
 
 
