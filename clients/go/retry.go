@@ -21,6 +21,7 @@ const (
 	service      = "/inference.GRPCInferenceService/"
 	firstPause   = 10 * time.Millisecond
 	longestPause = time.Second
+	never        = time.Duration(math.MaxInt64)
 )
 
 // call sends a request up to attempts times, while the answer is UNAVAILABLE and the deadline and budget allow.
@@ -54,11 +55,15 @@ func (c *Client) call(ctx context.Context, method string, request, reply proto.M
 			return err
 		}
 		c.pool.doubt()
-		allowed := attempts > 1 && (!overloaded || c.pool.hasHealthyReplica(tried) || c.budget.recordFailure())
+		hasHealthyReplica := c.pool.hasHealthyReplica(tried)
+		allowed := attempts > 1 && (!overloaded || hasHealthyReplica || c.budget.recordFailure())
 		backoffs++
 		wait := pauseAfter(backoffs)
 		if asked := trailers.Get("grpc-retry-pushback-ms"); len(asked) > 0 {
-			wait, backoffs = pushback(asked[0]), 0
+			// A pushback speaks for one replica, unless it forbids any retry.
+			if delay := pushback(asked[0]); delay == never || !hasHealthyReplica {
+				wait, backoffs = delay, 0
+			}
 		}
 		if !allowed || attempt >= attempts || time.Until(deadline) <= wait {
 			return err
@@ -69,18 +74,19 @@ func (c *Client) call(ctx context.Context, method string, request, reply proto.M
 	}
 }
 
-// mayBeOverload is false for a call that reached no handler, and for one that a replica refused for being behind.
+// mayBeOverload is false for a call that reached no handler, and for one that a replica refused for being behind or
+// still loading.
 func mayBeOverload(err error, connection *grpc.ClientConn) bool {
 	reason := status.Convert(err)
 	return reason.Code() == codes.Unavailable && connection.GetState() == connectivity.Ready &&
-		!strings.Contains(reason.Message(), "below min_version")
+		!strings.Contains(reason.Message(), "below min_version") && !strings.Contains(reason.Message(), "is not ready:")
 }
 
 // pushback is how long the server asked the client to wait. A negative or malformed value forbids a retry.
 func pushback(milliseconds string) time.Duration {
 	count, err := strconv.ParseUint(milliseconds, 10, 31)
 	if err != nil {
-		return math.MaxInt64
+		return never
 	}
 	return time.Duration(count) * time.Millisecond
 }

@@ -23,6 +23,7 @@ class StandIn:
     def __init__(self, address="127.0.0.1:0", credentials=None):
         self.calls, self.failures, self.version, self.score, self.silent = [], [], 1, bytes(4), False
         self.pushback_ms = None  # the text of that trailer, on each arranged failure
+        self.reason = "as arranged"
         self._server = grpc.server(ThreadPoolExecutor(64), options=[("grpc.so_reuseport", 0)])
         methods = {"ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer)}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(messages.SERVICE, methods)])
@@ -44,7 +45,7 @@ class StandIn:
         if self.failures:
             if self.pushback_ms is not None:
                 context.set_trailing_metadata([("grpc-retry-pushback-ms", self.pushback_ms)])
-            context.abort(grpc.StatusCode[self.failures.pop(0)], "as arranged")
+            context.abort(grpc.StatusCode[self.failures.pop(0)], self.reason)
         if parameters.get("min_version", 0) > self.version:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the model is below min_version")
         reply = messages.ModelInferResponse(

@@ -3,8 +3,10 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
+from freshrank_client import Client, UnavailableError
 from tests.clients.test_routing import PASSED_OVER_S, PREDICT, reach
 from tests.support.calls import until
 
@@ -87,3 +89,53 @@ def test_no_retry_is_made_that_the_server_forbids_or_puts_past_the_deadline(driv
     server.failures, server.pushback_ms = ["UNAVAILABLE"], pushback_ms
     driver.connect(server.address)
     assert (driver.call(**PREDICT).get("error"), len(server.calls)) == ("unavailable", 1)
+
+
+def test_one_replicas_pushback_does_not_hold_up_a_retry_on_another(driver, stand_in):
+    overloaded, healthy = stand_in(), stand_in()
+    driver.connect(overloaded.address, healthy.address)
+    reach(driver, overloaded, healthy)
+    overloaded.calls.clear()
+    overloaded.failures, overloaded.pushback_ms = ["UNAVAILABLE"] * 1000, "600000"
+    reach(driver, overloaded)
+
+
+@pytest.fixture(scope="module")
+def refusals(start, tmp_path_factory):
+    """The server's own words when it has no version to serve. The clients tell them from an overload by their text."""
+    (folder := tmp_path_factory.mktemp("models") / "m" / "1").mkdir(parents=True)
+    (folder / "model.onnx").write_bytes(b"not yet copied")
+    texts = []
+    with (
+        start(folder.parent, "--drain-delay-s=0", wait_ready=False) as server,
+        Client(server.grpc, retries=0) as client,
+    ):
+        until(server.status)
+        for min_version in (None, 2):
+            with pytest.raises(UnavailableError) as caught:
+                client.predict("m", PREDICT["inputs"], min_version=min_version)
+            texts.append(str(caught.value))
+    return texts
+
+
+def test_a_spent_budget_loses_no_call_to_a_replica_that_is_loading(driver, stand_in, refusals):
+    server = stand_in()
+    driver.connect(server.address)
+    overload(driver, server)
+    for text in refusals:
+        server.failures, server.pushback_ms, server.reason = ["UNAVAILABLE"] * 2, None, text
+        assert driver.call(**PREDICT).get("version") == 1, text
+
+
+def test_a_channel_that_a_tracing_library_has_wrapped_still_retries(stand_in, monkeypatch):
+    class Tracer(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, continuation, details, request):
+            return continuation(details, request)
+
+    plain = grpc.insecure_channel
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *given: grpc.intercept_channel(plain(*given), Tracer()))
+    server = stand_in()
+    server.failures, server.pushback_ms = ["UNAVAILABLE"] * 1000, "0"
+    with Client(server.address, retries=100) as client, pytest.raises(UnavailableError):
+        client.predict("m", PREDICT["inputs"])
+    assert len(server.calls) == 1 + BUDGETED_RETRIES

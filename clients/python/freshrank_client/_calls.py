@@ -243,7 +243,8 @@ class Calls:
                 other = self._pool.next_cost(tried)
                 has_healthy_replica = not (other.fallback or other.tried or other.shunned)
                 allowed = has_healthy_replica or not _may_be_overload(error) or self._budget.record_failure()
-                if error._pushback_s is not None:
+                # A pushback speaks for one replica, unless it forbids any retry.
+                if error._pushback_s is not None and (error._pushback_s == math.inf or not has_healthy_replica):
                     pause_s, backoffs = error._pushback_s, 0
                 else:  # another replica is no reason to wait
                     pause_s, backoffs = backoff_s(backoffs) if other.tried else 0.0, backoffs + 1
@@ -313,8 +314,8 @@ class Calls:
 
 
 def _may_be_overload(error: UnavailableError) -> bool:
-    """Not a call that reached no handler, nor one that a replica refused for being behind."""
-    return not (error._dropped or "below min_version" in str(error))
+    """Not a call that reached no handler, nor one that a replica refused for being behind or still loading."""
+    return not (error._dropped or "below min_version" in str(error) or "is not ready:" in str(error))
 
 
 def _whole(name: str, value: int, lowest: int) -> int:

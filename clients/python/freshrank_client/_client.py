@@ -116,8 +116,12 @@ class Client(Calls):
     @staticmethod
     def _is_connected(channel: Any) -> bool:
         # The public way, `subscribe`, keeps a polling thread for each channel.
+        while hasattr(channel, "_channel"):  # a tracing library's interceptor adds a layer
+            channel = channel._channel
         try:
-            return bool(channel._channel.check_connectivity_state(True) == grpc.ChannelConnectivity.READY.value[0])
+            return bool(channel.check_connectivity_state(True) == grpc.ChannelConnectivity.READY.value[0])
+        except AttributeError:  # it is not grpcio's own, so only failed calls will tell
+            return True
         except ValueError:  # another thread has closed the channel
             return False
 

@@ -61,11 +61,13 @@ final class Caller {
         : Long.MAX_VALUE;
   }
 
-  /** False for a call that reached no handler, and for one that a replica refused for being behind. */
+  /** False for a call that reached no handler, and for one that a replica refused for being behind or still loading. */
   private static boolean mayBeOverload(Status status, Pool.Choice choice) {
+    String reason = String.valueOf(status.getDescription());
     return status.getCode() == Status.Code.UNAVAILABLE
         && choice.channel().getState(false) == ConnectivityState.READY
-        && !String.valueOf(status.getDescription()).contains("below min_version");
+        && !reason.contains("below min_version")
+        && !reason.contains("is not ready:");
   }
 
   /** Its attempts follow one another, so its state needs no lock. */
@@ -167,9 +169,12 @@ final class Caller {
     private void fail(RuntimeException failure, boolean overloaded, String pushback) {
       if (failure instanceof Unavailable) {
         pool.doubt();
-        boolean allowed = maxAttempts > 1 && (!overloaded || pool.hasHealthyReplica(tried) || budget.recordFailure());
-        backoffs = pushback == null ? backoffs + 1 : 0;
-        long pause = pushback == null ? pauseAfter(backoffs) : pushbackNanos(pushback);
+        boolean hasHealthyReplica = pool.hasHealthyReplica(tried);
+        boolean allowed = maxAttempts > 1 && (!overloaded || hasHealthyReplica || budget.recordFailure());
+        // A pushback speaks for one replica, unless it forbids any retry.
+        boolean heeded = pushback != null && (pushbackNanos(pushback) == Long.MAX_VALUE || !hasHealthyReplica);
+        backoffs = heeded ? 0 : backoffs + 1;
+        long pause = heeded ? pushbackNanos(pushback) : pauseAfter(backoffs);
         if (allowed && ++attempts < maxAttempts && deadline.timeRemaining(TimeUnit.NANOSECONDS) > pause) {
           Background.after(pause, context.wrap(this::attempt));
           return;
