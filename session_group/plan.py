@@ -227,6 +227,7 @@ class Fusion(Struct, frozen=True):
     stages: tuple[Stage, ...]
     outputs: tuple[str, ...]
     constants: Packed  # that the chains read as they do weights
+    parameters: DenseGraph | None  # computes, from the weights, more values that they read so
     nodes: tuple[str, ...]  # that became chains, by their outputs
 
 

@@ -2,26 +2,26 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
-from onnx import ValueInfoProto
 
 from session_group.accuracy.judged_rows import JudgedRows, Lookups, block_views
 from session_group.accuracy.precision_gate import Gate, fp16_headroom
 from session_group.backends.cpu.backend import Reference
 from session_group.derived_weights import Derived, Switch
 from session_group.graph.graph import Graph
+from session_group.graph.rewrites.chain_steps import computed_parameters
+from session_group.graph.rewrites.float_reach import reaching_columns
 from session_group.graph.rewrites.lift import Lifted
 from session_group.graph.rewrites.precision import find_layers, in_half, switched, weight_of, why_not_lowered
-from session_group.graph.rewrites.stages import plan_stages
+from session_group.graph.rewrites.stages import plan_stages, with_outputs
 from session_group.plan import Brief, Fusion, GateSpec, Headroom, Int8Layer, Lowering, Packed
 from session_group.planning.cases import make_cases
 from session_group.planning.evaluate import Trial
 from session_group.planning.samples import Arrays
 from session_group.planning.subject import Subject
 from session_group.tables.formats import LARGEST_HALF
-from session_group.tensors import Array
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.05}
 _NARROWEST_TABLE = 8
@@ -56,8 +56,10 @@ class Lowerer:
         chosen = {s: Derived(emulated.recipe(s).source, (Switch(s in gate.choice.layers),)) for s in spec.layers}
         emulated = replace(emulated, derived=emulated.derived | chosen)
         # An INT8 layer may switch with any delta, so its inputs are limited even while it is in FP32.
-        limited = self._float_inputs(switches if int8 else low if precision == "fp16" else (), judged)
+        at_risk = list(switches) if int8 else low if precision == "fp16" else []
+        limited = self._float_inputs(at_risk, judged)
         headroom = self._headroom(judged, limited, low, weights) if limited and precision == "fp16" else None
+        limits = self._limits(judged, limited, at_risk, headroom.factor if headroom else _INT8_HEADROOM)
         fusion, labels = self._fusion(emulated, int8) if int8 else None, self._labels()
         level = "int8 by row" if int8 else precision
         return emulated if int8 else in_half(self._graph, low, precision), Lowering(
@@ -72,7 +74,7 @@ class Lowerer:
             emulated=emulated.as_dense(),
             fusion=fusion,
             tolerance=_TOLERANCES[precision],
-            input_limits=Packed.of(self._limits(judged, limited, headroom.factor if headroom else _INT8_HEADROOM)),
+            input_limits=Packed.of(limits),
             headroom=headroom,
         )
 
@@ -104,14 +106,21 @@ class Lowerer:
             min_auc_share=brief.min_auc_share,
         )
 
+    @cached_property
+    def _samples(self) -> list[Arrays]:
+        """Every value of the dense graph, for each of the planner's probes."""
+        every_value, samples = Trial.of_every_value(self._graph, self._weights), []
+        for feeds in (probe.feeds(self._shared) for probe in self._subject.study.probes):
+            values = {**feeds, **self._lookups.run_index(feeds)}
+            views = block_views(self._lookups.blocks, values, lambda table, ids: self._tables[table][ids])
+            samples.append(every_value.values(values | views))
+        return samples
+
     def _fusion(self, lowered: Graph, int8: Mapping[str, Int8Layer]) -> Fusion | None:
         try:
-            every_value, samples = Trial.of_every_value(self._graph, self._weights), []
-            for feeds in (probe.feeds(self._shared) for probe in self._subject.study.probes):
-                values = {**feeds, **self._lookups.run_index(feeds)}
-                views = block_views(self._lookups.blocks, values, lambda table, ids: self._tables[table][ids])
-                samples.append(every_value.values(values | views))
-            return plan_stages(self._graph, lowered, int8, samples)
+            graph = with_outputs(self._graph, computed_parameters(self._graph))
+            parameters = Trial(graph, self._weights).run({}) if graph.outputs else {}
+            return plan_stages(self._graph, lowered, int8, self._samples, parameters)
         except Exception as error:  # as for any other rewrite
             self._subject.notes.append(f"fusing its INT8 layers was dropped: {error}")
             return None
@@ -125,20 +134,21 @@ class Lowerer:
     def _headroom(
         self, judged: JudgedRows, inputs: tuple[str, ...], layers: Sequence[str], weights: Arrays
     ) -> Headroom:
-        watched = {
-            name: ValueInfoProto(name=name) for layer in layers for name in (self._layers[layer].input[0], layer)
-        }
-        graph = replace(self._graph, outputs=watched).with_used_inputs().as_dense()
+        watched = [name for layer in layers for name in (self._layers[layer].input[0], layer)]
+        graph = with_outputs(self._graph, watched).as_dense()
         return Headroom(inputs, graph, fp16_headroom(judged, inputs, partial(Reference(graph).compute, weights)))
 
-    def _limits(self, judged: JudgedRows, names: Sequence[str], factor: float) -> Arrays:
-        largest: dict[str, Array] = {}
+    def _limits(self, judged: JudgedRows, names: Sequence[str], layers: Collection[str], factor: float) -> Arrays:
+        limits: Arrays = {}
         for feeds in map(judged.feeds, range(len(judged.cases) if names else 0)):
             for name in names:
                 array = np.abs(np.nan_to_num(feeds[name]))
                 by_column = array.ndim == 2 and self._graph.inputs[name].type.tensor_type.shape.dim[1].dim_value > 0
-                largest[name] = np.maximum(largest.get(name, 0), array.max(axis=0 if by_column else None, initial=0))
-        return {name: np.asarray(np.maximum(value * factor, 1), np.float32) for name, value in largest.items()}
+                largest = array.max(axis=0 if by_column else None, initial=0)
+                limits[name] = np.array(np.maximum(limits.get(name, 1), largest * factor), np.float32)
+        for name in (name for name in names if limits[name].ndim):
+            limits[name][~reaching_columns(self._graph, name, layers, self._samples[0])] = np.inf
+        return limits
 
     def _labels(self) -> dict[str, str]:
         """The layers' names for people."""

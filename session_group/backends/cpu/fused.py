@@ -21,10 +21,13 @@ class FusedModel:
 
     def __init__(self, fusion: Fusion, instructions: InstructionSet, unfused: Unfused, max_bytes: int) -> None:
         self.fusion, self.instructions, self.unfused, self.max_bytes = fusion, instructions, unfused, max_bytes
+        self._parameters = CpuGraph(fusion.parameters.model) if fusion.parameters else None
 
     def pack(self, weights: Mapping[str, Array]) -> Callable[..., Stages]:
         """Packs the chains' weights once for all sessions. The result opens the stages for some threads and CPUs."""
         known = {**weights, **self.fusion.constants.arrays()}
+        if graph := self._parameters:
+            known.update(zip(graph.outputs, graph.run({name: weights[name] for name in graph.inputs}), strict=True))
         kernels = [KernelStage(s.chains, known, self.instructions) if s.chains else None for s in self.fusion.stages]
 
         def open_stages(threads: int = 1, cpus: Sequence[int] = (), *, max_bytes: int) -> Stages:

@@ -27,10 +27,14 @@ AVX2 = InstructionSet("AVX2", _AVX2, 4, 1)
 INSTRUCTION_SETS = (AMX, AVX512_VNNI, AVX_VNNI, AVX2)  # the fastest first
 
 
+def is_x86() -> bool:
+    return bool(binding.get_process_triple().startswith("x86_64"))
+
+
 @cache
 def usable_instruction_sets() -> tuple[InstructionSet, ...]:
     """Asks the processor, not Numba, whose target may have been set to an older one."""
-    if not binding.get_process_triple().startswith("x86_64"):
+    if not is_x86():
         return ()
     present = binding.get_host_cpu_features()
     found = (one for one in INSTRUCTION_SETS if all(map(present.get, one.features)))

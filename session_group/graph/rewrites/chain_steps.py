@@ -19,10 +19,25 @@ _ARITHMETIC, _ACTIVATIONS = ("Add", "Sub", "Mul", "Div"), ("Relu", "Sigmoid", "T
 _BIAS, _ADDEND, _FACTOR, _RESIDUAL = range(1, 5)
 
 
+def computed_parameters(graph: Graph) -> list[str]:
+    """The operands of arithmetic that the graph computes from its weights alone, such as `1 - alpha`."""
+    arithmetic = [node for node in graph.nodes if operator(node) in _ARITHMETIC and node.output[0] in graph.sources]
+    random = {node.output[0] for node in graph.nodes if node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))}
+    names = dict.fromkeys(graph.origin(name) for node in arithmetic for name in node.input if name not in graph.sources)
+    return [
+        n
+        for n in names
+        if n in graph.producers and graph.constant(n) is None and random.isdisjoint(graph.upstream([n]))
+    ]
+
+
 class StepReader:
     """The samples' shapes say what is worth trying. The kernel's caller checks the shapes of each batch."""
 
-    def __init__(self, graph: Graph, samples: Samples, int8: Mapping[str, Int8Layer]) -> None:
+    def __init__(
+        self, graph: Graph, samples: Samples, int8: Mapping[str, Int8Layer], parameters: Mapping[str, Array]
+    ) -> None:
+        self._parameters = parameters
         self._graph, self._samples, self._int8, self._layers = graph, samples, int8, find_layers(graph)
         self.constants: dict[str, Array] = {}
 
@@ -94,7 +109,7 @@ class StepReader:
         if name in graph.sources:
             return Operand(name, "rows") if self.width(name) == width and self.rows(name) == self.rows(target) else None
         constant = graph.constant(name := graph.origin(name))
-        found = graph.weights.get(name) if constant is None else constant
+        found = (graph.weights.get(name) or self._parameters.get(name)) if constant is None else constant
         if found is None or found.dtype != np.float32 or found.shape[-1:] not in ((), (1,), (width,)):
             return None
         if len(found.shape) > 2 or found.shape[:-1] not in ((), (1,)):

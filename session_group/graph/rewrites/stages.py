@@ -7,17 +7,26 @@ from onnx import NodeProto, ValueInfoProto
 
 from session_group.graph.graph import Graph, reads, value_info
 from session_group.graph.rewrites.chain_steps import Samples, StepReader, with_epilogues, without_copies
+from session_group.graph.rewrites.precision import find_layers
 from session_group.plan import USER_PREFIX, Chain, Fusion, Int8Layer, Packed, Stage, Step
+from session_group.tensors import Array
 
 
-def plan_stages(exact: Graph, lowered: Graph, int8: Mapping[str, Int8Layer], samples: Samples) -> Fusion | None:
-    """`lowered` has a node in place of each of `exact`'s. None if no INT8 layer suits the kernel."""
-    reader = StepReader(exact, samples, int8)
+def plan_stages(
+    exact: Graph, lowered: Graph, int8: Mapping[str, Int8Layer], samples: Samples, parameters: Mapping[str, Array]
+) -> Fusion | None:
+    """None if no layer suits the kernel.
+
+    `lowered` has a node in place of each of `exact`'s, and `parameters` has the values of its `computed_parameters`.
+    """
+    reader = StepReader(exact, samples, int8, parameters)
     nodes = {_name(node): node for node in exact.nodes if _name(node) in exact.sources}
     steps = {name: found for name, node in nodes.items() if (found := reader.read(node))}
+    # ONNX Runtime rounds a product of one row otherwise than one of many, and quantising would magnify that last bit.
+    layers = exact.upstream(int8) & find_layers(exact).keys()
     while True:
         levels = _levels(nodes, steps)
-        useful = _joined_to(int8.keys() & steps.keys(), nodes, levels)
+        useful = _joined_to(layers & steps.keys(), nodes, levels)
         if useful == steps.keys():
             break
         steps = {name: steps[name] for name in steps if name in useful}
@@ -35,7 +44,20 @@ def plan_stages(exact: Graph, lowered: Graph, int8: Mapping[str, Int8Layer], sam
             stages.append(_runtime_stage(lowered, own, wanted, samples))
     if rest := [name for name in exact.outputs if name not in levels]:  # constants, and inputs passed on
         stages.append(_runtime_stage(lowered, (), rest, samples))
-    return Fusion(tuple(stages), tuple(exact.outputs), Packed.of(reader.constants), tuple(steps))
+    operands = {operand.name for found in steps.values() for step in found for operand in step.operands if operand}
+    computed = with_outputs(exact, [name for name in parameters if name in operands])
+    return Fusion(
+        stages=tuple(stages),
+        outputs=tuple(exact.outputs),
+        constants=Packed.of(reader.constants),
+        parameters=computed.as_dense() if computed.outputs else None,
+        nodes=tuple(steps),
+    )
+
+
+def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    """The part of a graph that computes some values."""
+    return replace(graph, outputs={name: ValueInfoProto(name=name) for name in names}).with_used_inputs()
 
 
 def _name(node: NodeProto) -> str:
@@ -93,6 +115,5 @@ def _runtime_stage(graph: Graph, own: Collection[str], wanted: Sequence[str], sa
     for name in dict.fromkeys([*(read for node in nodes for read in reads(node)), *wanted]):
         if name in graph.sources and name not in made:
             inputs[name] = graph.inputs.get(name) or value_info(name, samples[0][name].dtype, None)
-    outputs = {name: ValueInfoProto(name=name) for name in wanted}
-    part = replace(graph, nodes=nodes, inputs=inputs, outputs=outputs).with_used_inputs()
+    part = with_outputs(replace(graph, nodes=nodes, inputs=inputs), wanted)
     return Stage(model=part.serialised(weights_as_inputs=False), weights=tuple(part.weights))

@@ -133,6 +133,21 @@ def test_a_raw_count_of_70000_is_answered_rightly_under_fp16(serve, where):
     assert group.sessions[0].exact_rows == 1
 
 
+def test_only_the_columns_that_reach_a_layer_as_numbers_are_limited(serve):
+    net = Net()
+    packed = net.input("x", np.float32, "batch", 3)
+    ids, flag, count = (net.Slice(packed, *(net.constant([at]) for at in (n, n + 1, 1))) for n in range(3))
+    rows = net.Flatten(net.Gather(net.weight("table", 30_000, 30), net.Cast(ids, to=TensorProto.INT64)))
+    mask = net.Cast(net.Greater(flag, net.constant(0, np.float32)), to=TensorProto.FLOAT)
+    model = net.model(score=net.Sigmoid(net.linear("first", net.Concat(rows, mask, count, axis=1), 32, 32)))
+    group = serve(model, precision="int8", examples=[{"x": np.ones((4, 3), np.float32)}])
+    request = {"x": np.array([[29_000, 1, 1], [1, 500, 1], [1, 1, 500]], np.float32)}
+    call(group.submit, {"x": np.ones((1, 3), np.float32)})
+    before = group.sessions[0].exact_rows
+    assert_close(call(group.submit, request), reference(model, request), 0.02)
+    assert group.sessions[0].exact_rows == before + 1
+
+
 def test_the_gate_refuses_fp16_for_a_layer_that_overflows_on_the_users_requests(planned):
     layers = planned(deep(), precision="fp16", examples=[deep_request(70_000)])[0].lowering.layers
     assert layers["first.weight [32 x 32]"].startswith("fp32")

@@ -1,14 +1,16 @@
 """INT8 models whose layers run in the dense kernel, against the same arithmetic in ONNX Runtime."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from freshrank.loadgen.workloads import make_request, write_model
 from session_group.backends.cpu import backend
-from session_group.backends.cpu.instruction_sets import usable_instruction_sets
+from session_group.backends.cpu.instruction_sets import INSTRUCTION_SETS, usable_instruction_sets
 from session_group.backends.cpu.kernels.calling import KernelStage
 from session_group.delta import Delta
 from session_group.errors import TooLargeError
@@ -80,6 +82,7 @@ BETWEEN_LAYERS = {
         net.Add(vector(net, "c"), net.Mul(net.Add(x, vector(net, "a")), vector(net, "b")))
     ),
     "scale after relu": lambda net, x: net.Add(net.Mul(net.Relu(x), vector(net, "a")), vector(net, "b")),
+    "computed slope": lambda net, x: net.Mul(x, net.Sub(net.constant(1, np.float32), vector(net, "alpha"))),
     "square": lambda net, x: net.Mul(x, x),
     "two towers": lambda net, x: net.Add(net.linear("left", x, 40, 40), net.linear("right", x, 40, 40)),
     "layer norm": lambda net, x: net.LayerNormalization(x, vector(net, "gain"), vector(net, "shift"), epsilon=0.1),
@@ -163,6 +166,22 @@ def test_real_exports_get_the_runtimes_int8_scores(served_on, monkeypatch, name)
         got = call(fused.submit, case.inputs)  # which fails if a batch falls back to the runtime
     assert_same_but_for_rounding(got, call(unfused.submit, case.inputs))
     assert_close(got, case.expected, 0.1)
+
+
+@pytest.mark.full
+def test_a_cache_built_for_an_older_target_serves_each_instruction_set_with_its_own_code(tmp_path):
+    environment = os.environ | {
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_CPU_NAME": "x86-64-v3",
+        "NUMBA_CPU_FEATURES": "",
+    }
+    build = "from session_group.backends.cpu.kernels.driver import compile_every_kernel; compile_every_kernel()"
+    subprocess.run([sys.executable, "-c", build], env=environment, check=True)
+    built = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*run_chains*.nbc")}
+    assert len(built) == len(INSTRUCTION_SETS)
+    tests = ["-m", "pytest", "-q", str(Path(__file__).with_name("test_dense_kernel.py")), "-k", "exact"]
+    subprocess.run([sys.executable, *tests], env=environment, check=True)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*run_chains*.nbc")} == built
 
 
 def test_importing_the_processor_does_not_load_the_kernel():

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from session_group import native
-from session_group.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
+from session_group.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet, is_x86
 from session_group.backends.cpu.kernels import encoding as field
 from session_group.backends.cpu.kernels.encoding import BLOCK_ROWS, Operation
 from session_group.backends.cpu.kernels.products import write_product
@@ -76,6 +76,12 @@ def compile_kernel(instructions: InstructionSet) -> Callable[..., Any]:
     source = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
     run_chains.__qualname__ = f"run_chains_{choice}_{xxhash.xxh3_64_hexdigest(source + repr(instructions).encode())}"
     return native.kernel(MATRIX, MATRIX, MATRIX, VECTOR, INT, INT, INT)(run_chains)
+
+
+def compile_every_kernel() -> None:
+    """Fills Numba's cache for processors other than this one too, as an image needs."""
+    for instructions in INSTRUCTION_SETS if is_x86() else ():
+        compile_kernel(instructions)
 
 
 @native.inlined
