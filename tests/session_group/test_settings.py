@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from freshrank.config.model import ModelSettings, parse_config, parse_overrides
+from session_group.backends.cpu.instruction_sets import best_instruction_set
 from session_group.errors import SettingsError
 from tests.support.models import ranker, ranking_request, save
 
@@ -84,6 +85,9 @@ def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
     assert report["sharing"]["multiplies_per_candidate"] == 17 * 64 + 64
     assert "int8 by row" in report["precision"]["layers"].values()
     assert len(report["placement"]["sessions"]) == 3
+    if instructions := best_instruction_set():
+        assert report["precision"]["fused_layers"] == list(report["precision"]["layers"])
+        assert inspect(tmp_path).stdout.count(f"fused for {instructions.name}") == 3
     assert "Tables: 2 of 2 lifted" in inspect(tmp_path / "ctr").stdout
 
 
