@@ -70,7 +70,10 @@ impl Socket {
         while !received.is_empty() {
             tls.read_tls(&mut received)?;
             if let Err(error) = tls.process_new_packets() {
-                let _ = tls.write_tls(&mut self.tcp); // the alert that tells the caller why
+                // The alert tells the caller why. One that speaks no TLS would read it as a broken HTTP/2 frame.
+                if !matches!(error, rustls::Error::InvalidMessage(_)) {
+                    let _ = tls.write_tls(&mut self.tcp);
+                }
                 return Err(io::Error::other(error));
             }
             if unless_blocked(io::copy(&mut tls.reader(), &mut incoming.writer()))?.is_some() {
