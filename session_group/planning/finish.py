@@ -53,7 +53,7 @@ class Finisher:
             outputs=tuple(map(self._observed_output, subject.outputs)),
             unbatched=self._study.unbatched,
             aligned=self._study.aligned,
-            lengths=self._study.lengths or (),
+            lengths=self._study.lengths or self._study.required_lengths,
             min_rows=self._study.min_rows,
             bags=bags,
             columns=subject.form.columns,

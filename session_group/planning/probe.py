@@ -13,7 +13,7 @@ from session_group.accuracy.compare import disagreement
 from session_group.errors import InvalidRequestError
 from session_group.execution.binding import broadcast
 from session_group.graph.graph import Graph
-from session_group.graph.independence.proof import Proof, aligned_inputs, prove
+from session_group.graph.independence.proof import Proof, aligned_inputs, prove, required_lengths
 from session_group.graph.ports import axis_names
 from session_group.plan import Length, Port
 from session_group.planning.evaluate import Trial, Weights
@@ -35,9 +35,11 @@ class Study:
     source: Source | None = None  # of more rows like those of the probes
     proof: Proof | None = None  # if it holds for every request that will be run; no rewrite is made without it
     aligned: tuple[tuple[str, ...], ...] = ()  # as in the plan
+    required_lengths: tuple[Length, ...] = ()  # the plan's `lengths`, if there is no proof
 
     @property
     def lengths(self) -> tuple[Length, ...] | None:
+        """Those that the proof rests on, or None without one."""
         return self.proof.lengths if self.proof else None
 
 
@@ -71,6 +73,7 @@ class Examiner:
             source=study.source,
             proof=study.proof if study.min_rows == 1 else None,  # a request that runs alone is not padded
             aligned=aligned,
+            required_lengths=required_lengths(self._graph),
         )
 
     def _study(self, shared: Collection[str], examples: Sequence[Arrays], *, generate: bool) -> Study:

@@ -1,4 +1,4 @@
-"""The two questions asked of a graph: are its rows independent, and which inputs run along one axis?"""
+"""The questions asked of a graph: are its rows independent and, if not, how do the axes of its inputs relate?"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,8 +32,19 @@ def prove(graph: Graph, lengths: tuple[Length, ...] | None = None) -> Proof:
         if lengths is not None or not _learn(known, walk.findings.equal):
             break
     obstacle = next(_obstacles(graph, walk.values), None)
-    found = tuple(Length(axis, _resolved(known, axis)) for axis in known)
-    return Proof(obstacle, walk.values, walk.findings.min_rows, found)
+    return Proof(obstacle, walk.values, walk.findings.min_rows, _as_lengths(known))
+
+
+def required_lengths(graph: Graph) -> tuple[Length, ...]:
+    """As in a proof, for a graph that has none and whose inputs may have unequal numbers of rows.
+
+    They are worth checking: ONNX Runtime lets an empty input to Concat have any shape, and leaves that part of the
+    result holding whatever the memory held before.
+    """
+    known: dict[Axis, Axis | int] = {}
+    _learn(known, _walk_apart(graph).findings.equal)
+    lengths = _as_lengths(known)
+    return tuple(one for one in lengths if one.axis.number and (isinstance(one.equals, int) or one.equals.number))
 
 
 def aligned_inputs(graph: Graph) -> tuple[tuple[str, ...], ...]:
@@ -44,7 +55,7 @@ def aligned_inputs(graph: Graph) -> tuple[tuple[str, ...], ...]:
     """
     shapes = {name: port(value, "input").shape for name, value in graph.inputs.items()}
     free = [name for name, shape in shapes.items() if (shape or ())[:1] == (-1,) and name in graph.consumers]
-    walk = Walk(graph, {name: _input(graph, name, {}, input_axis(name, 0)) for name in graph.inputs})
+    walk = _walk_apart(graph)
     ties = [_members(cancel(*pair)) for pair in (*walk.findings.equal, *walk.findings.aligned)]
     if any(value.shape is None for name, value in walk.values.items() if name in graph.sources):
         declared = {name: axis_names(graph.inputs[name])[0] for name in free}
@@ -60,6 +71,11 @@ def aligned_inputs(graph: Graph) -> tuple[tuple[str, ...], ...]:
         bounds = {n for n in free if shapes[n] == (-1,) and "INT" in port(graph.inputs[n], "input").datatype} - ids
         groups = [[name for name in group if name not in bounds] for group in groups]
     return tuple(sorted(tuple(group) for group in groups if len(group) > 1))
+
+
+def _walk_apart(graph: Graph) -> Walk:
+    """With each input's first axis as a length of its own, so that the rules only follow shapes."""
+    return Walk(graph, {name: _input(graph, name, {}, input_axis(name, 0)) for name in graph.inputs})
 
 
 def _input(graph: Graph, name: str, known: Mapping[Axis, Axis | int], first: Size | None = None) -> Value:
@@ -79,6 +95,10 @@ def _resolved(known: Mapping[Axis, Axis | int], length: Axis | int) -> Axis | in
     while isinstance(length, Axis) and length in known:
         length = known[length]
     return length
+
+
+def _as_lengths(known: Mapping[Axis, Axis | int]) -> tuple[Length, ...]:
+    return tuple(Length(axis, _resolved(known, axis)) for axis in known)
 
 
 def _learn(known: dict[Axis, Axis | int], equal: list[tuple[Size, Size]]) -> bool:
@@ -107,5 +127,5 @@ def _obstacles(graph: Graph, values: Mapping[str, Value]) -> Iterator[str]:
 
 
 def _members(pair: tuple[Size, Size]) -> set[Size]:
-    """The sizes that meet, with those that were broadcast to make them. Numbers tie nothing together."""
-    return {one for size in pair for one in parts_of(size, "broadcast") or (size,) if not isinstance(one, int)}
+    """The sizes that meet, with those that were broadcast to make them."""
+    return {one for size in pair for one in parts_of(size, "broadcast") or (size,) if one != 1}

@@ -56,7 +56,7 @@ class RandomRanker:
         self.daring = self.pick([0, 0.1, 0.4])  # the chance that a step may choose the candidate axis
         outputs = {}
         for _ in range(self.random.integers(1, 3)):
-            value = self.pick(list(self.shapes))
+            value = self.pick([*self.shapes, *lists])
             for _ in range(self.random.integers(1, 7)):
                 value = self.tried(self.pick(_STEPS), value)
             if self.shapes[value := self.tried(RandomRanker.column, value)] == (_ROWS, 1):
@@ -176,6 +176,14 @@ class RandomRanker:
         x = self.layer(x, shape) if self.pick([0, 1]) else x
         return self.net.Gather(x, self.net.constant(self.pick([0, -1, 1, [0], [1, 0]])), axis=self.axis(shape))
 
+    def last(self, x, shape):
+        """One position of a sequence, after it has met another and passed a layer."""
+        other = self.pick([name for name, sizes in self.shapes.items() if sizes == shape])
+        y = self.layer(self.net.Add(x, other), shape)
+        if self.pick([0, 1]):
+            return self.net.Gather(y, self.net.constant(self.pick([0, 1, -1])), axis=1)
+        return self.net.Slice(y, *map(self.ints, (*self.pick([(0, 1), (1, 2), (-1, _END)]), 1)))
+
     def pad(self, x, shape):
         pads = np.zeros((2, len(shape)), int)
         pads[self.pick([0, 1]), self.axis(shape)] = 1
@@ -269,7 +277,7 @@ class RandomRanker:
 
 _INNER_STEPS = [getattr(RandomRanker, name) for name in ("softmax", "scan", "centre", "count")]
 _NAMES = """
-    combine combine combine join mask layer product reduce sort transpose transpose cut take take pad repeat expand
-    squeeze flatten regroup regroup reshape places own_entry attend branch loop
+    combine combine combine join mask layer product reduce sort transpose transpose cut take last last pad repeat expand
+    squeeze flatten regroup regroup reshape places own_entry attend attend attend branch loop
 """
 _STEPS = _INNER_STEPS + [getattr(RandomRanker, name) for name in _NAMES.split()]

@@ -193,6 +193,15 @@ def test_lengths_that_a_rewritten_node_demanded_are_still_demanded(serve):
         call(group.submit, sequences(1, 5))
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["runs alone", "batched"])
+def test_an_empty_sequence_cannot_be_joined_to_a_longer_one(serve, axis):
+    net, a, b = two_sequences()
+    group = serve(model := net.model(y=net.Softmax(net.Concat(a, b, axis=2), axis=axis)))
+    assert_close(call(group.submit, sequences(0, 0)), reference(model, sequences(0, 0)))
+    with pytest.raises(InvalidRequestError, match="but the model needs 0 on axis 1"):
+        call(group.submit, sequences(0, 5))
+
+
 def test_a_window_that_every_sample_fills_is_not_taken_for_a_fixed_size(serve):
     net = Net()
     recent = net.Slice(

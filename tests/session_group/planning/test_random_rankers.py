@@ -24,6 +24,7 @@ LONG = range(*map(int, os.environ.get("FRESHRANK_RANKER_SEEDS", "40:400").split(
 
 def mixed_requests(random):
     """Lists of several sizes for each pair of lengths, since only requests with equal lengths share a batch."""
+    # No sequence is empty: ONNX Runtime's own answers then vary from run to run, wherever shapes do not fit.
     for lengths in ((5, 5), (int(random.choice([1, 2, 10])),) * 2, random.choice([1, 2, 4, 5], 2)):
         for rows in (1, *random.choice([2, 3, 4, 5, 7, 23], 2)):
             yield random_request(random, rows, *lengths, users=random.choice([1, rows]))
@@ -55,7 +56,7 @@ def test_lists_sent_together_get_the_answers_that_they_get_alone(serve, seed):
     untrained = with_weights(ranker.model, **{name: array * np.float32(1e-6) for name, array in trained.items()})
     group = serve(untrained, shared_inputs=USER, sessions=1, max_batch_rows=16, max_queue_s=60)
     assert "alone and together" not in (group.plan.unbatched or ""), "the samples contradict the proof"
-    assert not [note for note in group.plan.notes if "dropped" in note]
+    assert group.plan.unbatched or not group.plan.notes, "the samples contradict a rewrite"
 
     for model in (untrained, ranker.model):
         if model is ranker.model:
@@ -75,4 +76,4 @@ def test_lists_sent_together_get_the_answers_that_they_get_alone(serve, seed):
 def test_the_rankers_are_of_both_kinds(tmp_path):
     paths = (save(RandomRanker(seed).model, tmp_path / f"{seed}.onnx") for seed in QUICK)
     proven = sum(prove(Graph.of(read_export(path)).pruned()).obstacle is None for path in paths)
-    assert len(QUICK) // 2 <= proven <= len(QUICK) - 5
+    assert len(QUICK) / 3 <= proven <= len(QUICK) * 2 / 3

@@ -170,14 +170,17 @@ def _concat(call: Call) -> Value:
         return Value.holding(np.concatenate(contents, call.attribute("axis")))
     if len(values) == 1:
         return _with_positions(call, Value(values[0].shape))
+    # An input that adds nothing may have any other sizes.
+    values = [value for value in values if value.sizes[call.attribute("axis")] != 0] or values
     (axis,) = {axis for value in values for axis in value.axes([call.attribute("axis")])}
     others = replaced(values[0].sizes, axis)
     for value in values[1:]:
         others = tuple(call.same(*pair) for pair in zip(others, replaced(value.sizes, axis), strict=True))
     result = Value((*others[:axis], add(value.sizes[axis] for value in values), *others[axis:]))
-    if values[0].positions and axis == len(others) and (values[0].only_first or values[0].sizes[axis] == 1):
+    first = call[0]
+    if first.positions and axis == len(others) and (first.only_first or first.sizes[axis] == 1):
         call.cleared.add(0)  # indices for GatherND or ScatterND, as in `x[arange(rows), last]`
-        return replace(result, positions=values[0].positions, only_first=True)
+        return replace(result, positions=first.positions, only_first=True)
     return result
 
 
