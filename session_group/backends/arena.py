@@ -57,10 +57,10 @@ class ArenaRuns:
         self._shrink.terminate, self._shrink.log_severity_level = True, 4
 
     def run(self, outputs: list[str], feeds: Mapping[str, Array], options: None) -> list[Any]:
-        self._in_progress.append(None)
+        with self._alone:  # only to wait for a run that has the arena to itself
+            self._in_progress.append(None)
         try:
-            if not self._alone.locked():
-                return self._run_and_give_back(outputs, feeds)
+            return self._run_and_give_back(outputs, feeds)
         except Exception as error:
             if not is_arena_full(error):
                 raise

@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection
 
 import numpy as np
+import xxhash
 from llvmlite import binding
 from numba import types
 from xxhash import _xxhash  # type: ignore[attr-defined]
@@ -17,7 +18,16 @@ from session_group.errors import InvalidRequestError
 from session_group.native import BYTES, INT, READ_BYTES, READ_VECTOR, inlined, kernel
 from session_group.tensors import Array, Layout, quote
 
-binding.add_symbol("XXH3_64bits", ctypes.cast(ctypes.CDLL(_xxhash.__file__).XXH3_64bits, ctypes.c_void_p).value)
+
+def _hash_in_python(address: int, size: int) -> int:
+    return xxhash.xxh3_64_intdigest(ctypes.string_at(address, size))
+
+
+# The package does not promise to export its C function. Without it keys are slower, and their codes are the same.
+_hash_function = getattr(ctypes.CDLL(_xxhash.__file__), "XXH3_64bits", None) or ctypes.CFUNCTYPE(
+    ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64
+)(_hash_in_python)
+binding.add_symbol("XXH3_64bits", ctypes.cast(_hash_function, ctypes.c_void_p).value)
 _xxh3 = types.ExternalFunction("XXH3_64bits", INT(INT, INT))
 
 _NUMBERS, _STRINGS, _KEYS = range(3)

@@ -1,11 +1,14 @@
 """`max_batch_bytes`, on self-attention over a history, whose memory grows with the square of the history's length."""
 
-from concurrent.futures import wait
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
 import pytest
 
+from session_group.backends.arena import ArenaRuns
 from session_group.errors import DeadlineError, TooLargeError
 from session_group.request import Request
 from session_group.tensors import pack
@@ -54,6 +57,34 @@ def test_a_request_that_filled_the_limit_leaves_room_for_the_next(serve):
     group = serve(model, shared_inputs=("history",), max_batch_bytes=2**24)
     for candidates in (32, 1, 33, 1, 32, 2):
         assert_close(call(group.submit, request := request_of(candidates, 2**14)), reference(model, request))
+
+
+def test_runs_that_waited_for_one_to_have_the_memory_to_itself_then_run_together():
+    attempts, arrived, together = [], [], threading.Barrier(2, timeout=5)
+
+    def run(outputs, feeds, options):
+        if options:  # only to give memory back
+            return []
+        if outputs == ["small"]:
+            return [together.wait()]
+        attempts.append(outputs)
+        if len(attempts) == 1:
+            raise RuntimeError("Available memory of 1 is smaller than requested bytes of 2")
+        until(lambda: len(arrived) == 2)
+        time.sleep(0.05)
+        assert not together.n_waiting
+        return []
+
+    def small():
+        until(lambda: len(attempts) == 2)
+        arrived.append(None)
+        return runs.run(["small"], {}, None)
+
+    runs = ArenaRuns(run)
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(small), pool.submit(small)]
+        runs.run(["large"], {}, None)
+        assert sorted(other.result() for other in others) == [[0], [1]]
 
 
 def test_the_memory_of_a_large_request_is_given_back(serve):

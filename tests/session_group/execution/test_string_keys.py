@@ -1,6 +1,9 @@
 """String keys on their way from a request's bytes to codes."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +29,17 @@ def test_keys_of_every_length_get_the_publishers_codes_and_other_inputs_pass_thr
     np.testing.assert_array_equal(got["first"], key_codes(keys))
     np.testing.assert_array_equal(got["last"], key_codes(np.full((2, 9), "", object)))
     assert {name: got[name].tolist() for name in others} == {name: array.tolist() for name, array in others.items()}
+
+
+def test_keys_get_the_same_codes_from_a_build_of_xxhash_that_hides_its_c_function():
+    script = """
+import ctypes, xxhash
+xxhash._xxhash.__file__ = None  # the interpreter itself
+assert not hasattr(ctypes.CDLL(xxhash._xxhash.__file__), "XXH3_64bits")
+from tests.session_group.execution import test_string_keys as tests
+tests.test_keys_of_every_length_get_the_publishers_codes_and_other_inputs_pass_through()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=Path(__file__).parents[3])
 
 
 @pytest.mark.parametrize(("before", "after"), [(b"", 0), (b"1234567", 16)])
