@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadgroup
 NATIVE := server/freshrank/api/grpc/_native.abi3.so
 
 .PHONY: demo test test-grpcio test-transport test-full lint tools docs
@@ -11,13 +12,13 @@ demo: .venv/.demo $(NATIVE)
 	$(BIN)/freshrank demo $(ARGS)
 
 test: .venv/.test $(NATIVE)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The tests of the wire again, on the transport that serves where the native one was not built. It leaves out the
 # files whose results do not depend on that choice.
 SAME_ON_BOTH := decoders deeprec_route frames grpc_transports json native_split openapi proto
 test-grpcio: .venv/.test
-	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) tests/api $(SAME_ON_BOTH:%=--ignore tests/api/test_%.py) $(ARGS)
+	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) $(PARALLEL) tests/api $(SAME_ON_BOTH:%=--ignore tests/api/test_%.py) $(ARGS)
 
 # The Rust crate's own checks. It needs cargo.
 test-transport:
@@ -25,9 +26,10 @@ test-transport:
 	cd transport && PYO3_NO_PYTHON=1 cargo clippy --quiet --all-targets --all-features -- --deny warnings
 	cd transport && cargo test --quiet
 
-# Adds the cluster, browser, PyTorch, large and wall-clock scenarios. It downloads several GB the first time.
+# Adds the cluster, browser, PyTorch, large and wall-clock scenarios, one at a time. It downloads several GB the first time.
 test-full: .venv/.full $(NATIVE) tools
-	$(PYTEST) -m "full or not full" $(ARGS)
+	$(PYTEST) $(PARALLEL) $(ARGS)
+	$(PYTEST) -m full $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

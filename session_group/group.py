@@ -14,7 +14,7 @@ from session_group.backends.select import open_backend
 from session_group.delta import Delta, TensorType, Vocabulary, nearest
 from session_group.errors import DeltaError, InvalidRequestError
 from session_group.execution.ids import IdRules
-from session_group.execution.inline import Shortcut, largest_tiny_request
+from session_group.execution.inline import InlineSession, largest_tiny_request
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
 from session_group.execution.session import Session
@@ -23,7 +23,7 @@ from session_group.options import GroupOptions
 from session_group.plan import Plan, Port
 from session_group.request import Request
 from session_group.scheduling.batcher import Batcher
-from session_group.scheduling.placement import Seat, place_sessions
+from session_group.scheduling.placement import Placement, place_sessions
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
 from session_group.tables.disk import Disk
@@ -61,12 +61,12 @@ class SessionGroup:
         self,
         source: Source,
         options: GroupOptions,
-        make_backend: Callable[[Plan, GroupOptions, Sequence[Seat]], Backend] = open_backend,
+        make_backend: Callable[[Plan, GroupOptions, Sequence[Placement]], Backend] = open_backend,
     ) -> None:
         plan = self.plan = source.plan
         self._options, self._warmup = options, source.warmup
-        seats = place_sessions(options, allowed_cpus())
-        self._backend = make_backend(plan, options, seats)
+        placements = place_sessions(options, allowed_cpus())
+        self._backend = make_backend(plan, options, placements)
         rules = IdRules(plan, source.vocabularies, options)
         rules.check_rows(plan, {name: tensor.shape for name, tensor in source.tensors.items()})
         memory = Memory(
@@ -85,10 +85,10 @@ class SessionGroup:
         self._guards = Guards(self._program, _guard_samples(source), options.max_score_drift)
         first.scores = self._guards.score(first)
 
-        self._batcher = Batcher(len(seats), self._program.max_batch_rows, options)
-        self.sessions = tuple(Session(n, seat, plan, self._batcher) for n, seat in enumerate(seats))
+        self._batcher = Batcher(len(placements), self._program.max_batch_rows, options)
+        self.sessions = tuple(Session(n, placement, plan, self._batcher) for n, placement in enumerate(placements))
         self._readers = self.sessions
-        self._shortcut: Shortcut | None = None
+        self._inline: InlineSession | None = None
         self._started = False
 
     def submit(self, request: Request, version: Version | None = None) -> None:
@@ -104,7 +104,7 @@ class SessionGroup:
         request.pinned = version = version or self.newest
         version.pins.add(request)
         try:
-            if self._batcher.queued or not (self._shortcut and self._shortcut.takes(request)):  # it never jumps a queue
+            if self._batcher.queued or not (self._inline and self._inline.takes(request)):  # it never jumps a queue
                 self._batcher.put(request)
         except BaseException:
             request.pinned = None
@@ -129,7 +129,7 @@ class SessionGroup:
             wait(warming)
             for future in warming:
                 future.result()
-            self._open_shortcut(warmup)
+            self._open_inline_session(warmup)
         except BaseException:
             self.close()
             raise
@@ -176,7 +176,7 @@ class SessionGroup:
 
     def device_bytes(self, session: int) -> int | None:
         """What the tables take on a session's GPU."""
-        gpu = self._readers[session].seat.gpu
+        gpu = self._readers[session].placement.gpu
         return (
             None
             if gpu is None
@@ -233,7 +233,7 @@ class SessionGroup:
         warmup.run(runner, 2 * self._backend.tolerance, self._batcher.cost)
         return runner
 
-    def _open_shortcut(self, warmup: Warmup) -> None:
+    def _open_inline_session(self, warmup: Warmup) -> None:
         """Only where nobody has said where requests must run, and nothing can make one wait for a disk."""
         options = self._options
         placed = options.sessions or options.threads or options.cpusets or options.selection != "least_busy"
@@ -242,9 +242,9 @@ class SessionGroup:
             return
         runner = Runner(self._program, self._backend.open(0, self.tables))
         if max_bytes := largest_tiny_request(runner, self.newest, warmup.samples):
-            session = Session(len(self.sessions), Seat(1, (), None), self.plan, self._batcher)
+            session = Session(len(self.sessions), Placement(1, (), None), self.plan, self._batcher)
             session.device = "cpu, on the event loop"
-            self._shortcut = Shortcut(session, runner, max_bytes, self._program.max_batch_rows)
+            self._inline = InlineSession(session, runner, max_bytes, self._program.max_batch_rows)
             self._readers = (*self.sessions, session)
 
 

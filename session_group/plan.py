@@ -19,7 +19,6 @@ TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 OWNER = "freshrank/owner"  # for each row, the number of its user
 USER_PREFIX = "freshrank/user/"  # before the name of an input or value that has one row for each user
 CHECKED_PREFIX = "freshrank/checked/"  # before the name of a value that is another, once its shape has been checked
-BY_POSITION = "its ids come from the request's shape, as positions do"  # why a table stays a dense weight
 
 
 class Port(Struct, frozen=True):
@@ -342,6 +341,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     sharing: Sharing
     fused: dict[str, int]  # how many of each pattern
     tables_left: dict[str, str]  # why a table is still in the dense graph
+    position_tables: tuple[str, ...] = ()  # those of them that are read by position, not by the request's ids
     notes: tuple[str, ...]
 
     def dense_sources(self) -> set[str]:

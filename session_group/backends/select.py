@@ -12,14 +12,20 @@ from session_group.backends.tensorrt.libraries import load_tensorrt
 from session_group.errors import DeviceError
 from session_group.options import GroupOptions
 from session_group.plan import Plan
-from session_group.scheduling.placement import Seat
+from session_group.scheduling.placement import Placement
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 @cache
 def why_no_gpu() -> str | None:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # before CuPy, which takes a second to import
-    except OSError:
+    if not has_nvidia_driver():  # before CuPy, which takes a second to import
         return "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
     if "CUPY_CACHE_DIR" not in os.environ:  # importing CuPy would make a folder in the home, which may be read-only
         os.environ.update(CUPY_CACHE_DIR=str(Path(__file__).parent), CUPY_CACHE_IN_MEMORY="1")
@@ -62,11 +68,11 @@ def why_cpu_only(plan: Plan) -> str | None:
     return "its dense graph takes or gives strings" if any(port.datatype == "BYTES" for port in ports) else None
 
 
-def open_backend(plan: Plan, options: GroupOptions, seats: Sequence[Seat]) -> Backend:
+def open_backend(plan: Plan, options: GroupOptions, placements: Sequence[Placement]) -> Backend:
     if options.backend == "cpu":
-        return CpuBackend(plan, seats, options.max_batch_bytes)
+        return CpuBackend(plan, placements, options.max_batch_bytes)
     require_gpu(options.backend)
     from session_group.backends.cuda.backend import CudaBackend
     from session_group.backends.cuda.cupy_device import CupyDevice
 
-    return CudaBackend(plan, options, seats, CupyDevice)
+    return CudaBackend(plan, options, placements, CupyDevice)

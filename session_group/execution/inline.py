@@ -23,7 +23,7 @@ _TIMINGS = 8
 _NO_COST = Cost()
 
 
-class Shortcut:
+class InlineSession:
     """Used from one event loop."""
 
     def __init__(self, session: Session, runner: Runner, max_bytes: int, max_rows: int) -> None:

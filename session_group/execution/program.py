@@ -24,24 +24,24 @@ class Program:
         self.index = CpuGraph(plan.index_graph, max_bytes=limit) if plan.index_graph and not plan.id_steps else None
         self.exact = Reference(plan.lowering.exact, limit) if plan.lowering else None
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
-        live = _Intake(plan, rules.kinds, options.max_request_rows)
+        live = _Binder(plan, rules.kinds, options.max_request_rows)
         self.bind, self.inputs = live.bind, live.given.inputs
         self.check_layout = live.given.check_layout
         # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
-        self._intakes = {False: _Intake(plan, rules.kinds), True: _Intake(plan, dict.fromkeys(rules.kinds, "int64"))}
+        self._binders = {False: _Binder(plan, rules.kinds), True: _Binder(plan, dict.fromkeys(rules.kinds, "int64"))}
 
     def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:
         """A bound request that nobody waits for."""
         request = _unheeded(arrays)
-        self._intakes[keys == "rows"].bind(request)
+        self._binders[keys == "rows"].bind(request)
         return request
 
     def piece(self, request: Request, start: int, stop: int, keys: KeyMode) -> Request:
         """Some of a bound request's rows."""
-        signature = self._intakes[keys == "rows"].rows
+        signature = self._binders[keys == "rows"].rows
         arrays = request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
         piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
-        self._intakes[True].rows.bind(piece)  # its string keys are codes by now
+        self._binders[True].rows.bind(piece)  # its string keys are codes by now
         piece.context = request  # which owns the ids of the bags
         return piece
 
@@ -51,7 +51,7 @@ def _unheeded(arrays: Mapping[str, Array]) -> Request:
     return Request(layout.key, data, lambda _: None)
 
 
-class _Intake:
+class _Binder:
     """Most requests are bound as they are. Bags and columns first become inputs with one row for each candidate."""
 
     def __init__(self, plan: Plan, keyed: Mapping[str, str], max_rows: int = MAX_ELEMENTS) -> None:

@@ -14,7 +14,7 @@ from session_group.machine import pin_thread
 from session_group.plan import Plan
 from session_group.request import Request, Sink
 from session_group.scheduling.batcher import Batcher
-from session_group.scheduling.placement import Seat
+from session_group.scheduling.placement import Placement
 from session_group.scheduling.queue import MAX_WAIT_S, Batch
 from session_group.tables.version import Version
 from session_group.tensors import Array, Tensor, encode
@@ -23,8 +23,8 @@ _log = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, number: int, seat: Seat, plan: Plan, batcher: Batcher) -> None:
-        self.number, self.seat = number, seat
+    def __init__(self, number: int, placement: Placement, plan: Plan, batcher: Batcher) -> None:
+        self.number, self.placement = number, placement
         self._batcher = batcher
         self._outputs = {port.name: (position, port.datatype) for position, port in enumerate(plan.outputs)}
         self._thread: threading.Thread | None = None
@@ -50,7 +50,7 @@ class Session:
 
     def _main(self, warmed_runner: Callable[[int], Runner], warm: "Future[None]") -> None:
         try:
-            pin_thread(self.seat.cpus)
+            pin_thread(self.placement.cpus)
             runner = warmed_runner(self.number)
         except BaseException as error:
             warm.set_exception(error)

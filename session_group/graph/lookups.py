@@ -8,7 +8,6 @@ from onnx import NodeProto, TensorProto
 
 from session_group.errors import ModelError
 from session_group.graph.graph import VIEWS, Graph, all_nodes, attribute, operator, reads, subgraphs
-from session_group.plan import BY_POSITION
 from session_group.tensors import quote
 
 _ID_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -25,6 +24,7 @@ class Site:
     ids: str
     inputs: frozenset[str]  # those that the ids depend on
     stays: str | None  # why it cannot leave the graph
+    by_position: bool  # the ids depend on the request's shape alone
 
 
 class Lookups:
@@ -116,7 +116,7 @@ class Lookups:
                 if not inputs:
                     stays = "its ids do not come from the request"
                 elif ids not in self._contents:
-                    stays = BY_POSITION
+                    stays = "its ids come from the request's shape, as positions do"
                 elif ids in trained:
                     stays = "its ids are computed from the values or shapes of trained weights"
                 elif graph.weights[table].dtype.kind != "f":
@@ -124,7 +124,7 @@ class Lookups:
                 elif operator(node) == "GatherND" and self.unsqueezed(ids) is None:
                     stays = "GatherND may address more than its rows"
                 if graph.weights[table].shape:
-                    yield Site(node, table, ids, inputs, stays)
+                    yield Site(node, table, ids, inputs, stays, bool(inputs) and ids not in self._contents)
                     if graph.weights[table].dtype.kind == "f":
                         trained.update(node.output)
             if not trained.isdisjoint(reads(node)):

@@ -10,9 +10,9 @@ from session_group.accuracy.judged_rows import BAG_IDS, BAG_PRESENT, BAG_SCALES
 from session_group.errors import InvalidRequestError, SettingsError
 from session_group.execution.binding import Signature
 from session_group.plan import OWNER, USER_PREFIX, Bag, Brief, Case, Packed
-from session_group.planning.evaluate import Trial
+from session_group.planning.evaluate import Evaluator
+from session_group.planning.original import OriginalModel
 from session_group.planning.samples import Arrays, Batch, Generator
-from session_group.planning.subject import Subject
 from session_group.tensors import Array
 
 # The gate runs again after updates, so it is kept small; an AUC needs more rows than a mean.
@@ -33,25 +33,25 @@ class Cases(NamedTuple):
     resampled_at: dict[str, int]
 
 
-def make_cases(subject: Subject, shared: Sequence[str], brief: Brief) -> Cases:
+def make_cases(model: OriginalModel, shared: Sequence[str], brief: Brief) -> Cases:
     """From the warm-up requests, or else from generated ones."""
-    bags, whole = subject.form.bags, subject.study.unbatched is not None
+    bags, whole = model.form.bags, model.probed.unbatched is not None
     shared = [name + end for name in shared for end in _endings(name, bags)]
-    requests, keys, key_rows = _numbered_requests(subject, brief)
+    requests, keys, key_rows = _numbered_requests(model, brief)
     given, rows = [], 0
     for number, request in enumerate(requests):
-        arrays = _row_form(subject, request)
+        arrays = _row_form(model, request)
         batch = Batch(arrays, ()) if whole else Batch.of(arrays, shared)
         labels = brief.labels[number].arrays()[""] if brief.labels else None
         if labels is not None and not whole and len(labels) != sum(batch.counts):
             raise SettingsError(f"warm-up request {number + 1} has {sum(batch.counts)} rows and {len(labels)} labels")
-        if (whole or sum(batch.counts) >= subject.study.min_rows) and rows < (
+        if (whole or sum(batch.counts) >= model.probed.min_rows) and rows < (
             _LABELLED_ROWS if brief.labels else _JUDGED_ROWS
         ):
             given.append((batch, None if labels is None else labels.reshape(len(labels), -1)))
             rows += sum(batch.counts) or max((len(array) for array in arrays.values() if array.ndim), default=1)
     if not given:
-        batches, resampled_at = _generated(subject)
+        batches, resampled_at = _generated(model)
         cases = tuple(_case(batch, None, shared) for batch in batches)
         return Cases(cases, len(cases), {}, Packed.of({}), Packed.of({}), resampled_at)
     sources = {name: name for name in keys} | {bag.name + BAG_IDS: bag.ids for bag in bags if bag.ids in keys}
@@ -70,9 +70,9 @@ def _case(batch: Batch, labels: Array | None, shared: Sequence[str]) -> Case:
     return Case(Packed.of(values), None if labels is None else Packed.of({"": labels}))
 
 
-def _numbered_requests(subject: Subject, brief: Brief) -> tuple[list[Arrays], Arrays, Arrays]:
+def _numbered_requests(model: OriginalModel, brief: Brief) -> tuple[list[Arrays], Arrays, Arrays]:
     """The warm-up requests, in which a key is its place among an input's sorted keys; those keys; and their rows."""
-    signature = Signature(subject.inputs, {}, batchable=False)
+    signature = Signature(model.inputs, {}, batchable=False)
     requests = [signature.arrays(example.layout_key, example.data) for example in brief.examples]
     given, keys, key_rows = [packed.arrays() for packed in brief.example_keys], {}, {}
     for name in brief.keyed_inputs:
@@ -86,11 +86,11 @@ def _numbered_requests(subject: Subject, brief: Brief) -> tuple[list[Arrays], Ar
     return requests, keys, key_rows
 
 
-def _row_form(subject: Subject, request: Arrays) -> Arrays:
+def _row_form(model: OriginalModel, request: Arrays) -> Arrays:
     """As the rewritten graph takes it, but with bags not yet pooled."""
-    made = {piece.name: request[piece.source][:, piece.start : piece.stop] for piece in subject.form.columns}
-    arrays = {name: array for name, array in (request | made).items() if name in subject.form.graph.inputs}
-    for bag in subject.form.bags:
+    made = {piece.name: request[piece.source][:, piece.start : piece.stop] for piece in model.form.columns}
+    arrays = {name: array for name, array in (request | made).items() if name in model.form.graph.inputs}
+    for bag in model.form.bags:
         ids = request[bag.ids]
         bounds = np.append(request[bag.offsets], [len(ids)] * (not bag.last_offset)).astype(np.int64)
         lengths = np.diff(bounds)
@@ -123,20 +123,18 @@ def _joined(given: Sequence[tuple[Batch, Array | None]]) -> Iterator[tuple[Batch
         yield Batch(arrays, counts), np.concatenate(marks) if marks else None
 
 
-def _generated(subject: Subject) -> tuple[list[Batch], dict[str, int]]:
+def _generated(model: OriginalModel) -> tuple[list[Batch], dict[str, int]]:
     """With the size at which each table would get others. Ids stay below a power of two, so that is seldom."""
-    graph, bags = subject.form.graph, subject.form.bags
-    generator, original = Generator(graph, subject.ports), Trial(graph, subject.weights)
+    graph, bags = model.form.graph, model.form.bags
+    generator, original = Generator(graph, model.ports), Evaluator(graph, model.weights)
     generator.id_counts = {name: _id_bound(count) for name, count in generator.id_counts.items()}
-    sizes = {
-        name: subject.original.weights[name].shape[0] for name in (*subject.lookups.tables, *(b.table for b in bags))
-    }
+    sizes = {name: model.original.weights[name].shape[0] for name in (*model.lookups.tables, *(b.table for b in bags))}
     resampled_at = {name: 2 * _id_bound(size) for name, size in sizes.items() if size < _GENERATED_IDS}
-    batches, whole = list(subject.study.checks), subject.study.unbatched
+    batches, whole = list(model.probed.checks), model.probed.unbatched
     for source in (source for choices in generator.sources() for source in choices):
         with suppress(InvalidRequestError):
             drawn = [
-                Batch.draw(source, counts, subject.shared)
+                Batch.draw(source, counts, model.shared)
                 for counts in (_UNBATCHED_COUNTS if whole else [_GENERATED_COUNTS])
             ]
             outputs = [output for batch in drawn for output in original.run(batch.arrays).values()]

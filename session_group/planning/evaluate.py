@@ -41,14 +41,14 @@ class Weights:
         return self._known[recipe]
 
 
-class Trial:
+class Evaluator:
     def __init__(self, graph: Graph, weights: Weights, *, optimise: bool = True) -> None:
         self.inputs = tuple(graph.inputs)
         self._weights = {name: weights.get(graph.recipe(name)) for name in graph.weights}
         self._graph = CpuGraph(graph.serialised(weights_as_inputs=True), optimise=optimise)
 
     @classmethod
-    def of_every_value(cls, graph: Graph, weights: Weights) -> "Trial":
+    def of_every_value(cls, graph: Graph, weights: Weights) -> "Evaluator":
         values = {name: ValueInfoProto(name=name) for name in graph.producers if name in graph.sources}
         return cls(replace(graph, outputs={**values, **graph.outputs}), weights, optimise=False)
 
@@ -64,12 +64,12 @@ class Trial:
         return self._graph.run({name: feeds[name] for name in self.inputs} | self._weights)
 
 
-class LiftedTrial:
+class LiftedEvaluator:
     """What a session will do with the pieces of a lifted graph, in plain NumPy."""
 
     def __init__(self, lifted: Lifted, weights: Weights) -> None:
-        self._index = Trial(lifted.index, weights) if lifted.index else None
-        self._dense = Trial(lifted.dense, weights)
+        self._index = Evaluator(lifted.index, weights) if lifted.index else None
+        self._dense = Evaluator(lifted.dense, weights)
         self._blocks, self._weights = lifted.blocks, weights
 
     def run(self, feeds: Mapping[str, Array]) -> Arrays:
@@ -79,7 +79,7 @@ class LiftedTrial:
         )
 
 
-def check_id_steps(steps: IdSteps, index: Trial, samples: Sequence[Arrays]) -> None:
+def check_id_steps(steps: IdSteps, index: Evaluator, samples: Sequence[Arrays]) -> None:
     """Raises unless the kernel gives the index graph's ids."""
     for feeds in samples:
         given = {name: np.ascontiguousarray(feeds[name]) for name in index.inputs}
@@ -101,8 +101,8 @@ def observe(
     shared: Collection[str] = (),
 ) -> dict[str, Fact]:
     """Facts from the proof and the samples. With `lengths` None the original has no proof, so only types are known."""
-    trial = Trial.of_every_value(graph, weights)
-    runs = [trial.values(batch.feeds(shared)) for batch in batches]
+    evaluator = Evaluator.of_every_value(graph, weights)
+    runs = [evaluator.values(batch.feeds(shared)) for batch in batches]
     proven = {} if lengths is None else prove(graph, lengths).values
     facts = {}
     for name, first in runs[0].items():

@@ -11,10 +11,10 @@ from session_group.graph.graph import Graph
 from session_group.graph.rewrites.id_arithmetic import translate_index
 from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import Block, Brief, Engine, IdSteps, Lowering, Plan, Port, Sharing
-from session_group.planning.evaluate import Trial, check_id_steps, observe
+from session_group.planning.evaluate import Evaluator, check_id_steps, observe
 from session_group.planning.lowering import Lowerer
+from session_group.planning.original import OriginalModel
 from session_group.planning.profiles import plan_engine
-from session_group.planning.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -31,35 +31,35 @@ class Draft:
 
 
 class Finisher:
-    def __init__(self, subject: Subject, brief: Brief) -> None:
-        self._subject, self._brief = subject, brief
-        self._study, self._weights, self._notes = subject.study, subject.weights, subject.notes
+    def __init__(self, model: OriginalModel, brief: Brief) -> None:
+        self._model, self._brief = model, brief
+        self._probed, self._weights, self._notes = model.probed, model.weights, model.notes
 
     def finish(self, draft: Draft) -> Plan:
         draft = replace(draft, pieces=replace(draft.pieces, dense=draft.pieces.dense.with_used_inputs()))
-        subject, index, exact = self._subject, draft.pieces.index, draft.pieces.dense
+        model, index, exact = self._model, draft.pieces.index, draft.pieces.dense
         dense, lowering = self._lower(draft)
-        baked = {*subject.original.constants, *draft.relied_on}
+        baked = {*model.original.constants, *draft.relied_on}
         if index:
             baked.update(index.weights)
             values = {name: np.array(self._weights.original(name)) for name in index.weights}
             index = replace(index, weights={}, constants=index.constants | values)
-        blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), subject.form.bags
+        blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), model.form.bags
         tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))
         switches = lowering.switches if lowering else {}
         views = {view for block in blocks for view in block.views}
         return Plan(
-            inputs=subject.inputs,
-            outputs=tuple(map(self._observed_output, subject.outputs)),
-            unbatched=self._study.unbatched,
-            aligned=self._study.aligned,
-            lengths=self._study.lengths or self._study.required_lengths,
-            min_rows=self._study.min_rows,
+            inputs=model.inputs,
+            outputs=tuple(map(self._observed_output, model.outputs)),
+            unbatched=self._probed.unbatched,
+            aligned=self._probed.aligned,
+            lengths=self._probed.lengths or self._probed.required_lengths,
+            min_rows=self._probed.min_rows,
             bags=bags,
-            columns=subject.form.columns,
+            columns=model.form.columns,
             row_inputs=tuple(
                 Port(port.name, "INT64", (-1, 3)) if any(bag.name == port.name for bag in bags) else port
-                for port in subject.ports
+                for port in model.ports
             ),
             shared=draft.shared,
             spreads_lists=draft.spreads_lists,
@@ -77,20 +77,21 @@ class Finisher:
             lowering=lowering,
             engine=self._engine(draft, dense),
             baked=frozenset(baked),
-            fixed_sizes=subject.fixed_sizes,
-            keyed_tables=subject.keyed_tables,
-            samples=tuple(subject.samples),
+            fixed_sizes=model.fixed_sizes,
+            keyed_tables=model.keyed_tables,
+            samples=tuple(model.samples),
             sharing=draft.sharing,
             fused={name: count for name, count in draft.fused.items() if count},
             tables_left=self._tables_left(tables, exact),
+            position_tables=tuple(site.table for site in model.lookups.sites if site.by_position),
             notes=tuple(self._notes),
         )
 
     def _engine(self, draft: Draft, served: Graph) -> Engine | None:
-        if not (self._brief.tensorrt_rows and self._study.checks):
+        if not (self._brief.tensorrt_rows and self._probed.checks):
             return None
         try:
-            return plan_engine(self._subject, draft.pieces, served, draft.shared, self._brief.tensorrt_rows)
+            return plan_engine(self._model, draft.pieces, served, draft.shared, self._brief.tensorrt_rows)
         except Exception as error:  # the backend reports it, and `inspect` still works
             self._notes.append(f"its shapes for TensorRT could not be found: {error}")
             return None
@@ -99,9 +100,9 @@ class Finisher:
         if self._brief.precision == self._brief.table_precision == "fp32":
             return draft.pieces.dense, None
         try:
-            if not self._study.probes:
+            if not self._probed.probes:
                 raise ValueError("no request is known that could judge it")
-            return Lowerer(self._subject, draft.pieces, draft.shared, self._brief).lower()
+            return Lowerer(self._model, draft.pieces, draft.shared, self._brief).lower()
         except SettingsError:
             raise
         except Exception as error:  # as for any other rewrite
@@ -113,12 +114,14 @@ class Finisher:
         unfused = {block.lookups[0].ids for block in draft.pieces.blocks if not block.fused}
         if not index.outputs.keys().isdisjoint({*draft.pieces.dense.inputs, *unfused}):
             return None
-        if any(bag.name in index.inputs for bag in self._subject.form.bags):
+        if any(bag.name in index.inputs for bag in self._model.form.bags):
             return None  # the kernel reads inputs as they were staged, which for a bag is before it is pooled
         try:
-            facts = observe(index, self._weights, self._study.probes, self._study.lengths, draft.shared)
+            facts = observe(index, self._weights, self._probed.probes, self._probed.lengths, draft.shared)
             if steps := translate_index(index, facts):
-                check_id_steps(steps, Trial(index, self._weights), [b.feeds(draft.shared) for b in self._study.checks])
+                check_id_steps(
+                    steps, Evaluator(index, self._weights), [b.feeds(draft.shared) for b in self._probed.checks]
+                )
         except Exception as error:  # as for any other rewrite
             self._notes.append(f"computing ids in the lookup kernel was dropped: {error}")
             return None
@@ -126,20 +129,20 @@ class Finisher:
 
     def _with_given_inputs(self, block: Block) -> Block:
         """Errors and settings speak of the export's inputs, not of the pieces that they were cut into."""
-        given = [tuple(dict.fromkeys(map(self._subject.form.sources, one.inputs))) for one in block.lookups]
+        given = [tuple(dict.fromkeys(map(self._model.form.sources, one.inputs))) for one in block.lookups]
         lookups = (structs.replace(one, inputs=inputs) for one, inputs in zip(block.lookups, given, strict=True))
         return structs.replace(block, lookups=tuple(lookups))
 
     def _observed_output(self, declared: Port) -> Port:
-        if self._study.unbatched or not self._study.proof:
+        if self._probed.unbatched or not self._probed.proof:
             return declared
-        sizes = self._study.proof.values[declared.name].sizes
-        if not any(-1 in (port.shape or ())[1:] for port in self._subject.ports):  # then one request shows every size
-            sizes = self._subject.answers[0][declared.name].shape
+        sizes = self._probed.proof.values[declared.name].sizes
+        if not any(-1 in (port.shape or ())[1:] for port in self._model.ports):  # then one request shows every size
+            sizes = self._model.answers[0][declared.name].shape
         return Port(declared.name, declared.datatype, (-1, *(n if isinstance(n, int) else -1 for n in sizes[1:])))
 
     def _tables_left(self, lifted: Sequence[str], dense: Graph) -> dict[str, str]:
-        lookups = self._subject.lookups
+        lookups = self._model.lookups
         left = {name: f"it is looked up inside a {holder}" for name, holder in lookups.nested_tables.items()}
         for name, sites in lookups.tables.items():
             otherwise = "the graph also uses it whole" if name in lifted else "lifting was not possible"

@@ -18,9 +18,9 @@ from session_group.graph.rewrites.precision import find_layers, in_half, switche
 from session_group.graph.rewrites.stages import plan_stages, with_outputs
 from session_group.plan import Brief, Fusion, GateSpec, Headroom, Int8Layer, Lowering, Packed
 from session_group.planning.cases import make_cases
-from session_group.planning.evaluate import Trial
+from session_group.planning.evaluate import Evaluator
+from session_group.planning.original import OriginalModel
 from session_group.planning.samples import Arrays
-from session_group.planning.subject import Subject
 from session_group.tables.formats import LARGEST_HALF
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.05}
@@ -29,14 +29,14 @@ _INT8_HEADROOM = 8.0  # how far beyond the judged values an input may go before 
 
 
 class Lowerer:
-    def __init__(self, subject: Subject, pieces: Lifted, shared: Sequence[str], brief: Brief) -> None:
-        self._subject, self._weights, self._shared, self._brief = subject, subject.weights, shared, brief
+    def __init__(self, model: OriginalModel, pieces: Lifted, shared: Sequence[str], brief: Brief) -> None:
+        self._model, self._weights, self._shared, self._brief = model, model.weights, shared, brief
         self._graph, self._layers = pieces.dense, find_layers(pieces.dense)
-        index = Trial(pieces.index, self._weights).run if pieces.index else lambda _: {}
-        self._lookups = Lookups(subject.form.bags, index, pieces.blocks)
+        index = Evaluator(pieces.index, self._weights).run if pieces.index else lambda _: {}
+        self._lookups = Lookups(model.form.bags, index, pieces.blocks)
         names = [
             *(one.table for block in pieces.blocks for one in block.lookups),
-            *(b.table for b in subject.form.bags),
+            *(b.table for b in model.form.bags),
         ]
         self._tables = {name: self._weights.original(name) for name in names}
 
@@ -96,8 +96,8 @@ class Lowerer:
             else:
                 tables.append(name)
         return GateSpec(
-            **make_cases(self._subject, self._shared, brief)._asdict(),
-            by_row=not self._subject.study.unbatched,
+            **make_cases(self._model, self._shared, brief)._asdict(),
+            by_row=not self._model.probed.unbatched,
             layers=layers,
             tables=tuple(tables),
             oversized=oversized,
@@ -109,8 +109,8 @@ class Lowerer:
     @cached_property
     def _samples(self) -> list[Arrays]:
         """Every value of the dense graph, for each of the planner's probes."""
-        every_value, samples = Trial.of_every_value(self._graph, self._weights), []
-        for feeds in (probe.feeds(self._shared) for probe in self._subject.study.probes):
+        every_value, samples = Evaluator.of_every_value(self._graph, self._weights), []
+        for feeds in (probe.feeds(self._shared) for probe in self._model.probed.probes):
             values = {**feeds, **self._lookups.run_index(feeds)}
             views = block_views(self._lookups.blocks, values, lambda table, ids: self._tables[table][ids])
             samples.append(every_value.values(values | views))
@@ -119,10 +119,10 @@ class Lowerer:
     def _fusion(self, lowered: Graph, int8: Mapping[str, Int8Layer]) -> Fusion | None:
         try:
             graph = with_outputs(self._graph, computed_parameters(self._graph))
-            parameters = Trial(graph, self._weights).run({}) if graph.outputs else {}
+            parameters = Evaluator(graph, self._weights).run({}) if graph.outputs else {}
             return plan_stages(self._graph, lowered, int8, self._samples, parameters)
         except Exception as error:  # as for any other rewrite
-            self._subject.notes.append(f"fusing its INT8 layers was dropped: {error}")
+            self._model.notes.append(f"fusing its INT8 layers was dropped: {error}")
             return None
 
     def _float_inputs(self, layers: Collection[str], judged: JudgedRows) -> tuple[str, ...]:

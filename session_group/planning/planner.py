@@ -20,38 +20,38 @@ from session_group.graph.rewrites.row_loops import join_row_loops
 from session_group.graph.rewrites.split import split_products
 from session_group.graph.rewrites.weight_transposes import fold_weight_transposes
 from session_group.plan import USER_PREFIX, Brief, Plan, Sharing
-from session_group.planning.evaluate import LiftedTrial, observe
+from session_group.planning.evaluate import LiftedEvaluator, observe
 from session_group.planning.finish import Draft, Finisher
-from session_group.planning.subject import Subject
+from session_group.planning.original import OriginalModel
 
 _FUSIONS = (("one-position layer", narrow_positions), ("row loop", join_row_loops))
 
 
 def make_plan(path: Path, brief: Brief) -> Plan:
-    subject = Subject(path, brief)
-    return Finisher(subject, brief).finish(_Rewriter(subject, brief).rewrite())
+    model = OriginalModel(path, brief)
+    return Finisher(model, brief).finish(_Rewriter(model, brief).rewrite())
 
 
 class _Rewriter:
-    def __init__(self, subject: Subject, brief: Brief) -> None:
-        self._subject, self._brief = subject, brief
-        self._study, self._weights, self._notes = subject.study, subject.weights, subject.notes
+    def __init__(self, model: OriginalModel, brief: Brief) -> None:
+        self._model, self._brief = model, brief
+        self._probed, self._weights, self._notes = model.probed, model.weights, model.notes
         self._observed: tuple[Graph, Sequence[str], Facts] | None = None
 
     def rewrite(self) -> Draft:
-        form, unbatched = self._subject.form, self._study.unbatched
+        form, unbatched = self._model.form, self._probed.unbatched
         bags = {"EmbeddingBag": len(form.bags) + form.rectangular_bags}
         draft = Draft(Lifted(None, (), form.graph), fused=bags, relied_on=form.relied_on)
-        if not self._study.probes:
+        if not self._probed.probes:
             self._notes.append(f"served as it is, since {unbatched}; add a warm-up file")
             return replace(draft, sharing=Sharing("the model is served as it is"))
-        if self._study.proof:
+        if self._probed.proof:
             draft = self._best(draft, ("folding transposed weights", self._fold_transposes))
-        if self._study.proof and any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
+        if self._probed.proof and any(node.op_type == "Sigmoid" for node in form.graph.nodes[:-1]):
             draft = self._best(draft, ("fusing Dice", self._fuse_dice))
-        for name, rewrite in _FUSIONS if self._study.proof else ():
+        for name, rewrite in _FUSIONS if self._probed.proof else ():
             draft = self._best(draft, (f"fusing each {name}", partial(self._fuse, name, rewrite)))
-        if not self._subject.shared:
+        if not self._model.shared:
             draft = replace(draft, sharing=Sharing("no input is shared; set shared_inputs or add a warm-up file"))
         elif unbatched:
             draft = replace(draft, sharing=Sharing("the model is not batchable"))
@@ -64,7 +64,7 @@ class _Rewriter:
         whole = draft.pieces.dense
         if not unbatched:
             draft = self._best(draft, ("measuring its widest value", self._measure))
-        if self._subject.lookups.tables or form.rectangular_bags:
+        if self._model.lookups.tables or form.rectangular_bags:
             draft = self._best(
                 draft,
                 ("lifting with fused lookups", partial(self._lift, fuse=not unbatched)),
@@ -80,9 +80,9 @@ class _Rewriter:
             try:
                 if (rewritten := rewrite(draft)).pieces is draft.pieces:
                     return rewritten
-                trial = LiftedTrial(rewritten.pieces, self._weights)
-                answers = (trial.run(batch.feeds(rewritten.shared)) for batch in self._study.checks)
-                reason = next(filter(None, map(disagreement, answers, self._subject.answers)), None)
+                evaluator = LiftedEvaluator(rewritten.pieces, self._weights)
+                answers = (evaluator.run(batch.feeds(rewritten.shared)) for batch in self._probed.checks)
+                reason = next(filter(None, map(disagreement, answers, self._model.answers)), None)
             except Exception as error:  # no export may fail to be served because of a rewrite
                 reason = str(error) or type(error).__name__
             if reason is None:
@@ -93,7 +93,7 @@ class _Rewriter:
     def _observe(self, graph: Graph, shared: Sequence[str] = ()) -> Facts:
         """A rewrite that declines leaves the graph as it was, so the next one needs the same facts."""
         if self._observed is None or self._observed[0] is not graph or self._observed[1] != shared:
-            facts = observe(graph, self._weights, self._study.probes, self._study.lengths, shared)
+            facts = observe(graph, self._weights, self._probed.probes, self._probed.lengths, shared)
             self._observed = graph, shared, facts
         return self._observed[2]
 
@@ -119,7 +119,7 @@ class _Rewriter:
         return replace(draft, pieces=Lifted(None, (), graph), fused=draft.fused | {name: count}) if count else draft
 
     def _share(self, draft: Draft, *, split: bool) -> Draft:
-        graph, shared, counts = draft.pieces.dense, self._subject.shared, self._study.probes[0].counts
+        graph, shared, counts = draft.pieces.dense, self._model.shared, self._probed.probes[0].counts
         facts = self._observe(graph)
         before = sharing.multiplies(graph, facts, user_side=False) // sum(counts)
         products = attention = 0
@@ -129,7 +129,7 @@ class _Rewriter:
             graph, products = split_products(graph, facts, user_values)
         graph = group_concats(graph, "user", user_values.__contains__)
         graph = sharing.share(graph, self._observe(graph), shared)
-        if obstacle := prove(graph, self._study.lengths).obstacle:
+        if obstacle := prove(graph, self._probed.lengths).obstacle:
             raise ValueError(obstacle)
         facts = self._observe(graph, shared)
         saved = Sharing(
@@ -145,7 +145,7 @@ class _Rewriter:
 
     def _measure(self, draft: Draft) -> Draft:
         """A value counts if its size follows the number of rows, on whichever axis."""
-        rows, facts = sum(self._study.probes[0].counts), self._observe(draft.pieces.dense, draft.shared)
+        rows, facts = sum(self._probed.probes[0].counts), self._observe(draft.pieces.dense, draft.shared)
         sizes = (math.prod(fact.shape) * fact.dtype.itemsize for fact in facts.values())
         return replace(draft, widest_row_bytes=max((size // rows for size in sizes if size % rows == 0), default=0))
 

@@ -16,7 +16,7 @@ from session_group.graph.graph import Graph
 from session_group.graph.independence.proof import Proof, aligned_inputs, prove, required_lengths
 from session_group.graph.ports import axis_names
 from session_group.plan import Length, Port
-from session_group.planning.evaluate import Trial, Weights
+from session_group.planning.evaluate import Evaluator, Weights
 from session_group.planning.samples import Arrays, Batch, Generator, Source, rows_of
 from session_group.tensors import Array, quote
 
@@ -27,7 +27,7 @@ _MIXING = "its rows are not independent, or cannot be shown to be"
 
 
 @dataclass(frozen=True)
-class Study:
+class ProbeResult:
     probes: tuple[Batch, ...] = ()  # for `observe`; none if the original accepted no sample
     checks: tuple[Batch, ...] = ()  # what a rewrite must agree on
     unbatched: str | None = "no sample request could be found that it accepts"
@@ -43,10 +43,10 @@ class Study:
         return self.proof.lengths if self.proof else None
 
 
-class Examiner:
+class Prober:
     def __init__(self, graph: Graph, ports: Sequence[Port], weights: Weights) -> None:
         self._graph, self._ports = graph, ports
-        self.original = Trial(graph, weights)
+        self.original = Evaluator(graph, weights)
         self._proof = prove(graph)
         self._obstacle = self._declared_obstacle() or (self._proof.obstacle and f"{_MIXING}: {self._proof.obstacle}")
 
@@ -58,25 +58,27 @@ class Examiner:
             rows = max(2, *map(len, example.values()))
             self.original.run({n: np.repeat(a, rows, 0) if len(a) == 1 else a for n, a in example.items()})
 
-    def study(self, shared: Collection[str], examples: Sequence[Arrays], *, batching: bool, generate: bool) -> Study:
+    def probe(
+        self, shared: Collection[str], examples: Sequence[Arrays], *, batching: bool, generate: bool
+    ) -> ProbeResult:
         """`examples` are the user's own requests, each of which has passed `accept`."""
-        study = self._study(shared if batching else (), examples, generate=generate)
-        if study.unbatched is None and batching:
-            return study
-        aligned = self._aligned if study.unbatched else (tuple(n for n in self._graph.inputs if self._is_read(n)),)
+        probed = self._probed(shared if batching else (), examples, generate=generate)
+        if probed.unbatched is None and batching:
+            return probed
+        aligned = self._aligned if probed.unbatched else (tuple(n for n in self._graph.inputs if self._is_read(n)),)
         given = (Batch(arrays, ()) for example in examples if self._answer(arrays := broadcast(example, aligned)))
-        checks = (*study.checks, *given)
-        return Study(
-            probes=study.probes or checks[:1],
+        checks = (*probed.checks, *given)
+        return ProbeResult(
+            probes=probed.probes or checks[:1],
             checks=checks,
-            unbatched=study.unbatched if batching or not checks else "batching is turned off",
-            source=study.source,
-            proof=study.proof if study.min_rows == 1 else None,  # a request that runs alone is not padded
+            unbatched=probed.unbatched if batching or not checks else "batching is turned off",
+            source=probed.source,
+            proof=probed.proof if probed.min_rows == 1 else None,  # a request that runs alone is not padded
             aligned=aligned,
             required_lengths=required_lengths(self._graph),
         )
 
-    def _study(self, shared: Collection[str], examples: Sequence[Arrays], *, generate: bool) -> Study:
+    def _probed(self, shared: Collection[str], examples: Sequence[Arrays], *, generate: bool) -> ProbeResult:
         unbatched = self._obstacle
         if not unbatched and not all(map(_has_equal_rows, examples)):
             unbatched = "the inputs of its warm-up requests have unequal numbers of rows"
@@ -84,25 +86,25 @@ class Examiner:
         sources = self._generated_sources(shared) if generate else []
         real = [] if unbatched or not examples else [rows_of(examples)]
         if not (sources := sources or real):
-            return Study(unbatched=unbatched) if examples else Study()
+            return ProbeResult(unbatched=unbatched) if examples else ProbeResult()
 
         probes = [Batch.draw(sources[0], counts, shared) for counts in _PROBES]
         probes += [Batch.draw(source, _PROBES[0], shared) for source in sources[1:]]
         checks = [Batch.draw(source, counts, shared) for source in (sources[0], *real) for counts in _CHECKS]
         if not all(self._answer(batch.arrays) for batch in probes):
-            return Study(unbatched=unbatched or "it accepts only some of the sample requests")
-        study = Study(
+            return ProbeResult(unbatched=unbatched or "it accepts only some of the sample requests")
+        probed = ProbeResult(
             tuple(probes), tuple(b for b in (*probes, *checks) if self._answer(b.arrays)), unbatched, 1, sources[0]
         )
         if unbatched:
-            return study
+            return probed
         single = Batch.draw(sources[0], (1,), shared)
         if self._proof.min_rows == 1 and self._answer(single.arrays):
-            study = replace(study, checks=(*study.checks, single))
+            probed = replace(probed, checks=(*probed.checks, single))
         else:
-            study = replace(study, min_rows=2)
-        unbatched = self._observed_obstacle(study)
-        return replace(study, unbatched=unbatched, proof=None if unbatched else self._proof)
+            probed = replace(probed, min_rows=2)
+        unbatched = self._observed_obstacle(probed)
+        return replace(probed, unbatched=unbatched, proof=None if unbatched else self._proof)
 
     @cached_property
     def _aligned(self) -> tuple[tuple[str, ...], ...]:
@@ -136,8 +138,8 @@ class Examiner:
                 return f"input {quote(port.name)} has no free first axis"
         return None if self._ports else "it has no inputs"
 
-    def _observed_obstacle(self, study: Study) -> str | None:
-        first = study.probes[0].arrays
+    def _observed_obstacle(self, probed: ProbeResult) -> str | None:
+        first = probed.probes[0].arrays
         groups: dict[object, list[str]] = {}  # the inputs whose first axes are declared to be one and the same
         for name, declared in self._graph.inputs.items():
             if name in self._graph.consumers:
@@ -146,8 +148,8 @@ class Examiner:
             if self._answer(first | {name: np.concatenate([first[name], first[name][:2]]) for name in group}):
                 return f"the first axis of input {quote(group[0])} is not the batch"
 
-        for batch in study.checks:
-            rows, least, together = sum(batch.counts), study.min_rows, self.original.run(batch.arrays)
+        for batch in probed.checks:
+            rows, least, together = sum(batch.counts), probed.min_rows, self.original.run(batch.arrays)
             for name, value in together.items():
                 if value.shape[:1] != (rows,):
                     return f"output {quote(name)} does not have a row for each row of the inputs"

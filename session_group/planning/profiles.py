@@ -11,21 +11,21 @@ from session_group.graph.rewrites import engine
 from session_group.graph.rewrites.ids_outside import id_values
 from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import OWNER, USER_PREFIX, Engine, Span, engine_name
-from session_group.planning.evaluate import Trial
+from session_group.planning.evaluate import Evaluator
+from session_group.planning.original import OriginalModel
 from session_group.planning.samples import Arrays, Batch
-from session_group.planning.subject import Subject
 from session_group.tensors import Shape
 
 _USUAL_ROWS, _USUAL_USERS = 256, 16  # what TensorRT tunes for
 _SHAPE = "freshrank/shape/"
 
 
-def plan_engine(subject: Subject, pieces: Lifted, served: Graph, shared: tuple[str, ...], max_rows: int) -> Engine:
+def plan_engine(model: OriginalModel, pieces: Lifted, served: Graph, shared: tuple[str, ...], max_rows: int) -> Engine:
     """Only the numbers of rows and users vary. Other lengths are those of the first warm-up request or sample."""
-    graph, least = engine.simplified(served), subject.study.min_rows
+    graph, least = engine.simplified(served), model.probed.min_rows
     runnable, most = engine.without_bf16(graph), max(max_rows, least)
-    sample = _dense_inputs(subject, pieces, shared)
-    if subject.study.unbatched or any(block.side is None for block in pieces.blocks):
+    sample = _dense_inputs(model, pieces, shared)
+    if model.probed.unbatched or any(block.side is None for block in pieces.blocks):
         points = [sample] * 3
     else:
         users = {view for block in pieces.blocks if block.side == "users" for view in block.views}
@@ -33,7 +33,7 @@ def plan_engine(subject: Subject, pieces: Lifted, served: Graph, shared: tuple[s
         points = [_resized(sample, users, *size) for size in sizes]
 
     every_value = replace(runnable, outputs={name: ValueInfoProto(name=name) for name in graph.producers})
-    first = Trial(every_value, subject.weights, optimise=False).values(points[0])
+    first = Evaluator(every_value, model.weights, optimise=False).values(points[0])
     unbounded = engine.unbounded_values(graph, first)
     steering = {
         n for n in engine.steering_values(graph) - unbounded if first[n].dtype.kind == "i" and first[n].ndim < 2
@@ -45,7 +45,7 @@ def plan_engine(subject: Subject, pieces: Lifted, served: Graph, shared: tuple[s
         nodes=(*runnable.nodes, *(helper.make_node("Shape", [name], [_SHAPE + name]) for name in bounded)),
         outputs={name: ValueInfoProto(name=name) for name in (*(_SHAPE + name for name in bounded), *sorted(steering))},
     )
-    runs = list(map(Trial(measuring, subject.weights, optimise=False).run, points))
+    runs = list(map(Evaluator(measuring, model.weights, optimise=False).run, points))
     shapes: dict[str, list[Shape]] = {name: [tuple(run[_SHAPE + name].tolist()) for run in runs] for name in bounded}
     unbounded.update(name for name, seen in shapes.items() if len(set(map(len, seen))) > 1)
     shapes = {name: seen for name, seen in shapes.items() if name not in unbounded}
@@ -63,17 +63,17 @@ def plan_engine(subject: Subject, pieces: Lifted, served: Graph, shared: tuple[s
     )
 
 
-def _dense_inputs(subject: Subject, pieces: Lifted, shared: tuple[str, ...]) -> Arrays:
+def _dense_inputs(model: OriginalModel, pieces: Lifted, shared: tuple[str, ...]) -> Arrays:
     """Of a sample that is checked against the CPU before the model serves."""
-    cut = 0 if subject.study.unbatched else 1
+    cut = 0 if model.probed.unbatched else 1
 
     def is_like_the_example(batch: Batch) -> bool:
-        return all(a.shape[cut:] == subject.examples[0][name].shape[cut:] for name, a in batch.arrays.items())
+        return all(a.shape[cut:] == model.examples[0][name].shape[cut:] for name, a in batch.arrays.items())
 
-    checks = subject.study.checks
-    feeds = next(filter(is_like_the_example, checks if subject.examples else ()), checks[0]).feeds(shared)
-    values = feeds | (Trial(pieces.index, subject.weights).run(feeds) if pieces.index else {})
-    values |= block_views(pieces.blocks, values, lambda table, ids: subject.weights.original(table)[ids])
+    checks = model.probed.checks
+    feeds = next(filter(is_like_the_example, checks if model.examples else ()), checks[0]).feeds(shared)
+    values = feeds | (Evaluator(pieces.index, model.weights).run(feeds) if pieces.index else {})
+    values |= block_views(pieces.blocks, values, lambda table, ids: model.weights.original(table)[ids])
     return {name: values[name] for name in pieces.dense.inputs}
 
 

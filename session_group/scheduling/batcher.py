@@ -28,7 +28,7 @@ class _Running(NamedTuple):
     rows: int
 
 
-class _Station:
+class _SessionPool:
     """A queue and the sessions that take from it."""
 
     def __init__(self, sessions: range) -> None:
@@ -44,7 +44,7 @@ class Batcher:
         self, sessions: int, max_rows: int, options: GroupOptions, clock: Callable[[], float] = time.monotonic
     ) -> None:
         shares = [range(sessions)] if options.selection == "least_busy" else [range(n, n + 1) for n in range(sessions)]
-        self._stations = list(map(_Station, shares))
+        self._pools = list(map(_SessionPool, shares))
         self._turns = itertools.count() if options.selection == "round_robin" else None
         self._max_rows, self._options, self._clock = max_rows, options, clock
         self._target_s = options.latency_target_ms / 1000 if options.latency_target_ms else math.inf
@@ -58,37 +58,37 @@ class Batcher:
         self.queued = 0
 
     def put(self, request: Request) -> None:
-        station = self._stations[(next(self._turns) if self._turns else request.connection) % len(self._stations)]
+        pool = self._pools[(next(self._turns) if self._turns else request.connection) % len(self._pools)]
         now = request.submitted = self._clock()
         request.deadline = min(request.deadline, now + self._target_s)
         with self._lock:
             if self._closed:
                 raise UnavailableError("the model is shutting down")
-            self._admit(station, request, now)
-            station.queue.add(request)
+            self._admit(pool, request, now)
+            pool.queue.add(request)
             self.queued += 1
-            if station.asleep:
-                station.asleep.pop().release()  # the session that ran last has the warmest caches
+            if pool.asleep:
+                pool.asleep.pop().release()  # the session that ran last has the warmest caches
 
     def take(self, session: int) -> Batch | None:
         """Ends the session's last batch and blocks until there is another. After `close`, None once nothing waits."""
-        station, wakeup = self._stations[session % len(self._stations)], self._wakeups[session]
+        pool, wakeup = self._pools[session % len(self._pools)], self._wakeups[session]
         while True:
             with self._lock:
                 now = self._clock()
                 if running := self._running[session]:
                     self.cost.record(running.requests, running.rows, now - running.started, now)
-                    self._running[session], station.free = None, station.free + 1
-                if station.queue.count:
-                    batch = station.queue.form_batch(self._share(station), now, self.cost)
+                    self._running[session], pool.free = None, pool.free + 1
+                if pool.queue.count:
+                    batch = pool.queue.form_batch(self._share(pool), now, self.cost)
                     self.queued -= len(batch.requests) + len(batch.dropped)
                     if batch.requests:
                         self._running[session] = _Running(now, len(batch.requests), batch.rows)
-                        station.free -= 1
+                        pool.free -= 1
                     return batch
                 if self._closed:
                     return None
-                station.asleep.append(wakeup)
+                pool.asleep.append(wakeup)
             wakeup.acquire()
 
     def longest_running_s(self) -> float:
@@ -98,30 +98,30 @@ class Batcher:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for station in self._stations:
-                while station.asleep:
-                    station.asleep.pop().release()
+            for pool in self._pools:
+                while pool.asleep:
+                    pool.asleep.pop().release()
 
-    def _share(self, station: _Station) -> int:
+    def _share(self, pool: _SessionPool) -> int:
         """A short batch takes a free session's part of the queue. A long one also leaves the busy sessions theirs.
 
         They will come free before it ends, and would idle while its first request waited for its last.
         """
-        rows, seconds = station.queue.rows, self.cost.of(station.queue.count, station.queue.rows)
-        share = rows // station.free
-        if seconds > _SHORT_BATCH_S * station.free:
-            share = max(rows // len(station.sessions), int(rows * _SHORT_BATCH_S / seconds))
+        rows, seconds = pool.queue.rows, self.cost.of(pool.queue.count, pool.queue.rows)
+        share = rows // pool.free
+        if seconds > _SHORT_BATCH_S * pool.free:
+            share = max(rows // len(pool.sessions), int(rows * _SHORT_BATCH_S / seconds))
         return min(self._max_rows, max(_SMALLEST_SHARE_ROWS, share))
 
-    def _admit(self, station: _Station, request: Request, now: float) -> None:
+    def _admit(self, pool: _SessionPool, request: Request, now: float) -> None:
         options, cost, slack_s = self._options, self.cost, request.deadline - now
         if self.queued >= options.max_queued_requests:
             raise UnavailableError(
                 f"the queue is full: max_queued_requests is {options.max_queued_requests}", cost.of(1, self._max_rows)
             )
-        if station.queue.count < station.free and slack_s > 0:
+        if pool.queue.count < pool.free and slack_s > 0:
             return  # a free session always accepts: nobody else loses by it, and the estimate may be wrong
-        wait_s = station.queue.seconds_ahead_of(request, cost) / len(station.sessions)
+        wait_s = pool.queue.seconds_ahead_of(request, cost) / len(pool.sessions)
         if wait_s > options.max_queue_s:
             raise UnavailableError(
                 f"the model is overloaded: {wait_s * 1000:.0f} ms of work is waiting, and max_queue_s is "
@@ -130,8 +130,8 @@ class Batcher:
             )
         if slack_s == math.inf:
             return
-        if not station.free:
-            batches = filter(None, (self._running[session] for session in station.sessions))
+        if not pool.free:
+            batches = filter(None, (self._running[session] for session in pool.sessions))
             wait_s += max(0, min(started + cost.of(requests, rows) for started, requests, rows in batches) - now)
         needed_s = wait_s + cost.of(1, request.binding.rows)
         if (excess_s := needed_s - slack_s * _USABLE_SLACK) >= 0:

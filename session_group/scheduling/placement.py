@@ -10,13 +10,13 @@ _CACHE_BYTES = 2**23  # for each thread
 _FEWEST_ROWS = 64  # below this, the fixed cost of each operator outweighs the gain
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     threads: int
     cpus: tuple[int, ...]  # empty if not pinned
     gpu: int | None
 
 
-def place_sessions(options: GroupOptions, allowed_cpus: Collection[int]) -> tuple[Seat, ...]:
+def place_sessions(options: GroupOptions, allowed_cpus: Collection[int]) -> tuple[Placement, ...]:
     """By default one session for each cpuset, else for each GPU, else for each core. Lists are dealt out in turn."""
     cpusets = options.cpusets
     for cpus in cpusets:
@@ -26,13 +26,13 @@ def place_sessions(options: GroupOptions, allowed_cpus: Collection[int]) -> tupl
     if count < max(len(cpusets), len(gpus)):
         listed = f"{len(cpusets)} cpusets" if count < len(cpusets) else f"{len(gpus)} gpus"
         raise SettingsError(f"setting sessions: {count} is too few to use {listed}")
-    seats = []
+    placements = []
     for number in range(count):
         cpus = cpusets[number % len(cpusets)] if cpusets else ()
         neighbours = len(range(number % len(cpusets), count, len(cpusets))) if cpusets else 1
         threads = 1 if gpus else options.threads or max(1, min(len(cpus) // neighbours, options.cores))
-        seats.append(Seat(threads, cpus, gpus[number % len(gpus)] if gpus else None))
-    return tuple(seats)
+        placements.append(Placement(threads, cpus, gpus[number % len(gpus)] if gpus else None))
+    return tuple(placements)
 
 
 def rows_in_cache(widest_row_bytes: int, options: GroupOptions) -> int:

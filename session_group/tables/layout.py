@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from session_group.delta import TensorType, Vocabulary
 from session_group.options import GroupOptions, check_patterns, choice_for
-from session_group.plan import BY_POSITION, Plan
+from session_group.plan import Plan
 from session_group.tables.formats import CODES, RowFormat
 from session_group.tables.keys import key_map_bytes
 from session_group.tables.store import Table
@@ -24,8 +24,8 @@ def lay_out_tables(
     ram_bytes: int,
     free_gpu_bytes: int | None,
 ) -> dict[str, Table]:
-    positions = [name for name, reason in plan.tables_left.items() if reason == BY_POSITION]  # named to no effect
-    check_patterns("table_tiers", options.table_tiers, "lifted table", (*plan.tables, *positions))
+    # A position table stays a dense weight, so a pattern may name it to no effect.
+    check_patterns("table_tiers", options.table_tiers, "lifted table", (*plan.tables, *plan.position_tables))
     precisions = plan.lowering.tables if plan.lowering else {}
     formats = {
         name: RowFormat(CODES[precisions.get(name, "fp32")], TensorType(types[name].dtype, types[name].shape[1:]))

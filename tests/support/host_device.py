@@ -41,8 +41,8 @@ class Machine:
         self.streams, self.identity = [], "a card"
         self.engine_builds = self.tensorrt_runs = 0
 
-    def backend(self, plan, options, seats):
-        return CudaBackend(plan, options, seats, lambda gpu: _Device(self, gpu))
+    def backend(self, plan, options, placements):
+        return CudaBackend(plan, options, placements, lambda gpu: _Device(self, gpu))
 
 
 class _Device:

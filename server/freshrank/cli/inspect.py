@@ -85,10 +85,10 @@ def _lines(report: "Report") -> Iterable[str]:
     placement = report.placement
     most = placement.max_batch_rows
     title = f"Placement: {placement.backend}, {placement.selection}, up to {most} row{'s' * (most != 1)} a batch"
-    seats = Counter((seat.device, seat.threads, seat.cpuset) for seat in placement.sessions)
+    alike = Counter((session.device, session.threads, session.cpuset) for session in placement.sessions)
     rows_of_seats = [
         (f"{count} x {device}", f"threads: {threads}", f"CPUs {','.join(map(str, cpus))}" if cpus else "not pinned")
-        for (device, threads, cpus), count in seats.items()
+        for (device, threads, cpus), count in alike.items()
     ]
     yield from _section(title, rows_of_seats)
     if split := report.tensorrt:
@@ -99,7 +99,7 @@ def _lines(report: "Report") -> Iterable[str]:
         if split.left_out:
             yield from _section("Left on CUDA", [(node.name, node.operator, node.reason) for node in split.left_out])
     # On a machine with no driver, nobody wonders why the model is on the CPU.
-    why_cpu = "" if placement.note.startswith("there is no NVIDIA driver") else placement.note
+    why_cpu = "" if placement.lacks_driver else placement.note
     if notes := [note for note in (why_cpu, *report.notes) if note]:
         yield from _section("Notes", [(note,) for note in notes])
 

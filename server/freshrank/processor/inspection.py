@@ -9,7 +9,7 @@ from freshrank.processor.opening import Opened
 from freshrank.processor.processor import as_text
 from session_group.accuracy.precision_gate import describe
 from session_group.backends.cpu.instruction_sets import best_instruction_set
-from session_group.backends.select import free_gpu_bytes, why_no_gpu
+from session_group.backends.select import free_gpu_bytes, has_nvidia_driver, why_no_gpu
 from session_group.backends.tensorrt.partitions import Parser, Partitions, find_partitions
 from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
@@ -64,6 +64,7 @@ class PlacementReport(Struct):
     selection: str
     max_batch_rows: int
     sessions: list[SessionReport]
+    lacks_driver: bool  # the machine has no NVIDIA driver
 
 
 class Report(Struct):
@@ -118,8 +119,8 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
             fused_layers=list(lowering.fused_layers if instructions else ()),
             instruction_set=instructions.name if instructions else None,
         )
-    seats = place_sessions(options, allowed_cpus())
-    sessions = [SessionReport("cpu" if s.gpu is None else f"cuda:{s.gpu}", s.threads, s.cpus) for s in seats]
+    placements = place_sessions(options, allowed_cpus())
+    sessions = [SessionReport("cpu" if s.gpu is None else f"cuda:{s.gpu}", s.threads, s.cpus) for s in placements]
     shared, notes, partitions = plan.shared_inputs(), list(plan.notes), None
     if plan.engine:
         excluded = excluded_operators(plan.engine, options)
@@ -143,7 +144,9 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         sharing=plan.sharing,
         fused=plan.fused,
         precision=precision,
-        placement=PlacementReport(options.backend, note, options.selection, options.max_batch_rows, sessions),
+        placement=PlacementReport(
+            options.backend, note, options.selection, options.max_batch_rows, sessions, not has_nvidia_driver()
+        ),
         tensorrt=partitions,
         notes=notes,
     )

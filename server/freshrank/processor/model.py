@@ -147,8 +147,8 @@ class Model:
             sessions=tuple(
                 SessionStatus(
                     s.device,
-                    s.seat.cpus,
-                    s.seat.threads,
+                    s.placement.cpus,
+                    s.placement.threads,
                     s.batches,
                     s.requests,
                     s.rows,

@@ -9,7 +9,7 @@ from session_group.backends.interface import Executor, Feeds
 from session_group.backends.runtime import CpuGraph, as_tensors
 from session_group.machine import allowed_cpus
 from session_group.plan import DenseGraph, Plan
-from session_group.scheduling.placement import Seat
+from session_group.scheduling.placement import Placement
 from session_group.tables.store import Table
 from session_group.tables.version import Version
 from session_group.tensors import Array
@@ -21,9 +21,9 @@ class CpuBackend:
     mirrors = ()
     tolerance = 1e-5
 
-    def __init__(self, plan: Plan, seats: Sequence[Seat], max_bytes: int) -> None:
+    def __init__(self, plan: Plan, placements: Sequence[Placement], max_bytes: int) -> None:
         self._model = plan.dense_supplied
-        self._seats, self._max_bytes = seats, max_bytes
+        self._placements, self._max_bytes = placements, max_bytes
         self._fused = None
         if plan.lowering and plan.lowering.fusion and (instructions := best_instruction_set()):
             from session_group.backends.cpu.fused import FusedModel  # other models do not load the kernel
@@ -37,16 +37,18 @@ class CpuBackend:
     def prepare(self, weights: Mapping[str, Array]) -> list[Any]:
         """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
         graph: _OpenGraph = self._fused.pack(weights) if self._fused else partial(CpuGraph, self._model, weights)
-        sharing = sum(seat.threads == 1 for seat in self._seats)
+        sharing = sum(placement.threads == 1 for placement in self._placements)
         room = self._max_bytes + (sharing - 1) * (self._max_bytes // 16)  # for the others' ordinary batches
         common = graph(max_bytes=room) if sharing else None
         return [
-            common if seat.threads == 1 else graph(seat.threads, seat.cpus or allowed_cpus(), max_bytes=self._max_bytes)
-            for seat in self._seats
+            common
+            if placement.threads == 1
+            else graph(placement.threads, placement.cpus or allowed_cpus(), max_bytes=self._max_bytes)
+            for placement in self._placements
         ]
 
     def open(self, session: int, tables: Mapping[str, Table]) -> Executor:
-        return self._fused.open(session, self._seats[session].threads) if self._fused else _Executor(session)
+        return self._fused.open(session, self._placements[session].threads) if self._fused else _Executor(session)
 
 
 class _Executor:

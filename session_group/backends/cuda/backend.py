@@ -9,7 +9,7 @@ from session_group.backends.device import Device, Memory
 from session_group.backends.tensorrt.provider import Engines
 from session_group.options import GroupOptions
 from session_group.plan import Plan
-from session_group.scheduling.placement import Seat
+from session_group.scheduling.placement import Placement
 from session_group.tables.store import Table
 from session_group.tensors import Array
 
@@ -20,35 +20,35 @@ class CudaBackend:
     tolerance = 1e-3  # matrix products use TF32
 
     def __init__(
-        self, plan: Plan, options: GroupOptions, seats: Sequence[Seat], open_device: Callable[[int], Device]
+        self, plan: Plan, options: GroupOptions, placements: Sequence[Placement], open_device: Callable[[int], Device]
     ) -> None:
         self._plan, self._max_batch_rows = plan, options.max_batch_rows
         self._engines = Engines(plan, options) if options.backend == "tensorrt" else None
-        self._seat_gpus = [seat.gpu or 0 for seat in seats]
-        self._gpus = list(dict.fromkeys(self._seat_gpus))
-        self.mirrors = [_Card(open_device(gpu)) for gpu in self._gpus]
+        self._session_gpus = [placement.gpu or 0 for placement in placements]
+        self._gpus = list(dict.fromkeys(self._session_gpus))
+        self.mirrors = [_GpuMirror(open_device(gpu)) for gpu in self._gpus]
 
     def free_device_bytes(self) -> int:
-        return min(card.device.free_bytes() for card in self.mirrors)
+        return min(mirror.device.free_bytes() for mirror in self.mirrors)
 
     def prepare(self, weights: Mapping[str, Array]) -> DeviceWeights:
         offsets, size = lay_out({name: array.nbytes for name, array in weights.items()})
         packed = np.zeros(size, np.uint8)
         for name, array in weights.items():
             packed[offsets[name] : offsets[name] + array.nbytes] = array.reshape(-1).view(np.uint8)
-        copies = [card.device.allocate(size) for card in self.mirrors]
-        for card, memory in zip(self.mirrors, copies, strict=True):
-            card.write(memory.ptr, packed)
+        copies = [mirror.device.allocate(size) for mirror in self.mirrors]
+        for mirror, memory in zip(self.mirrors, copies, strict=True):
+            mirror.write(memory.ptr, packed)
         places = {name: (offsets[name], array.dtype, array.shape) for name, array in weights.items()}
         return DeviceWeights(copies, size, places)
 
     def open(self, session: int, tables: Mapping[str, Table]) -> CudaExecutor:
-        card = self._gpus.index(gpu := self._seat_gpus[session])
-        device = self.mirrors[card].device
-        return CudaExecutor(self._plan, tables, device, gpu, 1 + card, self._max_batch_rows, self._engines)
+        mirror = self._gpus.index(gpu := self._session_gpus[session])
+        device = self.mirrors[mirror].device
+        return CudaExecutor(self._plan, tables, device, gpu, 1 + mirror, self._max_batch_rows, self._engines)
 
 
-class _Card:
+class _GpuMirror:
     """The updater's side of one GPU. It has its own stream, so updates never queue behind batches."""
 
     def __init__(self, device: Device) -> None:

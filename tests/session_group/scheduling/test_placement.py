@@ -4,7 +4,7 @@ from freshrank.config import server as settings
 from session_group import machine
 from session_group.errors import SettingsError
 from session_group.options import GroupOptions
-from session_group.scheduling.placement import Seat, place_sessions
+from session_group.scheduling.placement import Placement, place_sessions
 
 CPUS = tuple(range(16))
 
@@ -34,8 +34,8 @@ def test_gateways_sessions_and_threads_fit_the_quota(tmp_path, monkeypatch, vers
     monkeypatch.setattr(settings, "usable_cores", lambda: machine.usable_cores(tmp_path))
     cgroup(tmp_path, version, quota)
     assert (machine.usable_cores(tmp_path), settings.ServerSettings().gateway_count) == (cores, gateways)
-    seats = place_sessions(GroupOptions(cores=cores - gateways), CPUS)
-    assert sum(seat.threads for seat in seats) + gateways == cores
+    placements = place_sessions(GroupOptions(cores=cores - gateways), CPUS)
+    assert sum(placement.threads for placement in placements) + gateways == cores
 
 
 def test_free_memory_is_the_least_of_the_machines_and_the_cgroups(tmp_path):
@@ -47,17 +47,20 @@ def test_free_memory_is_the_least_of_the_machines_and_the_cgroups(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "seats"),
+    ("options", "placements"),
     [
-        ({"cpusets": ((0, 1), (2,))}, [Seat(2, (0, 1), None), Seat(1, (2,), None)]),
-        ({"cpusets": ((0, 1, 2, 3),), "sessions": 2}, [Seat(2, (0, 1, 2, 3), None)] * 2),
-        ({"threads": 4}, [Seat(4, (), None)] * 2),
-        ({"backend": "cuda"}, [Seat(1, (), 0)]),
-        ({"backend": "cuda", "gpus": (1, 3), "sessions": 3}, [Seat(1, (), 1), Seat(1, (), 3), Seat(1, (), 1)]),
+        ({"cpusets": ((0, 1), (2,))}, [Placement(2, (0, 1), None), Placement(1, (2,), None)]),
+        ({"cpusets": ((0, 1, 2, 3),), "sessions": 2}, [Placement(2, (0, 1, 2, 3), None)] * 2),
+        ({"threads": 4}, [Placement(4, (), None)] * 2),
+        ({"backend": "cuda"}, [Placement(1, (), 0)]),
+        (
+            {"backend": "cuda", "gpus": (1, 3), "sessions": 3},
+            [Placement(1, (), 1), Placement(1, (), 3), Placement(1, (), 1)],
+        ),
     ],
 )
-def test_seats(options, seats):
-    assert list(place_sessions(GroupOptions(cores=8, **options), CPUS)) == seats
+def test_placements(options, placements):
+    assert list(place_sessions(GroupOptions(cores=8, **options), CPUS)) == placements
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,16 @@ from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
 from session_group.graph.rewrites.recurrent import with_guarded_recurrence
 from session_group.plan import Brief, Packed, Sample
-from session_group.planning.evaluate import Trial, Weights
-from session_group.planning.probe import Examiner
+from session_group.planning.evaluate import Evaluator, Weights
+from session_group.planning.probe import Prober
 from session_group.planning.row_form import RowForm, Wishes, read_wishes
 from session_group.planning.samples import Arrays
 
 _SAMPLE_BYTES = 2**24
-_STUDIED_EXAMPLES = 64
+_PROBED_EXAMPLES = 64
 
 
-class Subject:
+class OriginalModel:
     def __init__(self, path: Path, brief: Brief) -> None:
         export = read_export(path)
         whole = Graph.of(export)
@@ -37,7 +37,7 @@ class Subject:
         self.keyed_tables = {name: self.lookups.keyed_tables(name) for name in brief.keyed_inputs}
         self.weights = Weights(export)
         self.notes: list[str] = []
-        self._brief, self._original = brief, Trial(self.original, self.weights)
+        self._brief, self._original = brief, Evaluator(self.original, self.weights)
         self._signature = Signature(self.inputs, {}, batchable=False)
 
         wishes = None if brief.shared_inputs is None else read_wishes(brief.shared_inputs, self.inputs)
@@ -59,23 +59,23 @@ class Subject:
         self._adopt(RowForm(self.original, self.weights, self.inputs), wishes)
 
     def _adopt(self, form: RowForm, wishes: Wishes | None) -> str | None:
-        """Studies the model in this form. Returns why it cannot stand in for the export, if it cannot."""
+        """Probes the model in this form. Returns why it cannot stand in for the export, if it cannot."""
         self.form, self.ports = form, tuple(port(value, "input") for value in form.graph.inputs.values())
-        examiner = Examiner(form.graph, self.ports, self.weights)
-        self.examples = [self._example(examiner, n, packed) for n, packed in enumerate(self._brief.examples, 1)]
+        prober = Prober(form.graph, self.ports, self.weights)
+        self.examples = [self._example(prober, n, packed) for n, packed in enumerate(self._brief.examples, 1)]
         self.shared = form.shared(_one_row_inputs(self.examples, form) if wishes is None else wishes.inputs)
-        self.study = examiner.study(
-            self.shared, self.examples[:_STUDIED_EXAMPLES], batching=self._brief.batching, generate=self._brief.generate
+        self.probed = prober.probe(
+            self.shared, self.examples[:_PROBED_EXAMPLES], batching=self._brief.batching, generate=self._brief.generate
         )
-        if form.columns and self.study.unbatched:
-            return self.study.unbatched
-        if self.study.unbatched:
-            self.examples = [broadcast(example, self.study.aligned) for example in self.examples]
-        self.answers = [examiner.original.run(batch.arrays) for batch in self.study.checks]
+        if form.columns and self.probed.unbatched:
+            return self.probed.unbatched
+        if self.probed.unbatched:
+            self.examples = [broadcast(example, self.probed.aligned) for example in self.examples]
+        self.answers = [prober.original.run(batch.arrays) for batch in self.probed.checks]
         self.samples, size = list[Sample](), 0
-        for batch in self.study.checks:
-            arrays = form.outward(batch, () if self.study.unbatched else self.shared)
-            answer, again = self._original.run(arrays), examiner.original.run(form.inward(arrays))
+        for batch in self.probed.checks:
+            arrays = form.outward(batch, () if self.probed.unbatched else self.shared)
+            answer, again = self._original.run(arrays), prober.original.run(form.inward(arrays))
             if (reason := disagreement(again, answer)) and form.is_rewritten:
                 return reason
             sample = Sample(Packed.of(arrays), Packed.of({} if reason else answer))  # it may answer at random
@@ -84,18 +84,18 @@ class Subject:
                 self.samples.append(sample)
         return None if self.samples else "no sample request was found"
 
-    def _example(self, examiner: Examiner, number: int, packed: Packed) -> Arrays:
+    def _example(self, prober: Prober, number: int, packed: Packed) -> Arrays:
         try:
             arrays = self._signature.arrays(packed.layout_key, packed.data)
             with suppress(InvalidRequestError):
-                return self._accepted(examiner, arrays)
-            return self._accepted(examiner, self._within_tables(arrays))
+                return self._accepted(prober, arrays)
+            return self._accepted(prober, self._within_tables(arrays))
         except FreshrankError as error:
             raise ModelError(f"warm-up request {number} fails: {error}") from None
 
-    def _accepted(self, examiner: Examiner, arrays: Arrays) -> Arrays:
+    def _accepted(self, prober: Prober, arrays: Arrays) -> Arrays:
         with suppress(IndexError, ValueError):
-            examiner.accept(inward := self.form.inward(arrays))
+            prober.accept(inward := self.form.inward(arrays))
             return inward
         raise InvalidRequestError("its bags do not fit their tables or offsets")
 
