@@ -28,7 +28,7 @@ from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
 from session_group.options import choice_for
 from session_group.plan import Plan, Port
-from session_group.planning.evaluate import Trial, Weights
+from session_group.planning.evaluate import Evaluator, Weights
 from session_group.tensors import Array, pack, quote
 
 _MAX_COLUMNS = 512
@@ -160,8 +160,8 @@ class Original:
         return Signature(self.plan.inputs, {}, batchable=False)
 
     @cached_property
-    def _trial(self) -> Trial:
-        return Trial(self._graph, Weights(self.export))
+    def _trial(self) -> Evaluator:
+        return Evaluator(self._graph, Weights(self.export))
 
     @cached_property
     def _key_rows(self) -> dict[str, tuple[Array, Array]]:
