@@ -123,7 +123,7 @@ class JudgedRows:
                     count = (
                         1 if not (side and self.spec.by_row) else len(marks) if side == "rows" else case[OWNER][-1] + 1
                     )
-                    hits = changed[table][places].reshape(count, -1).any(axis=1)
+                    hits = np.asarray(changed[table][places].reshape(count, -1).any(axis=1))
                     marks[:] |= hits[case[OWNER]] if count > 1 and side == "users" else hits
         return replace(self, rows=rows), touched
 

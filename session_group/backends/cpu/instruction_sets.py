@@ -44,7 +44,7 @@ def usable_instruction_sets() -> tuple[InstructionSet, ...]:
 def _may_use_tiles() -> bool:
     """Linux lets a process use AMX's registers only once it has asked, and older kernels and sandboxes say no."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 def best_instruction_set() -> InstructionSet | None:
