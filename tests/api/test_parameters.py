@@ -16,6 +16,7 @@ from freshrank.api.grpc.codec import GrpcDecoder
 from freshrank.api.http.codec import HttpDecoder
 from freshrank.api.options import Limits
 from freshrank.processor import version_wait
+from freshrank.service.context import Context
 from freshrank.service.interface import Call
 from freshrank.service.top_k import TopK, best_positions, best_rows
 from session_group.errors import InvalidRequestError
@@ -142,7 +143,7 @@ def test_a_held_request_runs_once_its_version_comes_and_their_number_is_bounded(
 
     def request(min_version):
         call = Call("m", None, (), b"", b"", 0, time.monotonic(), min_version=min_version)
-        return Request(b"", b"", None, (call, None))
+        return Request(b"", b"", None, Context(call, None, "m"))
 
     async def scenario():
         newest, released = {"m": 1}, asyncio.Queue()

@@ -1,10 +1,11 @@
 """The processor's end of one gateway's link."""
 
 import asyncio
+from typing import Any
 
 from freshrank.gateway import frames
 from freshrank.processor.dispatcher import Dispatcher, as_failure
-from freshrank.service.interface import Answer, Call
+from freshrank.service.interface import Answer, Call, Outcome
 from session_group.errors import FreshrankError
 from session_group.request import Request
 
@@ -27,7 +28,7 @@ class Responder:
         submit, sink, running = self._dispatcher.submit, self._sink, self._running
         for message in messages:
             if isinstance(message, Call):
-                outcome = submit(message, sink, message.ticket)
+                outcome = submit(message, sink, None)
                 if isinstance(outcome, FreshrankError):
                     self.link.send(frames.Failure.of(message.ticket, outcome))
                 else:
@@ -61,14 +62,12 @@ class Responder:
         except Exception as error:
             return frames.Failure.of(ticket, as_failure(error))
 
-    def _deliver(self, requests: list[Request]) -> None:
-        for request in requests:
-            del self._running[request.context[1]]
+    def _deliver(self, outcomes: list[tuple[Call, Any, Outcome]]) -> None:
+        for call, _, _ in outcomes:
+            del self._running[call.ticket]
         self.link.send_now(
             [
-                Answer(request.context[1], request.version or 0, request.results)
-                if request.error is None
-                else frames.Failure.of(request.context[1], request.error)
-                for request in requests
+                outcome if isinstance(outcome, Answer) else frames.Failure.of(call.ticket, outcome)
+                for call, _, outcome in outcomes
             ]
         )

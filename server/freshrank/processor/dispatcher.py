@@ -7,17 +7,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from freshrank.processor.processor import Processor
 from freshrank.processor.version_wait import BehindError, VersionWait
-from freshrank.service.interface import Call, ModelSummary
+from freshrank.service.context import Context
+from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Outcome
 from freshrank.service.status import ModelMetadata
-from freshrank.service.top_k import ranked_output
+from freshrank.service.top_k import TopK, ranked_output
 from freshrank.telemetry.metrics import Metrics
 from freshrank.telemetry.request_log import RequestLog
 from freshrank.telemetry.timeline import Timeline
 from session_group.errors import FreshrankError, UnknownIdError
 from session_group.request import Request, Sink
+from session_group.tensors import Tensor
 
 MAX_KNOWN_PEERS = 2**15
 
@@ -39,41 +42,58 @@ class Dispatcher:
         self._peers: dict[int, int] = {}
         self._older_peers: dict[int, int] = {}
 
-    def sink(self, deliver: Callable[[list[Request]], None]) -> Sink:
-        """A sink that wakes the loop once a batch, counts the requests there and passes them to `deliver`."""
-        loop, own_thread = asyncio.get_running_loop(), threading.get_ident()
-        self._defer = loop.call_soon
-
-        def finish(requests: list[Request]) -> None:
-            try:
-                self._count(requests)
-            finally:
-                deliver(requests)
-
-        def sink(requests: list[Request]) -> None:
-            if threading.get_ident() == own_thread and requests[0].batch_rows:
-                finish(requests)
-                return
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for these
-                loop.call_soon_threadsafe(finish, requests)
-
-        return sink
-
     def submit(self, call: Call, sink: Sink, handle: object) -> Request | FreshrankError:
-        """A refusal, already counted, or a request that reaches `sink` once with `(call, handle)` as its context."""
+        """A request's way in. It gives a refusal, already counted, or a request whose way goes on in `_finish`."""
         connection = self._peers.get(call.peer)
         if connection is None:
             connection = self._number(call.peer)
-        request = Request(call.layout_key, call.data, sink, (call, handle), call.outputs, call.version, connection)
+        context = Context(call, handle, call.model)
+        request = Request(call.layout_key, call.data, sink, context, call.outputs, call.version, connection)
         request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
         try:
             if not (call.min_version and self._version_wait.holds(request)):
-                self._processor.submit(call.model, request)
+                self._start(request)
         except Exception as error:
             failure = as_failure(error, call.id)
             self._count_failure(request, failure)
             return failure
         return request
+
+    def _start(self, request: Request) -> None:
+        """The model checks the inputs, pins a version and queues the request. A session runs it and calls its sink."""
+        context: Context = request.context
+        self._processor.submit(context.model, request)
+
+    def _finish(self, requests: list[Request], deliver: Deliver) -> None:
+        """The way out, for the requests of one batch or for refused ones: check the answers, count them, reply."""
+        outcomes: list[tuple[Call, Any, Outcome]] = []
+        for request in requests:
+            context: Context = request.context
+            call = context.call
+            if call.top is not None and request.error is None:
+                request.error = _why_not_rankable(call.top, request.results)
+            outcome = request.error or Answer(
+                call.ticket, request.version or 0, request.results, context.reply_parameters, context.reply_id
+            )
+            outcomes.append((call, context.handle, outcome))
+        try:
+            self._count(requests)
+        finally:
+            deliver(outcomes)
+
+    def sink(self, deliver: Deliver) -> Sink:
+        """A sink for `submit` that wakes the loop once a batch, and gives the outcomes to `deliver` there."""
+        loop, own_thread, finish = asyncio.get_running_loop(), threading.get_ident(), self._finish
+        self._defer = loop.call_soon
+
+        def sink(requests: list[Request]) -> None:
+            if threading.get_ident() == own_thread and requests[0].batch_rows:
+                finish(requests, deliver)
+                return
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for these
+                loop.call_soon_threadsafe(finish, requests, deliver)
+
+        return sink
 
     def count_refusal(self, model: str, kind: str, text: str, request_id: str) -> None:
         """For a request that a front end refused by itself."""
@@ -101,44 +121,40 @@ class Dispatcher:
         return [self._metrics.summary(status) for status in self._processor.status()]
 
     def _release(self, request: Request) -> None:
-        call = request.context[0]
         try:
-            self._processor.submit(call.model, request)
+            self._start(request)
         except Exception as error:
-            raise as_failure(error, call.id) from None
+            raise as_failure(error, request.context.call.id) from None
 
     def _count(self, requests: list[Request]) -> None:
         """The requests are from one batch, or were refused."""
-        now, live, benchmark = time.monotonic(), list[Request](), list[Request]()
+        live: list[Request] = []
+        benchmark: list[Request] = []
         for request in requests:
-            call = request.context[0]
-            if call.top is not None and request.error is None:
-                try:
-                    ranked_output(call.top, request.results)
-                except FreshrankError as error:
-                    request.error = error.with_traceback(None)
             if request.error is None:
-                (benchmark if call.benchmark else live).append(request)
+                (benchmark if request.context.call.benchmark else live).append(request)
             else:
                 self._count_failure(request, request.error)
+        now = time.monotonic()
         for answered in filter(None, (live, benchmark)):
-            self._metrics.traffic(answered[0].context[0].model, answered is benchmark).answered(answered, now)
+            self._metrics.traffic(answered[0].context.model, answered is benchmark).answered(answered, now)
             for recording in self.timeline.recordings:
                 recording.add(answered, now)
             for request in answered if self._request_log.every_request else ():
-                self._request_log.answered(request.context[0], request, now)
+                self._request_log.answered(request, now)
 
     def _count_failure(self, request: Request, error: FreshrankError) -> None:
-        call, cause = request.context[0], error.kind
+        context: Context = request.context
+        call, cause = context.call, error.kind
         if cause == "unavailable":
-            serving = self._processor.is_serving(call.model)
+            serving = self._processor.is_serving(context.model)
             cause = "behind" if isinstance(error, BehindError) else "overloaded" if serving else "not_ready"
         elif cause == "deadline" and request.abandoned:
             cause = "abandoned"
         elif isinstance(error, UnknownIdError):
             cause = "unknown_id"
-        self._metrics.traffic(call.model, call.benchmark).failed(error.kind, cause)
-        self._request_log.failed(call.model, call.id, cause, error)
+        self._metrics.traffic(context.model, call.benchmark).failed(error.kind, cause)
+        self._request_log.failed(context.model, call.id, cause, error)
 
     def _number(self, peer: int) -> int:
         """Numbers connections in order of arrival. One that stays in use keeps its number as the table turns over."""
@@ -146,6 +162,14 @@ class Dispatcher:
             self._older_peers, self._peers = self._peers, {}
         number = self._older_peers.get(peer)
         return self._peers.setdefault(peer, next(self._numbers) if number is None else number)
+
+
+def _why_not_rankable(top: TopK, results: list[Tensor]) -> FreshrankError | None:
+    try:
+        ranked_output(top, results)
+    except FreshrankError as error:
+        return error.with_traceback(None)
+    return None
 
 
 def as_failure(error: Exception, request_id: str = "") -> FreshrankError:

@@ -28,12 +28,9 @@ class LocalService:
     def submitter(self, deliver: Deliver) -> Submit:
         dispatcher, running, tickets = self._dispatcher, self._running, self._tickets
 
-        def answer(requests: list[Request]) -> None:
-            outcomes: list[tuple[Call, Any, Outcome]] = []
-            for request in requests:
-                call, handle = request.context
+        def answer(outcomes: list[tuple[Call, Any, Outcome]]) -> None:
+            for call, _, _ in outcomes:
                 del running[call.ticket]
-                outcomes.append((call, handle, request.error or Answer(0, request.version or 0, request.results)))
             deliver(outcomes)
 
         sink = dispatcher.sink(answer)

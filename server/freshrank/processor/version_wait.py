@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from freshrank.service.interface import Call
+from freshrank.service.context import Context
 from session_group.errors import FreshrankError, UnavailableError
 from session_group.request import Request
 from session_group.tensors import quote
@@ -33,12 +33,13 @@ class VersionWait:
 
     def holds(self, request: Request) -> bool:
         """False if the request can run now. It raises for an unknown model, and when too much is held."""
-        call: Call = request.context[0]
-        if (newest := self._newest(call.model)) is not None and newest >= call.min_version:
+        context: Context = request.context
+        call = context.call
+        if (newest := self._newest(context.model)) is not None and newest >= call.min_version:
             return False
-        self._hurry(call.model)
+        self._hurry(context.model)
         if len(self._held) >= MAX_HELD_REQUESTS or self._held_bytes > MAX_HELD_BYTES:
-            raise _behind(call, newest)
+            raise _behind(context, newest)
         if not self._held:
             asyncio.get_running_loop().call_later(_POLL_S, self._poll)
         wait_s = min(MAX_WAIT_S, _SHARE_OF_DEADLINE * (call.deadline - call.received))
@@ -50,17 +51,18 @@ class VersionWait:
         held, self._held, now = self._held, [], time.monotonic()
         versions: dict[str, int | None] = {}
         for until, request in held:
-            call: Call = request.context[0]
+            context: Context = request.context
+            call = context.call
             try:
-                if call.model not in versions:
-                    versions[call.model] = self._newest(call.model)
-                if (newest := versions[call.model]) is not None and newest >= call.min_version:
+                if context.model not in versions:
+                    versions[context.model] = self._newest(context.model)
+                if (newest := versions[context.model]) is not None and newest >= call.min_version:
                     self._release(request)
                 elif now + _POLL_S < until and not request.abandoned:
                     self._held.append((until, request))
                     continue
                 else:
-                    raise _behind(call, newest)
+                    raise _behind(context, newest)
             except FreshrankError as error:
                 request.error = error.with_traceback(None)
                 request.sink([request])
@@ -69,8 +71,9 @@ class VersionWait:
             asyncio.get_running_loop().call_later(_POLL_S, self._poll)
 
 
-def _behind(call: Call, newest: int | None) -> BehindError:
+def _behind(context: Context, newest: int | None) -> BehindError:
     state = "has no version yet" if newest is None else f"is at version {newest}"
     return BehindError(
-        f"model {quote(call.model)} {state} here, below min_version {call.min_version}; try again, or another replica"
+        f"model {quote(context.model)} {state} here, below min_version {context.call.min_version}; "
+        "try again, or another replica"
     )

@@ -14,6 +14,9 @@ from session_group.tensors import Tensor
 
 MAX_LOGGED_ID_CHARACTERS = 128
 
+# Names and values. They are hashable, so a transport encodes each combination once.
+ReplyParameters: TypeAlias = tuple[tuple[str, str | int], ...]
+
 
 class Call(Struct, array_like=True, tag=0, gc=False):
     """A decoded request. It crosses a gateway's link as it is."""
@@ -38,6 +41,8 @@ class Answer(Struct, array_like=True, tag=1, gc=False):
     ticket: int
     version: int
     results: list[Tensor]
+    parameters: ReplyParameters = ()
+    id: str = ""  # made by the server; the reply carries it if the caller sent none
 
 
 Outcome: TypeAlias = Answer | FreshrankError

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from freshrank.service.interface import Call
+from freshrank.service.context import Context
 from session_group.request import Request
 
 MAX_FAILURE_LINES_A_SECOND = 5
@@ -20,8 +20,10 @@ class RequestLog:
         self._lines = {logging.INFO: 0, logging.ERROR: 0}
         self._unlogged = 0
 
-    def answered(self, call: Call, request: Request, now: float) -> None:
-        fields = {"request_id": call.id, "model": call.model, "version": request.version}
+    def answered(self, request: Request, now: float) -> None:
+        context: Context = request.context
+        call = context.call
+        fields = {"request_id": call.id, "model": context.model, "version": request.version}
         times = {"total_ms": now - call.received, "queue_ms": request.queue_s, "compute_ms": request.compute_s}
         _log.debug("answered", extra={"fields": fields | {name: round(1000 * s, 3) for name, s in times.items()}})
 

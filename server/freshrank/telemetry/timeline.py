@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from freshrank.runtime.waiting import first_of
-from freshrank.service.interface import Call
+from freshrank.service.context import Context
 from session_group.errors import UnavailableError
 from session_group.request import Request
 
@@ -34,14 +34,15 @@ class Recording:
 
     def add(self, requests: list[Request], now: float) -> None:
         for request in requests:
-            call: Call = request.context[0]
-            if self.full.is_set() or self.model not in ("", call.model) or not call.id.startswith(self.id_prefix):
+            context: Context = request.context
+            call = context.call
+            if self.full.is_set() or self.model not in ("", context.model) or not call.id.startswith(self.id_prefix):
                 continue
             if self.seen % self.every == 0:
                 began = request.submitted + request.queue_s
                 marks = (call.received, request.submitted, began, began + request.compute_s, now)
                 details = {"id": call.id, "version": request.version, "batch_rows": request.batch_rows}
-                self.spans.append(_Span(marks, call.model, details | {"request_bytes": len(call.data)}))
+                self.spans.append(_Span(marks, context.model, details | {"request_bytes": len(call.data)}))
             self.seen += 1
             if len(self.spans) >= self.count:
                 self.full.set()

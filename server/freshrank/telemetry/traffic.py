@@ -87,7 +87,7 @@ class Traffic:
         self.batch_rows.counts[bisect_left(BOUNDS_ROWS, first.batch_rows)] += count
         self.batch_rows.sum += first.batch_rows * count
         for request in batch:
-            total_s = now - request.context[0].received
+            total_s = now - request.context.call.received
             total.counts[bisect_left(BOUNDS_S, total_s)] += 1
             total.sum += total_s
             queue.counts[bisect_left(BOUNDS_S, request.queue_s)] += 1

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from freshrank.api import parameters, protocol
 from freshrank.api.header_cache import HeaderCache
 from freshrank.api.options import Limits
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, ReplyParameters
 from freshrank.service.top_k import best_rows
 from freshrank_client import _messages as messages
 from session_group.errors import InvalidRequestError
@@ -110,8 +110,8 @@ class GrpcDecoder:
 
 def encode_reply(call: Call, request_id: str, answer: Answer) -> bytes:
     results = answer.results if call.top is None else best_rows(call.top, answer.results)
-    parts = [_reply_header(call.model, answer.version, tuple([tensor[:3] for tensor in results]))]
-    if request_id:  # serialised messages merge when they are joined
+    parts = [_reply_header(call.model, answer.version, tuple([tensor[:3] for tensor in results]), answer.parameters)]
+    if request_id := request_id or answer.id:  # serialised messages merge when they are joined
         parts.append(messages.ReplyEnvelope(id=request_id).SerializeToString())
     for tensor in results:
         parts += _tensor_prefix(len(tensor.data)), tensor.data
@@ -170,10 +170,14 @@ def _pack_contents(entry: Entry, contents: Any) -> bytes:
 
 
 @lru_cache(_CACHED_REPLY_HEADERS)
-def _reply_header(model: str, version: int, outputs: tuple[tuple[str, str, Shape], ...]) -> bytes:
+def _reply_header(
+    model: str, version: int, outputs: tuple[tuple[str, str, Shape], ...], given: ReplyParameters
+) -> bytes:
     header = messages.ModelInferResponse(model_name=model, model_version=str(version))
     for name, datatype, shape in outputs:
         header.outputs.add(name=name, datatype=datatype, shape=shape)
+    for name, value in given:
+        setattr(header.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
     encoded: bytes = header.SerializeToString()
     return encoded
 

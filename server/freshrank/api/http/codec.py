@@ -124,9 +124,11 @@ def encode_reply(
         else:
             output["data"] = json_tensors.to_json(tensor)
         outputs.append(output)
-    reply = {"model_name": call.model, "model_version": str(answer.version), "outputs": outputs}
-    if request_id is not None:
-        reply["id"] = request_id
+    reply: dict[str, Any] = {"model_name": call.model, "model_version": str(answer.version), "outputs": outputs}
+    if request_id is not None or answer.id:
+        reply["id"] = request_id or answer.id
+    if answer.parameters:
+        reply["parameters"] = dict(answer.parameters)
     text = msgspec.json.encode(reply)
     return (b"".join([text, *binary]), len(text)) if binary else (text, None)
 
