@@ -11,7 +11,9 @@ NATIVE := server/freshrank/api/grpc/_native.abi3.so
 demo: .venv/.demo $(NATIVE)
 	$(BIN)/freshrank demo $(ARGS)
 
+# An editable install has no bytecode, and the tests start hundreds of processes that would each compile the source.
 test: .venv/.test $(NATIVE)
+	@$(BIN)/python -m compileall -q server session_group clients/python
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 # The tests of the wire again, on the transport that serves where the native one was not built. It leaves out the
@@ -27,8 +29,7 @@ test-transport:
 	cd transport && cargo test --quiet
 
 # Adds the cluster, browser, PyTorch, large and wall-clock scenarios, one at a time. It downloads several GB the first time.
-test-full: .venv/.full $(NATIVE) tools
-	$(PYTEST) $(PARALLEL) $(ARGS)
+test-full: .venv/.full tools test
 	$(PYTEST) -m full $(ARGS)
 
 lint: .venv/.test

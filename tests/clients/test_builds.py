@@ -23,12 +23,14 @@ def example_server(start, tmp_path_factory):
         yield server
 
 
+@pytest.mark.full
 def test_the_generated_go_code_is_current():
     need("go")
     pytest.importorskip("grpc_tools")
     run(sys.executable, "generate.py", "--check", cwd=GO)
 
 
+@pytest.mark.full
 def test_a_changed_contract_makes_the_go_code_stale(tmp_path):
     need("go")
     pytest.importorskip("grpc_tools")
