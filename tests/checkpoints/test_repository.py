@@ -12,6 +12,7 @@ from freshrank.checkpoints.reading.repository import export_id, find_models
 from freshrank.checkpoints.storage.location import open_store
 from session_group.delta import Delta, Keys, Rows
 from session_group.errors import DeltaError
+from session_group.graph.export import read_export
 from tests.checkpoints.models import assert_holds, opened, ranker, ranker_weights, state, write_unchecked, zero_tail
 
 ROW = [1, 2, 3, 4]
@@ -74,7 +75,7 @@ def test_a_config_map_is_followed_through_its_link_swap(folder):
     (folder / "..next").replace(folder / "..data")
     assert model.list().versions == [1]
     assert model.list().stamp(1) != stamp
-    assert model.content_id(model.list(), 1) == export_id(folder / "1" / "model.onnx") != content
+    assert model.content_id(model.list(), 1) == export_id(read_export(folder / "1" / "model.onnx")) != content
     assert_holds(folder, ranker_weights(1))
 
 

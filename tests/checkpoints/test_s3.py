@@ -14,6 +14,7 @@ from freshrank.checkpoints.reading.repository import export_id, find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.store import BLOCK_BYTES
 from session_group.errors import CapacityError, SettingsError
+from session_group.graph.export import read_export
 from tests.checkpoints.models import assert_holds, kind, opened, ranker, ranker_weights, state
 
 ROW = [1, 2, 3, 4]
@@ -54,7 +55,7 @@ def test_hand_dropped_versions_and_models_are_found(url, bucket, weights, tmp_pa
     }
     assert list(find_models(open_store(url))) == ["ctr"]
     assert Publisher(url).update({"user": ([0], [ROW])}) == 10
-    assert opened(url).read_commit(10).parent_id == export_id(path)
+    assert opened(url).read_commit(10).parent_id == export_id(read_export(path))
     weights["user"][0] = ROW
     assert_holds(url, weights)
 

@@ -6,6 +6,7 @@ import pytest
 
 from freshrank.processor.loading import loader, plan_cache
 from session_group.errors import ModelError, SettingsError, UnavailableError
+from session_group.graph.export import read_export
 from session_group.plan import Brief
 from tests.support.calls import until
 from tests.support.models import echo
@@ -29,28 +30,28 @@ def planner(tmp_path, started):
 def test_one_process_plans_all_that_is_pending_and_exits_when_idle(planner, started, export):
     path = export(echo())
     with ThreadPoolExecutor(3) as pool:
-        plans = list(pool.map(lambda name: planner.plan(path, name, Brief()), "abc"))
+        plans = list(pool.map(lambda name: planner.plan(read_export(path), name, Brief()), "abc"))
     assert ([plan.tables for plan in plans], len(started)) == ([("table",)] * 3, 1)
     until(lambda: started[0].returncode is not None)
 
 
 def test_plans_are_cached_by_content_and_settings_and_damage_is_a_miss(planner, export, tmp_path):
     path = export(echo())
-    plan = planner.plan(path, "a", Brief())
+    plan = planner.plan(read_export(path), "a", Brief())
     with pytest.raises(SettingsError, match="no input matches"):
-        planner.plan(path, "a", Brief(shared_inputs=("nothing",)))
+        planner.plan(read_export(path), "a", Brief(shared_inputs=("nothing",)))
     path.write_bytes(b"no model")
-    assert planner.plan(path, "a", Brief()) == plan
+    assert planner.plan(read_export(path), "a", Brief()) == plan
     (cached,) = (tmp_path / "cache" / "plans").iterdir()
     cached.write_bytes(cached.read_bytes()[:-1] + b"?")
     with pytest.raises(ModelError, match=r"model\.onnx"):
-        planner.plan(path, "a", Brief())
+        planner.plan(read_export(path), "a", Brief())
 
 
 def test_the_cache_is_bounded_and_need_not_be_writable(planner, export, tmp_path, monkeypatch):
     monkeypatch.setattr(plan_cache, "_MAX_PLANS", 2)
     for name in "abcd":
-        plan = planner.plan(path := export(echo()), name, Brief())
+        plan = planner.plan(read_export(path := export(echo())), name, Brief())
     assert len(list((tmp_path / "cache" / "plans").iterdir())) == 2
     blocked = plan_cache.PlanCache(path)
     blocked.put("a", Brief(), plan)

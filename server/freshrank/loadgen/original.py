@@ -22,7 +22,6 @@ from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, SettingsError
 from session_group.execution.binding import Signature, broadcast
 from session_group.execution.ids import padding_of
-from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
@@ -37,7 +36,7 @@ _MAX_COLUMNS = 512
 class Original:
     def __init__(self, name: str, path: str, store: Store | None, base: Base, setup: Setup, plan: Plan) -> None:
         self.name, self.path, self.store, self.base, self.setup, self.plan = name, path, store, base, setup, plan
-        self.export = read_export(base.path)
+        self.export = base.export
         self.keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
         kinds = {name: vocabulary.kind for name, vocabulary in self.keyed.items()}
         self.inputs = Signature(plan.inputs, kinds, batchable=False).inputs

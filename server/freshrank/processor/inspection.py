@@ -14,7 +14,6 @@ from session_group.backends.tensorrt.partitions import Parser, Partitions, find_
 from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
 from session_group.execution.binding import Signature
-from session_group.graph.export import read_export
 from session_group.machine import allowed_cpus
 from session_group.plan import Sharing, Verdict
 from session_group.scheduling.placement import place_sessions
@@ -85,7 +84,7 @@ class Report(Struct):
 
 
 def inspect_model(opened: Opened, builder: Builder) -> Report:
-    plan, settings, types = opened.plan, opened.setup.settings, read_export(opened.base.path).types()
+    plan, settings, types = opened.plan, opened.setup.settings, opened.base.export.types()
     keyed = {name: vocabulary.kind for vocabulary in opened.base.vocabularies.values() for name in vocabulary.inputs}
     try:
         options, note = builder.options(plan, settings)

@@ -17,7 +17,7 @@ from freshrank.checkpoints.format.keybook import Ledger
 from freshrank.checkpoints.storage.local import LocalStore, file_errors
 from freshrank.checkpoints.storage.store import Bytes, Store, require_space
 from session_group.delta import TensorType, Vocabulary
-from session_group.graph.export import read_export, write_export
+from session_group.graph.export import Export, read_export, write_export
 from session_group.tensors import Array, quote
 
 SNAPSHOTS = "snapshots"
@@ -29,12 +29,16 @@ _MAX_MANIFEST_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Base:
-    """A whole version on the local disk."""
+    """A whole version on the local disk. Its export has been read, but the weights stay in their files."""
 
-    path: Path
+    export: Export
     content_id: str
     time: float
     ledgers: dict[str, Ledger]
+
+    @property
+    def path(self) -> Path:
+        return self.export.files[0]
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
@@ -66,9 +70,9 @@ class _Fields(msgspec.Struct):
     vocabularies: dict[str, _Described]
 
 
-def export_id(path: Path) -> str:
+def export_id(export: Export) -> str:
     """The content id of a plain export: a hash of the model file and its external data."""
-    checksums = (measure(LocalStore(file.parent).blocks(file.name)).checksum for file in read_export(path).files)
+    checksums = (measure(LocalStore(file.parent).blocks(file.name)).checksum for file in export.files)
     return xxhash.xxh3_128_hexdigest("".join(checksums).encode())
 
 
@@ -138,7 +142,7 @@ def verified_base(folder: Path, manifest: Manifest, where: str) -> Base:
     ledgers = {}
     if VOCABULARIES in manifest.files:
         ledgers = _decode_ledgers(local.read(VOCABULARIES), f"{where}/{VOCABULARIES}")
-    return Base(folder / MODEL, manifest.content_id, manifest.time, ledgers)
+    return Base(read_export(folder / MODEL), manifest.content_id, manifest.time, ledgers)
 
 
 def _encode_ledgers(ledgers: Mapping[str, Ledger]) -> list[Bytes]:

@@ -14,7 +14,6 @@ from freshrank.checkpoints.storage.local import file_errors
 from freshrank.checkpoints.storage.store import BLOCK_BYTES, require_space
 from session_group.delta import TensorType
 from session_group.errors import DeltaError
-from session_group.graph.export import read_export
 from session_group.stored import Stored
 from session_group.tensors import Array
 
@@ -45,7 +44,7 @@ class Replay:
     """Valid while the base's files are. Scratch files have no name, and go when it does."""
 
     def __init__(self, base: Base, scratch: Path) -> None:
-        export = read_export(base.path)
+        export = base.export
         self.model, self.schema = export.model, Schema(export, base.ledgers)
         self.content_id, self.time = base.content_id, base.time
         self._tensors, self._scratch = dict(export.tensors), scratch

@@ -19,6 +19,7 @@ from freshrank.checkpoints.storage.local import file_errors
 from freshrank.checkpoints.storage.scratch import scratch_folder
 from freshrank.checkpoints.storage.store import Stat, Store, View, require_space
 from session_group.errors import DeltaError, ModelError
+from session_group.graph.export import read_export
 
 __all__ = ["Base", "Chain", "Listing", "ModelFolder", "export_id", "find_models"]
 
@@ -167,12 +168,12 @@ class ModelFolder:
                 base = verified_base(folder, read_manifest(source, content_id), str(source))
                 base = replace(base, time=self.header(listing, version).time)  # a rollback shares its target's snapshot
             else:
-                export = listing.export_name(version)
                 try:
-                    content_id = self._export_ids.get((version, stamp)) or export_id(folder / export)
+                    export = read_export(folder / listing.export_name(version))
+                    content_id = self._export_ids.get((version, stamp)) or export_id(export)
                 except ModelError as error:
                     raise CheckpointError(str(error).replace(str(folder), str(source))) from error
-                base = Base(folder / export, content_id, max((file.modified for file in files.values()), default=0), {})
+                base = Base(export, content_id, max((file.modified for file in files.values()), default=0), {})
             yield base
         if self.list().folder_stamp(name) != stamp:
             raise CheckpointError(f"the files in {source} changed while they were read")
@@ -247,7 +248,7 @@ class ModelFolder:
         with self.replay(listing, version, folder) as replay:
             path = write_model(folder, replay.model, replay.schema.types, replay.blocks)
         time = self.header(listing, version).time if version in listing.commits else replay.time
-        return Base(path, replay.content_id, time, replay.schema.ledgers())
+        return Base(read_export(path), replay.content_id, time, replay.schema.ledgers())
 
     def _require(self, listing: Listing, version: int) -> None:
         if version in listing.conflicts:

@@ -12,11 +12,13 @@ from freshrank.processor.loading.loader import file_stamp
 from freshrank.processor.model import Model
 from freshrank.processor.versions import Retained, Versions
 from session_group.errors import FreshrankError, UnavailableError
+from session_group.graph.export import read_export
 from session_group.machine import pin_thread
 
 
 def lone_base(path: Path) -> Base:
-    return Base(path, export_id(path), time.time(), {})
+    export = read_export(path)
+    return Base(export, export_id(export), time.time(), {})
 
 
 class FileFollower:

@@ -23,7 +23,6 @@ from session_group.accuracy.precision_gate import describe
 from session_group.backends.select import why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
-from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.machine import allowed_cpus, usable_cores
 from session_group.options import BackendName, GroupOptions
@@ -111,7 +110,7 @@ class Builder:
             if settings.backend == "tensorrt"
             else None,
         )
-        return self._loader.plan(base.path, base.content_id, brief)
+        return self._loader.plan(base.export, base.content_id, brief)
 
     def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
         """With the reason, if the model is on the CPU and nobody asked for that."""
@@ -133,9 +132,7 @@ class Builder:
         options, why_cpu = self.options(plan, setup.settings)
         if not self.is_serving():
             options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
-        source = Source(
-            number, plan, read_export(base.path).tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS]
-        )
+        source = Source(number, plan, base.export.tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS])
         group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
         summary = [
             f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),

@@ -12,7 +12,7 @@ import msgspec
 from freshrank.processor.loading.plan_cache import PlanCache
 from freshrank.runtime.child import ONE_BLAS_THREAD, Child
 from session_group.errors import FreshrankError, ModelError, UnavailableError
-from session_group.graph.export import read_export
+from session_group.graph.export import Export
 from session_group.plan import Brief, Plan
 
 _log = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ class Loader:
         self._idle: threading.Timer | None = None
         self._closed = False
 
-    def plan(self, path: Path, content_id: str, brief: Brief) -> Plan:
+    def plan(self, export: Export, content_id: str, brief: Brief) -> Plan:
         if plan := self._cache.get(content_id, brief):
             return plan
-        files = read_export(path).files
+        files, path = export.files, export.files[0]
         stamps = list(map(file_stamp, files))
         # A loader may be killed from outside; if it dies twice, a generated request is the likely cause.
         for attempt in (brief, brief, msgspec.structs.replace(brief, generate=False)):
