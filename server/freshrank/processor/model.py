@@ -5,6 +5,8 @@ import threading
 import time
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.status import (
     ModelMetadata,
@@ -24,6 +26,7 @@ from session_group.tensors import quote
 _log = logging.getLogger(__name__)
 _KEPT_REFUSALS = 16
 _KEPT_HISTORY = 32
+_REMEMBERED_REFUSED = 1024  # only the newest versions are ever tried again
 
 
 class Model:
@@ -40,12 +43,12 @@ class Model:
         self._lock = threading.Lock()
         self._versions = Versions()
         self.newest_version: int | None = None
-        self._served_at: float | None = None
-        self._update_lag_s: float | None = None
         self._updates = 0
         self._history: tuple[Served, ...] = ()
         self._refusals: tuple[Refusal, ...] = ()
         self._refusal_counts: Counter[str] = Counter()
+        self._refused: deque[int] = deque(maxlen=_REMEMBERED_REFUSED)
+        self._refused_versions = 0
         self._unknown_ids: Counter[str] = Counter()  # as counted by groups that have closed
         self._closing: frozenset[SessionGroup] = frozenset()  # they still count, until they have closed
 
@@ -87,12 +90,8 @@ class Model:
             before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
             self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
             if versions.newest:
-                now = time.time()
-                # The same version under changed settings is no late update.
-                is_update = before.newest and before.newest.number != versions.newest.number
-                lag_s = max(0.0, now - versions.newest.written) if is_update else 0.0 if before.newest else None
-                self._history = (*self._history, Served(versions.newest.number, now, lag_s))[-_KEPT_HISTORY:]
-                self._served_at, self._update_lag_s, self._updates = now, lag_s, self._updates + 1
+                self._updates += not before.newest or before.newest.number != versions.newest.number
+                self._history = _history_after(self._history, versions, time.time())
         for group in self._closing:
             group.close()
         with self._lock:
@@ -102,6 +101,9 @@ class Model:
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
         reason = reason.encode(errors="replace").decode()  # it may hold a path that is not UTF-8
+        if version not in self._refused:
+            self._refused.append(version)
+            self._refused_versions += 1
         if not any((refusal.version, refusal.reason) == (version, reason) for refusal in self._refusals):
             _log.error("model %s: version %d is refused: %s", quote(self.name), version, reason)
             latest = deque(self._refusals, _KEPT_REFUSALS)
@@ -126,8 +128,14 @@ class Model:
     def _status(self, versions: Versions) -> ModelStatus:
         refusals, counts = self._refusals, dict(self._refusal_counts)
         if not versions.newest:
-            state = "failed" if self.settled else "loading"
-            return ModelStatus(self.name, state, self.why_not_serving(), refusals=refusals, refusal_counts=counts)  # type: ignore[arg-type]
+            return ModelStatus(
+                self.name,
+                "failed" if self.settled else "loading",
+                self.why_not_serving(),
+                refusals=refusals,
+                refusal_counts=counts,
+                refused_versions=self._refused_versions,
+            )
         newest = versions.newest.group
         return ModelStatus(
             self.name,
@@ -135,12 +143,17 @@ class Model:
             self.problem,
             version=versions.newest.number,
             retained=tuple(versions.by_number),
-            served_at=self._served_at,
-            update_lag_s=self._update_lag_s,
+            served_at=self._history[-1].time,
+            update_lag_s=self._history[-1].lag_s,
             updates=self._updates,
             history=self._history,
             refusals=refusals,
             refusal_counts=counts,
+            refused_versions=self._refused_versions,
+            inputs=_tensors(newest.inputs),
+            outputs=_tensors(newest.outputs),
+            shared_inputs=tuple(newest.plan.shared_inputs()),
+            keyed_inputs=tuple(newest.plan.keyed_tables),
             unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),
             queued_requests=sum(group.queued_requests for group in versions.groups),
             table_bytes=sum(group.table_bytes for group in versions.groups),
@@ -162,6 +175,18 @@ class Model:
                 TableStatus(name, *size, newest.tables[name].home.tier) for name, size in newest.table_sizes().items()
             ),
         )
+
+
+def _history_after(history: tuple[Served, ...], versions: Versions, now: float) -> tuple[Served, ...]:
+    """The same version under changed settings is no update, and one that was found at the start has no lag."""
+    newest, known = max(versions.by_number), {served.version: served for served in history}
+    if newest in known:
+        known[newest] = replace(known[newest], reloaded_at=now)
+    for number in versions.by_number.keys() - known.keys():
+        written = versions.by_number[number].written
+        is_update = history and number > history[-1].version
+        known[number] = Served(number, now, max(0.0, now - written) if is_update else None, written)
+    return tuple(known[number] for number in sorted(known)[-max(_KEPT_HISTORY, len(versions.by_number)) :])
 
 
 def _metadata(name: str, versions: Versions, group: SessionGroup) -> ModelMetadata:

@@ -29,7 +29,9 @@ class Refusal(Struct, frozen=True):
 class Served(Struct, frozen=True):
     version: int
     time: float  # when it began to serve, in seconds since the Unix epoch
-    lag_s: float | None  # since its commit was written; None for the version found at the start
+    lag_s: float | None  # since its commit was written; None for the versions found at the start
+    written: float = 0  # when its commit was, which is the time in `freshrank history`
+    reloaded_at: float | None = None  # when it was last loaded again, under changed settings
 
 
 class SessionStatus(Struct, frozen=True):
@@ -67,4 +69,9 @@ class ModelStatus(Struct, frozen=True):
     table_bytes: int = 0  # reserved for the tables and keys of all retained versions
     sessions: tuple[SessionStatus, ...] = ()
     tables: tuple[TableStatus, ...] = ()
-    history: tuple[Served, ...] = ()  # the latest few, oldest first
+    history: tuple[Served, ...] = ()  # the latest few and all that are retained, each once, oldest first
+    refused_versions: int = 0  # since the start, each counted once however often it was tried
+    inputs: tuple[TensorMetadata, ...] = ()
+    outputs: tuple[TensorMetadata, ...] = ()
+    shared_inputs: tuple[str, ...] = ()  # computed once for each user
+    keyed_inputs: tuple[str, ...] = ()
