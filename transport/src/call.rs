@@ -77,8 +77,9 @@ impl Call {
         let (parts, body) = request.into_parts();
         let (fields, kind) = (&parts.headers, &context.settings.methods[method]);
         let deadline = headers::timeout(fields).and_then(|timeout| context.now.checked_add(timeout));
+        let (authorization, trace) = (fields.get(AUTHORIZATION).cloned(), headers::trace(fields));
         Self {
-            head: Head { id, method, authorization: fields.get(AUTHORIZATION).cloned(), deadline },
+            head: Head { id, method, authorization, trace, deadline },
             streaming: kind.streaming,
             waker,
             _open: context.open_calls.charge(1),
@@ -154,8 +155,8 @@ impl Call {
             if !self.streaming {
                 self.announced = true;
                 self.stop_reading();
-                let head = Head { authorization: self.head.authorization.take(), ..self.head };
-                context.events.push(Event::Request(head, message));
+                let (authorization, trace) = (self.head.authorization.take(), self.head.trace.take());
+                context.events.push(Event::Request(Head { authorization, trace, ..self.head }, message));
                 return Ok(Progress::Waiting);
             }
             context.events.push(Event::Message(self.head.id, message));

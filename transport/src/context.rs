@@ -36,6 +36,8 @@ pub struct Head {
     /// An index into [`Settings::methods`].
     pub method: usize,
     pub authorization: Option<HeaderValue>,
+    /// The caller's `traceparent` and `tracestate`.
+    pub trace: Option<[Vec<u8>; 2]>,
     pub deadline: Option<Instant>,
 }
 

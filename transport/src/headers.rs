@@ -14,7 +14,10 @@ static TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 static STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 static PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+static TRACE_PARENT: HeaderName = HeaderName::from_static("traceparent");
+static TRACE_STATE: HeaderName = HeaderName::from_static("tracestate");
 
+const MAX_TRACE_HEADER_BYTES: usize = 512;
 const GRPC: &str = "application/grpc";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
@@ -74,6 +77,12 @@ pub fn reply_encoding(headers: &HeaderMap, wanted: Encoding) -> Encoding {
             .any(|name| Encoding::named(name) == Some(wanted))
     };
     if wanted != Encoding::Identity && accepted() { wanted } else { Encoding::Identity }
+}
+
+/// `traceparent`, and `tracestate` or nothing. A header over the limit counts as absent.
+pub fn trace(headers: &HeaderMap) -> Option<[Vec<u8>; 2]> {
+    let read = |name| headers.get(name).map(HeaderValue::as_bytes).filter(|text| text.len() <= MAX_TRACE_HEADER_BYTES);
+    Some([read(&TRACE_PARENT)?.to_vec(), read(&TRACE_STATE).unwrap_or_default().to_vec()])
 }
 
 /// A number and a unit, such as `250m`. One that cannot be read sets no deadline.

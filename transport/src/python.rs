@@ -17,13 +17,16 @@ use crate::{envelope, server, socket};
 type Bytes<'py> = Bound<'py, PyBytes>;
 type List<'py> = Bound<'py, PyList>;
 
-/// The lock is only there for the type's sake: one thread uses a server.
 #[pyclass]
-struct Server(Mutex<server::Server>);
+struct Server {
+    /// The lock is only there for the type's sake: one thread uses a server.
+    inner: Mutex<server::Server>,
+    reports_traces: bool,
+}
 
 impl Server {
     fn inner(&mut self) -> &mut server::Server {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+        self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -56,7 +59,11 @@ impl Server {
             transfer_timeout: Duration::from_secs_f64(transfer_timeout_s),
             idle_timeout: Duration::from_secs_f64(idle_timeout_s),
         };
-        Ok(Self(server::Server::new(listener, settings, tls)?.into()))
+        Ok(Self { inner: server::Server::new(listener, settings, tls)?.into(), reports_traces: false })
+    }
+
+    fn report_traces(&mut self) {
+        self.reports_traces = true;
     }
 
     fn fileno(&mut self) -> RawFd {
@@ -81,6 +88,10 @@ impl Server {
             (head.id, head.method, head.authorization.map(|value| bytes(value.as_bytes())), head.id >> 32, left_s)
         };
         for event in happened {
+            if let (true, Event::Request(head, _) | Event::Opened(head)) = (self.reports_traces, &event) {
+                let traced = |[parent, state]: &[Vec<u8>; 2]| ("traced", (head.id, bytes(parent), bytes(state)));
+                head.trace.iter().try_for_each(|trace| events.append(traced(trace)))?;
+            }
             match event {
                 Event::Request(head, message) => {
                     let (id, method, authorization, peer, left_s) = read(head);

@@ -21,6 +21,9 @@ class Server:
     ) -> None:
         """It owns the descriptor `listener` from now on. TLS files that it cannot use raise ValueError."""
 
+    def report_traces(self) -> None:
+        """From now on `poll` also gives the event `traced`."""
+
     def fileno(self) -> int:
         """Readable when `poll` has something to do."""
 
