@@ -4,12 +4,15 @@ import gzip
 import json
 import resource
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 from onnx import TensorProto
 
 from freshrank.api.http.deeprec.codec import PredictRequest, PredictResponse
+from freshrank_client import _messages as messages
+from freshrank_client._codec import INFER_METHOD
 from tests.api import calls, models
 from tests.api.calls import request, tensor
 
@@ -105,3 +108,47 @@ def test_a_large_request_within_the_limits_is_answered_on_both_routes(capped):
     reply = send(capped.http, PREDICT, message.SerializeToString())
     scores = PredictResponse.FromString(reply.body).outputs["score"].float_val
     np.testing.assert_allclose(scores, models.scores(ids).ravel(), 1e-5)
+
+
+def typed_request(model, name, datatype, shape, contents):
+    described = messages.ModelInferRequest(inputs=[{"name": name, "datatype": datatype, "shape": shape}]).inputs[0]
+    return delimited(1, model.encode()) + delimited(5, described.SerializeToString() + delimited(5, contents))
+
+
+def typed_ids(shape):
+    return typed_request("ranker", "item_id", "INT64", shape, delimited(3, bytes(5 * ROWS)))
+
+
+def typed_words(contents):
+    return typed_request("words", "word", "BYTES", [1], contents)
+
+
+REFUSED_OVER_GRPC = {
+    "rows": (lambda: typed_ids([5 * ROWS]), "max_request_rows"),
+    "undeclared": (lambda: typed_ids([1]), "more values than shape [1]"),
+    "beside raw data": (lambda: typed_ids([1]) + delimited(7, bytes(8)), "more values than shape [1]"),
+    "strings": (lambda: typed_words(delimited(8, b"") * 3 * ROWS), "more values than shape [1]"),
+    "numbers for strings": (lambda: typed_words(delimited(3, bytes(5 * ROWS))), "more values than shape [1]"),
+    "shape": (lambda: delimited(5, delimited(3, bytes(5 * ROWS))), "without their values"),
+    "inputs": (lambda: delimited(5, b"") * 3 * ROWS, "fields besides its values"),
+    "raw data": (lambda: delimited(7, b"") * 3 * ROWS, "fields besides its values"),
+}
+
+
+def call(server, message):
+    with calls.channel(server) as opened:
+        future = opened.unary_unary(INFER_METHOD).future(message, calls.TIMEOUT_S, compression=grpc.Compression.Gzip)
+        return future.exception() or calls.read_answer(future.result())
+
+
+@pytest.mark.parametrize("case", REFUSED_OVER_GRPC)
+def test_a_message_is_refused_without_being_parsed(capped, case):
+    message, text = REFUSED_OVER_GRPC[case]
+    assert text in call(capped, message()).details()
+
+
+@pytest.mark.parametrize(("count", "length"), [(100_000, 5), (3, 200_000)])
+def test_many_or_long_typed_strings_are_answered(capped, count, length):
+    words = [b"%0*d" % (length, number) for number in range(count)]
+    message = typed_request("words", "word", "BYTES", [count], b"".join(delimited(8, word) for word in words))
+    assert call(capped, message).outputs["word_out"].tolist() == words

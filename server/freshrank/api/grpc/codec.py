@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from freshrank.api import parameters, protocol
+from freshrank.api.grpc.outline import LARGE_BYTES, NOT_A_MESSAGE, Outline, only_names
 from freshrank.api.header_cache import HeaderCache
 from freshrank.api.options import Limits
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, ReplyParameters
@@ -19,7 +20,6 @@ from session_group.errors import InvalidRequestError
 from session_group.tensors import DTYPES, MAX_INPUTS, Entry, Layout, Shape
 
 _CACHED_REPLY_HEADERS = 4096
-_MAX_UNCHECKED_BYTES = 2**18
 _MAX_CACHED_PARAMETERS = 16
 _OUTPUT_TAG = 6 << 3 | 2  # raw_output_contents, which has a length
 _PARAMETER = messages.ModelInferRequest.ParametersEntry
@@ -81,13 +81,13 @@ class GrpcDecoder:
 
     def _parse(self, message: bytes, checked: bool) -> tuple[_Header, str, tuple[bytes, ...], bytes]:
         """The header, the id, the parameters and the joined tensors."""
+        if len(message) > LARGE_BYTES:
+            _check_outline(Outline(message), checked)
         envelope = parse(messages.RequestEnvelope, message)
         request_id, tensors, entries = envelope.id, envelope.tensors[:], tuple(envelope.parameters[:])
         if not tensors:
             request = parse(messages.ModelInferRequest, message)
             header = _read_header(request)
-            if len(message) > _MAX_UNCHECKED_BYTES and not checked:
-                raise UncheckedLayoutError(header, request_id, _read_parameters(entries).min_version > 0)
             data = b"".join(map(_pack_contents, header.layout.entries, (tensor.contents for tensor in request.inputs)))
             return header, request_id, entries, data
         envelope.ClearField("id")
@@ -122,16 +122,30 @@ def parse(message_type: Any, message: bytes) -> Any:
     try:
         return message_type.FromString(message)
     except DecodeError:
-        raise InvalidRequestError("the request is not a valid protobuf message for this method") from None
+        raise InvalidRequestError(NOT_A_MESSAGE) from None
 
 
 def names_in(message: bytes) -> tuple[str, str]:
     """The model and the id of a request that could not be decoded, if that much of it can be read."""
+    if len(message) > LARGE_BYTES:
+        message = only_names(message)
     try:
         model = messages.ModelReadyRequest.FromString(message).name  # the name is field 1 of both
         return model, messages.RequestEnvelope.FromString(message).id
     except DecodeError:
         return "", ""
+
+
+def _check_outline(outline: Outline, checked: bool) -> None:
+    if not outline.has_typed_values:
+        return
+    request = parse(messages.ModelInferRequest, outline.rest)
+    request.inputs.extend([parse(messages.ModelInferRequest.InferInputTensor, tensor) for tensor in outline.inputs])
+    header = _read_header(request)
+    if not checked:
+        entries = tuple(parse(messages.RequestEnvelope, outline.rest).parameters)
+        raise UncheckedLayoutError(header, request.id, _read_parameters(entries).min_version > 0)
+    outline.check_counts(header.layout)
 
 
 def _read_parameters(entries: tuple[bytes, ...]) -> parameters.Parameters:
