@@ -68,6 +68,19 @@ def failure_of(channel, message, **options):
     return channel.unary_unary(INFER_METHOD).future(message, TIMEOUT_S, WITH_TOKEN, **options).exception()
 
 
+def frame(kind, flags, stream, payload=b""):
+    return struct.pack(">I", len(payload))[1:] + struct.pack(">BBI", kind, flags, stream) + payload
+
+
+def call_headers(path):
+    fields = {":method": "POST", ":scheme": "http", ":path": path, "content-type": "application/grpc"}
+    pairs = (fields | dict(WITH_TOKEN)).items()
+    return "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in pairs).encode()
+
+
+GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0) + frame(4, 1, 0)
+
+
 def test_the_log_names_the_transport_and_the_native_one_loads_no_grpcio(served, kind):
     assert f"gRPC transport: {kind} (" in served.log()
 
@@ -161,14 +174,9 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
     if kind == "grpcio":
         pytest.skip("grpcio does not say what it holds of a half-sent message")
 
-    def frame(kind, flags, stream, payload=b""):
-        return struct.pack(">I", len(payload))[1:] + struct.pack(">BBI", kind, flags, stream) + payload
-
-    fields = {":method": "POST", ":scheme": "http", ":path": INFER_METHOD, "content-type": "application/grpc"}
-    pairs = (fields | dict(WITH_TOKEN)).items()
-    headers = "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in pairs).encode()
+    headers = call_headers(INFER_METHOD)
     with contextlib.closing(socket.create_connection(tuple(served.grpc.split(":")), TIMEOUT_S)) as caller:
-        caller.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0) + frame(4, 1, 0))
+        caller.sendall(GREETING)
         for stream in range(1, 2 * 49, 2):  # each sends one MiB of the 30 that it promises
             caller.sendall(frame(1, 4, stream, headers) + frame(0, 0, stream, struct.pack(">BI", 0, 30 * MIB)))
             caller.sendall(frame(0, 0, stream, bytes(MIB // 64)) * 64)
@@ -179,6 +187,26 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
         assert "--max-bytes-in-flight" in failure_of(channel, wide_request(2)).details()
         assert calls.check_health(channel, "") == "SERVING"
     wait_until(lambda: failure_of(channel, wide_request(31)) is None)
+
+
+def test_a_watch_whose_caller_dies_while_the_server_is_busy_gives_its_place_back(kind, start, one_model):
+    """The server then learns of the call and of its end at the same time."""
+    watch = frame(1, 4, 1, call_headers("/grpc.health.v1.Health/Watch")) + frame(0, 1, 1, bytes(5))
+    flags = f"--grpc-transport={kind}", "--gateways=0", "--max-connections=4", "--drain-delay-s=0"
+    with start(one_model, *flags) as server, calls.channel(server) as opened:
+        process = psutil.Process(server.pid)
+        for _ in range(4):
+            with contextlib.closing(socket.create_connection(tuple(server.grpc.split(":")), TIMEOUT_S)) as caller:
+                caller.sendall(GREETING)
+                assert caller.recv(MIB)
+                process.suspend()
+                wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+                caller.sendall(watch + frame(6, 0, 0, b"a ping.."))  # the answer to it finds that the caller has gone
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            process.resume()
+            assert calls.check_health(opened, "") == "SERVING"
+        news = health_pb2_grpc.HealthStub(opened).Watch(health_pb2.HealthCheckRequest(), TIMEOUT_S)
+        assert STATUS.Name(next(news).status) == "SERVING"
 
 
 @pytest.mark.parametrize("mutual", [False, True], ids=["server", "both"])

@@ -82,10 +82,10 @@ class NativeTransport:
         if server := self._server:
             handlers = self._handlers
             events, requests = server.poll(handlers.held_bytes)
+            if requests:  # first, since the events may say that one of these calls is already over
+                handlers.requests(requests)
             for name, arguments in events:
                 getattr(handlers, name)(*arguments)
-            if requests:
-                handlers.requests(requests)
 
     def _check_time(self) -> None:
         self._timer = self._loop.call_later(_TIME_CHECK_S, self._check_time)
