@@ -7,6 +7,7 @@ import pytest
 from freshrank import ConflictError, Publisher
 from freshrank.checkpoints.publishing import compaction
 from freshrank.checkpoints.publishing.writer import Writer
+from freshrank.checkpoints.storage.local import LocalStore
 from tests.checkpoints.models import assert_holds, compact, opened, ranker, ranker_weights, state, zero_tail
 
 
@@ -101,6 +102,20 @@ def test_only_old_leftovers_of_killed_writers_are_swept(publisher, folder):
     compact(opened(folder))
     assert [path.exists() for path in old + young] == [False, False, True, True]
     assert_holds(folder, ranker_weights())
+
+
+def test_a_snapshot_can_be_deleted_while_another_compaction_writes_it_again(tmp_path, monkeypatch):
+    store, remove = LocalStore(tmp_path), os.rmdir
+
+    def write(text):
+        (source := tmp_path / "staged").mkdir()
+        (source / "manifest.json").write_text(text)
+        store.put_folder("snapshots/a", source, "manifest.json")
+
+    write("first")
+    monkeypatch.setattr(os, "rmdir", lambda *arguments, **named: (write("second"), remove(*arguments, **named)))
+    store.delete(["snapshots/a"])
+    assert (store.view().names(), store.read("snapshots/a/manifest.json")) == (["snapshots"], b"second")
 
 
 def test_a_stale_publisher_cannot_take_a_pruned_number(publisher, folder):

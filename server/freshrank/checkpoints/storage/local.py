@@ -97,7 +97,8 @@ class LocalStore(Store):
         for name in names:
             with suppress(MissingError), file_errors(path := self._path / name):
                 if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
+                    # Moved aside first, since another compaction may be writing a snapshot of the same name.
+                    shutil.rmtree(path.rename(self._path / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"))
                 else:
                     path.unlink()
 
