@@ -121,7 +121,10 @@ impl Session {
             while let Some((request, respond)) = self.accept(context) {
                 self.open(request, respond, context);
             }
-            self.note_sent_replies(context);
+            // Only once resets have been seen: they drop a call's replies, which would look as if those had been sent.
+            if self.woken.streams().is_empty() {
+                self.note_sent_replies(context);
+            }
             let woken = mem::take(&mut *self.woken.streams());
             if woken.is_empty() {
                 return;

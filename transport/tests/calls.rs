@@ -105,6 +105,16 @@ fn replies_count_until_they_are_read_and_are_dropped_if_they_never_are() {
 }
 
 #[test]
+fn replies_that_a_cancellation_drops_are_not_reported_as_sent() {
+    let mut caller = Caller::new();
+    caller.send(&open(1, STREAM, &[]));
+    caller.session.send(1, &[&[0; 100_000], &[0; 100_000]], &caller.context); // the caller's window takes neither
+    assert!(caller.send(&[]).is_empty());
+    let events = caller.send(&frame(RST_STREAM, 0, 1, &[0, 0, 0, 8]));
+    assert!(matches!(events[..], [Cancelled(1)]), "{events:?}");
+}
+
+#[test]
 fn headers_over_the_limit_and_unknown_methods_never_reach_the_handlers() {
     let (mut caller, value) = (Caller::new(), "x".repeat(100));
     let padding = vec![("padding", &value[..]); MAX_HEADER_BYTES as usize / 130];
