@@ -1,10 +1,10 @@
-"""A request's own parameters, which mean the same on both transports. Unknown ones are ignored."""
+"""A request's own parameters, which mean the same on both transports. Unknown ones are left for routes."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from freshrank.service.interface import Call
+from freshrank.service.interface import MIN_VERSION_OF, Call
 from freshrank.service.top_k import TopK
 from session_group.errors import InvalidRequestError
 from session_group.tensors import quote
@@ -14,6 +14,16 @@ from session_group.tensors import quote
 CACHED = 256
 MAX_CACHED_BYTES = 512
 _LARGEST = 2**63 - 1
+_READ_HERE = {
+    "timeout",
+    "priority",
+    "min_version",
+    "traffic",
+    "top_k",
+    "top_k_output",
+    "top_k_column",
+    "binary_data_output",
+}
 
 
 class Parameters(NamedTuple):
@@ -23,10 +33,12 @@ class Parameters(NamedTuple):
     benchmark: bool = False
     top: TopK | None = None
     binary_output: bool = False  # HTTP only
+    others: dict[str, str] | None = None
 
     def apply(self, call: Call) -> None:
         call.deadline = min(call.deadline, call.received + self.timeout_s)
         call.priority, call.min_version, call.benchmark = self.priority, self.min_version, self.benchmark
+        call.parameters = self.others
         if call.version is not None and call.version < self.min_version:
             raise InvalidRequestError(f"parameter min_version: {self.min_version} is above the version asked for")
         if (top := self.top) is not None:
@@ -53,7 +65,23 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
         traffic == "benchmark",
         None if k is None else TopK(k, output or None, column),
         binary in ("true", "1"),
+        others=_others(values) or None,
     )
+
+
+def _others(values: Mapping[str, Any]) -> dict[str, str]:
+    """Any may be a route's `split_by`. A whole number has one text, however it was sent."""
+    others = {}
+    for name, value in values.items():
+        if name.startswith(MIN_VERSION_OF):
+            others[name] = str(_whole(values, name, 0) or 0)
+        elif name not in _READ_HERE and isinstance(value, str | int | float):
+            others[name] = str(int(value) if isinstance(value, int) or _is_whole_float(value) else value)
+    return others
+
+
+def _is_whole_float(value: object) -> bool:
+    return type(value) is float and value.is_integer()
 
 
 def _whole(values: Mapping[str, Any], name: str, least: int) -> int | None:
@@ -62,7 +90,7 @@ def _whole(values: Mapping[str, Any], name: str, least: int) -> int | None:
     if value is None:
         return None
     digits = type(value) is str and len(value) <= 20 and value.strip().isdecimal()
-    if digits or (type(value) is float and value.is_integer()):
+    if digits or _is_whole_float(value):
         number = int(value)
     if type(number) is not int or number < least:
         raise _wrong(name, value, f"a whole number of {'microseconds, ' * (name == 'timeout')}at least {least}")

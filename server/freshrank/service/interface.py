@@ -13,6 +13,7 @@ from session_group.errors import FreshrankError
 from session_group.tensors import Tensor
 
 MAX_LOGGED_ID_CHARACTERS = 128
+MIN_VERSION_OF = "min_version."  # and a model's name: the parameter that holds for one arm of a route
 
 # Names and values. They are hashable, so a transport encodes each combination once.
 ReplyParameters: TypeAlias = tuple[tuple[str, str | int], ...]
@@ -34,6 +35,7 @@ class Call(Struct, array_like=True, tag=0, gc=False):
     min_version: int = 0
     benchmark: bool = False
     top: TopK | None = None  # the service checks it against the answer, and the transport applies it
+    parameters: dict[str, str] | None = None  # those that only a route reads, as text; shared, so never changed
     ticket: int = 0  # the service's own, to match the answer
 
 

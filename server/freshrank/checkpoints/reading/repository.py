@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from freshrank.checkpoints.storage.store import Stat, Store, View, require_space
 from session_group.errors import DeltaError, ModelError
 from session_group.graph.export import read_export
 
-__all__ = ["Base", "Chain", "Listing", "ModelFolder", "export_id", "find_models"]
+__all__ = ["Base", "Chain", "Listing", "ModelFolder", "export_id", "find_models", "find_unversioned"]
 
 DAMAGE = (CheckpointError, DeltaError, ModelError)  # what reading a version raises if the fault is its own
 _FIRST_READ_BYTES = 32 * 2**10
@@ -37,23 +37,34 @@ class Chain:
     deltas: list[int]  # oldest first
 
 
-def find_models(store: Store) -> dict[str, Store]:
+def find_models(store: Store, view: View | None = None) -> dict[str, Store]:
     """The store itself if it is one model's folder, and otherwise the models' folders in it."""
-    view = store.view()
+    seen = store.view() if view is None else view
 
     def is_model(name: str) -> bool:
-        return bool(Listing(view, ModelFolder(store).header, name).versions)
+        return bool(Listing(seen, ModelFolder(store).header, name).versions)
 
     if is_model(""):
         return {store.name: store}
     models = {}
-    for name in sorted(view.names()):
+    for name in sorted(seen.names()):
         if not name.startswith(".") and name != "lost+found":
             with suppress(StoreError):  # a folder that cannot be read is a model, whose follower reports the cause
                 if not is_model(name):
                     continue
             models[name] = store.child(name)
     return models
+
+
+def find_unversioned(view: View, models: Collection[str], files: Sequence[str]) -> dict[str, str]:
+    """The folders that are not among `models` and hold one of `files`, each with the first that it holds."""
+    found = {}
+    for name in view.names():
+        if name not in models and not name.startswith(".") and name.isprintable():
+            with suppress(StoreError):
+                if file := next((file for file in files if view.stat(f"{name}/{file}")), None):
+                    found[name] = file
+    return found
 
 
 class ModelFolder:
