@@ -16,6 +16,7 @@ from freshrank.processor.following.follower_file import lone_base
 from freshrank.processor.loading.builder import Builder, Setup
 from session_group.delta import nearest
 from session_group.errors import ModelError, SettingsError
+from session_group.graph.export import read_export
 from session_group.plan import Plan
 from session_group.tensors import quote
 
@@ -55,7 +56,7 @@ def _open_sound(folder: ModelFolder, target: Path, stack: ExitStack, listing: Li
     if not folder.chain(listing, version).deltas:
         with suppress(OSError), folder.open_base(listing, version) as base:  # links cannot cross file systems
             shutil.copytree(base.path.parent, target, copy_function=os.link)
-            return listing, replace(base, path=target / base.path.name)
+            return listing, replace(base, export=read_export(target / base.path.name))
         shutil.rmtree(target, ignore_errors=True)
     return listing, folder.materialise(listing, version, target)
 
