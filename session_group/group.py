@@ -36,6 +36,7 @@ from session_group.versions.history import History
 from session_group.versions.warmup import Warmup
 
 _GUARD_EXAMPLES = 8
+_EXAMPLE_ROWS = 2
 _GRACE_S = 5
 
 
@@ -213,6 +214,17 @@ class SessionGroup:
     @property
     def table_bytes(self) -> int:
         return self._history.store.memory.ram.used_bytes
+
+    def example_request(self) -> dict[str, Array] | None:
+        """A small request that shows callers what to send. It is made from one that the model has answered."""
+        if not self._guards.samples:
+            return None
+        offsets, arrays = {bag.offsets for bag in self.plan.bags}, dict(self._guards.samples[0])
+        if not (self.plan.unbatched or offsets):
+            arrays = {name: array[:_EXAMPLE_ROWS] if array.ndim else array for name, array in arrays.items()}
+        # A warm-up request may be a real user's, so only the least value of each input is shown.
+        hidden = [name for name, array in arrays.items() if self._warmup and array.size and name not in offsets]
+        return arrays | {name: np.full_like(arrays[name], np.sort(arrays[name], None)[0]) for name in hidden}
 
     def table_sizes(self) -> dict[str, tuple[int, int]]:
         """Each lifted table's rows and bytes, in the newest version."""
