@@ -3,8 +3,8 @@
 set -eu
 
 case "${2-}" in
-cpu) package=. ;;
-gpu | tensorrt) package=".[$2]" ;;
+cpu) package=".[parquet,tracing]" ;;
+gpu | tensorrt) package=".[$2,parquet,tracing]" ;;
 *)
     echo "usage: install.sh ABSOLUTE_FOLDER cpu|gpu|tensorrt" >&2
     exit 2
@@ -30,8 +30,9 @@ install -m 644 deploy/image/kernel-target.sh "$prefix/bin/freshrank-kernel-targe
 { echo "#!$prefix/bin/python -IS" && cat deploy/image/probe.py; } >"$prefix/bin/freshrank-probe"
 chmod 755 "$prefix/bin/freshrank-probe"
 
-# Importing the processor compiles every kernel. -I keeps the sources in this folder off the path.
+# Importing the processor and the prediction log's writer compiles every kernel. -I keeps the sources in this folder off the path.
 . deploy/image/kernel-target.sh
 choose_kernel_target /proc/cpuinfo
-NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I -c "import freshrank.processor.processor"
+NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I \
+    -c "import freshrank.processor.processor, freshrank.prediction_log.writer"
 chmod -R a+rX "$prefix/kernels"

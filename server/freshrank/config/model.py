@@ -48,7 +48,9 @@ class ModelSettings(BaseModel):
         "inputs that have one row beside longer ones in every warm-up request.",
     )
     warmup_file: str | None = Field(
-        None, description="Sample requests, in the model's folder. By default `warmup.npz`, `.json` or `.jsonl`."
+        None,
+        description="Sample requests, or a prediction log's file or folder, in the model's folder. By default "
+        "`warmup.npz`, `.json` or `.jsonl`.",
     )
     backend: Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], _Word] = Field(
         "auto", description="`cpu`, `cuda` or `tensorrt`; `auto` follows the server's `--device`."
@@ -139,6 +141,18 @@ class ModelSettings(BaseModel):
     update_cpus: _Numbers = Field((), description="The CPUs for loading and applying updates. By default any.")
     memory_budget_bytes: _Bytes = Field(
         None, description="The most RAM for one export's tables and keys, such as `8GiB`. By default what is free."
+    )
+    prediction_log: str | None = Field(
+        None, description="A folder or `s3://` URL to log requests and their answers to, as Parquet. By default none."
+    )
+    prediction_log_sample: Annotated[float, BeforeValidator(notation.fraction)] = Field(
+        1, ge=0, le=1, description="The fraction of requests that is logged."
+    )
+    prediction_log_exclude: Annotated[tuple[str, ...], BeforeValidator(notation.names)] = Field(
+        (), description="Names or globs of inputs to leave out of the log."
+    )
+    prediction_log_interval_s: float = Field(
+        10, ge=0.1, le=3600, description="How long a logged request may wait for its file to be written."
     )
 
     @classmethod

@@ -77,6 +77,11 @@ def milliseconds(value: Any) -> Any:
     return _quantity(value, _MILLISECONDS, "50ms or 0.2s") if isinstance(value, str) else value
 
 
+def fraction(value: Any) -> Any:
+    """`0.1` or `10%`."""
+    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+
+
 def _quantity(text: str, units: dict[str, Any], example: str) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in units or (amount := float(match[1]) * float(units[match[2]])) > 1e30:

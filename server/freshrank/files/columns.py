@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 
 from freshrank.files.cells import CellError, CellType, decimal_mark, parse_lists, parse_values
 from freshrank.files.delimited import HeaderError, open_rows
+from freshrank.files.prediction_log import NotInFileError, is_log, open_parquet, read_log
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays, json_requests, looks_like_json, npz_requests
 from freshrank.files.source import open_source
 from freshrank.files.text import decode_table
@@ -84,6 +85,30 @@ def read_file(path: Path, wanted: Wanted) -> tuple[Arrays | list[Arrays], list[s
     if not content:
         raise ValueError("it holds no request")
     return content, [f"only the first {MAX_FILE_BYTES // 2**20} MiB or {_MAX_ROWS} rows of the file are used"] * cut
+
+
+def holds_log(path: Path, wanted: Wanted) -> bool:
+    """Whether a file is for `read_log_files` in place of `read_file`. Raises ValueError."""
+    with open_source(path) as (kind, file):
+        if kind != "parquet":
+            return False
+        with open_parquet(file) as source:
+            return is_log(source, [port.name for port in wanted.ports])
+
+
+def read_log_files(
+    files: Iterable[tuple[str, IO[bytes]]], wanted: Wanted, most: int | None
+) -> tuple[list[Arrays], list[str]]:
+    """As `read_file`, for the files of a prediction log, which are named and come newest first."""
+
+    def choose(names: Sequence[str]) -> dict[str, str]:
+        try:
+            return {name: names[places[0]] for name, places in wanted.locate(names).items()}
+        except HeaderError as error:
+            raise NotInFileError(str(error)) from None
+
+    requests, cut = read_log(files, MAX_FILE_BYTES, most, choose)
+    return requests, [f"only {MAX_FILE_BYTES // 2**20} MiB of the log are used"] * cut
 
 
 def _plain(name: str) -> str:
@@ -160,13 +185,9 @@ def _delimited(text: str, wanted: Wanted) -> Arrays:
 
 
 def _parquet(file: IO[bytes], wanted: Wanted) -> tuple[Arrays, bool]:
-    try:
+    with open_parquet(file) as source:
         import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise ValueError("Parquet needs pyarrow; install Freshrank with its `parquet` extra") from None
-    try:
-        source = parquet.ParquetFile(file)
+
         names = source.schema_arrow.names
         located, batches, size, rows = wanted.locate(names), [], 0, 0
         for batch in source.iter_batches(_PARQUET_BATCH_ROWS, columns=sorted(_needed(names, wanted))):
@@ -181,8 +202,6 @@ def _parquet(file: IO[bytes], wanted: Wanted) -> tuple[Arrays, bool]:
             name: _joined([_arrow(table[names[at]], names[at], name, wanted) for at in places])
             for name, places in located.items()
         }
-    except pyarrow.ArrowException as error:
-        raise ValueError(str(error)) from None
     return columns, rows < source.metadata.num_rows
 
 

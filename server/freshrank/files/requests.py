@@ -4,13 +4,14 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from freshrank.files import npz
+from freshrank.files.prediction_log import read_log
 from freshrank.files.text import decode_text
 from session_group.errors import SettingsError
 from session_group.tensors import Array, quote
@@ -29,13 +30,15 @@ def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arra
     """The first `most` requests. The format is told from the content.
 
     NPZ holds one request, or several under names such as `0/user_id`. JSON and JSON Lines hold requests that are
-    either bodies of the inference protocol or mappings from input names to nested lists.
+    either bodies of the inference protocol or mappings from input names to nested lists. Parquet is a prediction log.
     """
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
         if data.startswith(b"PK"):
             requests, _ = npz_requests(io.BytesIO(data), most=most)
+        elif is_parquet(data):
+            requests, _ = read_log([("", io.BytesIO(data))], MAX_FILE_BYTES, most)
         else:
             requests = list(islice(json_requests(decode_text(data)), most))
     except (ValueError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile) as error:
@@ -43,6 +46,18 @@ def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arra
     if not any(requests):
         raise SettingsError(f"{where} holds no request")
     return requests
+
+
+def read_logged_requests(files: Iterable[tuple[str, IO[bytes]]], where: str, most: int) -> list[Arrays]:
+    """At most `most` requests from the files of a prediction log, which are named and come newest first."""
+    try:
+        return read_log(files, MAX_FILE_BYTES, most)[0]
+    except ValueError as error:
+        raise SettingsError(f"cannot read requests from {where}: {error}") from None
+
+
+def is_parquet(data: bytes) -> bool:
+    return data.startswith(b"PAR1")
 
 
 def npz_requests(

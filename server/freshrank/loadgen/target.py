@@ -74,7 +74,8 @@ def open_target(spec: Spec, scratch: Path, security: Security | None = None) -> 
         headers = (security.headers() if security else {}) | headers
         tls = (security or Security()).checked_tls(text.lower().startswith(("grpcs://", "https://")))
 
-    overrides, path = spec.overrides, spec.reference if running else text
+    # A server that is started here must not add made-up requests to the log that the model's config.yaml names.
+    overrides, path = ("prediction_log=null", *spec.overrides), spec.reference if running else text
     if spec.shared_inputs or workload:
         overrides = (f"shared_inputs={msgspec.json.encode(spec.shared_inputs or ['user_*']).decode()}", *overrides)
     if workload:

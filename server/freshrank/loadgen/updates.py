@@ -46,8 +46,9 @@ class Updater:
         self._publisher.publish(original.base.path, keys=keys or None)
         if store := original.store:
             wanted = [*CONFIG_NAMES, *_WARMUP_NAMES, original.setup.settings.warmup_file or ""]
-            for name in (name for name in wanted if name and ".." not in name and name[0] != "/"):
-                if store.view().stat(name):
+            view = store.view()
+            for named in (name for name in wanted if name and ".." not in name and name[0] != "/"):
+                for name in [named] if view.stat(named) else [f"{named}/{inner}" for inner in view.files(named)]:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).write_bytes(store.read(name, MAX_FILE_BYTES))
         self._runs: list[tuple[float, float, dict[int, float]]] = []  # start, end, and when each version was begun

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from freshrank.prediction_log.model_log import give_id
 from freshrank.processor.processor import Processor
 from freshrank.processor.version_wait import BehindError, VersionWait
 from freshrank.service.context import Context
@@ -18,6 +19,7 @@ from freshrank.service.top_k import TopK, ranked_output
 from freshrank.telemetry.metrics import Metrics
 from freshrank.telemetry.request_log import RequestLog
 from freshrank.telemetry.timeline import Timeline
+from freshrank.telemetry.tracing import Trace
 from session_group.errors import FreshrankError, UnknownIdError
 from session_group.request import Request, Sink
 from session_group.tensors import Tensor
@@ -30,11 +32,12 @@ _log = logging.getLogger(__name__)
 class Dispatcher:
     """Belongs to the processor's event loop. Only its sinks are called from other threads."""
 
-    def __init__(self, processor: Processor, metrics: Metrics) -> None:
+    def __init__(self, processor: Processor, metrics: Metrics, trace: Trace | None = None) -> None:
         self.listening = self.draining = False
         self.timeline = Timeline()
         self._processor = processor
         self._metrics = metrics
+        self._trace = trace
         self._request_log = RequestLog()
         self._version_wait = VersionWait(processor.newest_version, processor.hurry, self._release)
         self._defer: Callable[[Callable[[], None]], object] | None = None
@@ -56,6 +59,9 @@ class Dispatcher:
         except Exception as error:
             failure = as_failure(error, call.id)
             self._count_failure(request, failure)
+            if self._trace:
+                request.error = failure
+                self._trace([request])
             return failure
         return request
 
@@ -67,19 +73,26 @@ class Dispatcher:
     def _finish(self, requests: list[Request], deliver: Deliver) -> None:
         """The way out, for the requests of one batch or for refused ones: check the answers, count them, reply."""
         outcomes: list[tuple[Call, Any, Outcome]] = []
+        log = self._processor.prediction_log(requests[0].context.model)
         for request in requests:
             context: Context = request.context
             call = context.call
             if call.top is not None and request.error is None:
                 request.error = _why_not_rankable(call.top, request.results)
+            if log:
+                give_id(context)
             outcome = request.error or Answer(
                 call.ticket, request.version or 0, request.results, context.reply_parameters, context.reply_id
             )
             outcomes.append((call, context.handle, outcome))
         try:
             self._count(requests)
+            if log:
+                log.record(requests)
         finally:
             deliver(outcomes)
+        if self._trace:
+            self._trace(requests)
 
     def sink(self, deliver: Deliver) -> Sink:
         """A sink for `submit` that wakes the loop once a batch, and gives the outcomes to `deliver` there."""

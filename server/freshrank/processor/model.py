@@ -7,6 +7,8 @@ from collections import Counter, deque
 
 from msgspec.structs import replace
 
+from freshrank.config.model import ModelSettings
+from freshrank.prediction_log.model_log import ModelLog
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.status import (
     ModelMetadata,
@@ -40,6 +42,7 @@ class Model:
         self.name = name
         self.settled = False  # it has been served, or its first load has ended
         self.problem = ""  # with the repository or the settings, not with one version
+        self.log = ModelLog(name)
         self._lock = threading.Lock()
         self._versions = Versions()
         self.newest_version: int | None = None
@@ -84,8 +87,10 @@ class Model:
         with self._lock:
             return self._status(self._versions)
 
-    def switch(self, versions: Versions) -> None:
+    def switch(self, versions: Versions, settings: ModelSettings | None = None) -> None:
         """The one place where what is served changes. The groups must be started; those left out are closed here."""
+        if settings:
+            self.log.follow(settings, {number: one.group for number, one in versions.by_number.items()})
         with self._lock:
             before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
             self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
@@ -97,6 +102,10 @@ class Model:
         with self._lock:
             self._unknown_ids = sum((group.unknown_ids() for group in self._closing), self._unknown_ids)
             self._closing = frozenset()
+
+    def close(self) -> None:
+        self.switch(Versions())
+        self.log.close()
 
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
@@ -154,6 +163,7 @@ class Model:
             outputs=_tensors(newest.outputs),
             shared_inputs=tuple(newest.plan.shared_inputs()),
             keyed_inputs=tuple(newest.plan.keyed_tables),
+            prediction_log=self.log.status(),
             unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),
             queued_requests=sum(group.queued_requests for group in versions.groups),
             table_bytes=sum(group.table_bytes for group in versions.groups),

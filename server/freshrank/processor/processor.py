@@ -14,16 +14,16 @@ from freshrank.checkpoints.reading.repository import ModelFolder, find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.scratch import sweep_scratch
 from freshrank.checkpoints.storage.store import Store
-from freshrank.config.model import parse_overrides
+from freshrank.config.model import ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG
+from freshrank.prediction_log.model_log import ModelLog, check_log_settings
 from freshrank.processor.following.follower import Follower
 from freshrank.processor.following.follower_file import FileFollower
 from freshrank.processor.following.watch import FileEvents, Poller
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.model import Model
-from freshrank.processor.versions import Versions
 from freshrank.service.status import ModelMetadata, ModelStatus
 from session_group.backends.select import require_gpu
 from session_group.delta import nearest
@@ -33,10 +33,12 @@ from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)
 _STOP_TIMEOUT_S = 5
+_FLUSH_TIMEOUT_S = 15  # for the prediction logs
 
 
 def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[str]) -> Builder:
     values = parse_overrides(overrides)
+    check_log_settings(ModelSettings.of(values))
     backend = str(values.get("backend", "auto")).strip().lower()
     if settings.device == "cuda" or backend not in ("auto", "cpu"):
         require_gpu(backend)
@@ -80,6 +82,9 @@ class Processor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        logs, flushed_by = [model.log for model in self._models.values()], time.monotonic() + _FLUSH_TIMEOUT_S
+        for log in logs:
+            log.close()
         if self._events:
             self._events.stop()
         self._discovery.stop()
@@ -90,6 +95,8 @@ class Processor:
         deadline = time.monotonic() + _STOP_TIMEOUT_S
         for poller in self._pollers.values():
             poller.join(deadline - time.monotonic())
+        for log in logs:
+            log.join(flushed_by - time.monotonic())
 
     def submit(self, model: str, request: Request) -> None:
         """Never blocks. It raises, or else the request's sink is called later."""
@@ -116,6 +123,11 @@ class Processor:
 
     def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         self._model(model).check_layout(version, layout_key)
+
+    def prediction_log(self, model: str) -> ModelLog | None:
+        """None unless it is on."""
+        found = self._models.get(model)
+        return found.log if found and found.log.on else None
 
     def newest_version(self, model: str) -> int | None:
         return self._model(model).newest_version
@@ -186,7 +198,7 @@ class Processor:
         else:
             poll = Follower(model, ModelFolder(store), self._builder, stop).poll
         interval_s = self._settings.poll_interval_s
-        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=lambda: model.switch(Versions()))
+        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=model.close)
 
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:

@@ -53,6 +53,17 @@ class TableStatus(Struct, frozen=True):
     tier: str = "ram"
 
 
+class LogStatus(Struct, frozen=True):
+    """Of a model's prediction log. The counts are since the start."""
+
+    location: str  # the model's folder of the log; empty if the log has been turned off
+    written_rows: int
+    written_files: int
+    pending_rows: int  # taken, and not yet in a file
+    dropped_rows: dict[str, int]  # by cause: `queue_full`, `store` or `encoding`
+    problem: str  # why rows were last dropped by the writer; empty again once a file is written
+
+
 class ModelStatus(Struct, frozen=True):
     name: str
     state: Literal["loading", "ready", "failed"]
@@ -75,3 +86,4 @@ class ModelStatus(Struct, frozen=True):
     outputs: tuple[TensorMetadata, ...] = ()
     shared_inputs: tuple[str, ...] = ()  # computed once for each user
     keyed_inputs: tuple[str, ...] = ()
+    prediction_log: LogStatus | None = None

@@ -85,6 +85,7 @@ class Metrics(Collector):
         yield from _model_families(models)
         yield from _session_families(models)
         yield from _table_families(models)
+        yield from _log_families(models)
 
 
 def _resident_bytes(pid: int | str) -> int:
@@ -161,6 +162,18 @@ def _table_families(models: list[ModelStatus]) -> Iterator[Metric]:
     tables = [((model.name, table.name), table) for model in models for table in model.tables]
     yield _gauge("table_rows", "Rows of the table.", "model table", [(key, table.rows) for key, table in tables])
     yield _gauge("table_bytes", "Bytes of the table.", "model table", [(key, table.bytes) for key, table in tables])
+
+
+def _log_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    logs = [((model.name,), model.prediction_log) for model in models if model.prediction_log]
+    for family, name, text, field in (
+        (_counter, "rows", "Requests written to the prediction log.", "written_rows"),
+        (_counter, "files", "Files written to it.", "written_files"),
+        (_gauge, "pending_rows", "Requests that wait to be written.", "pending_rows"),
+    ):
+        yield family(f"prediction_log_{name}", text, "model", [(key, getattr(log, field)) for key, log in logs])
+    dropped = [((*key, cause), rows) for key, log in logs for cause, rows in log.dropped_rows.items()]
+    yield _counter("prediction_log_dropped_rows", "Requests that could not be logged.", "model cause", dropped)
 
 
 def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.files.columns import Wanted, read_file
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.files.columns import Wanted, holds_log, read_file, read_log_files
 from freshrank.files.requests import Arrays
+from freshrank.files.source import open_source
 from freshrank.loadgen.spec import Counts
+from freshrank.prediction_log.listing import log_files
 from session_group.errors import SettingsError
 from session_group.plan import Port
 from session_group.tensors import Array, quote
@@ -35,8 +38,7 @@ def load_requests(
     """The requests, their labels if there is a `label` column, and notes on what was left out."""
     try:
         wanted = Wanted(tuple(ports), label, grouping.column)
-        content, notes = read_file(path, wanted)
-        records = _as_table(content, ports) if isinstance(content, list) else content
+        records, notes = _read(path, wanted, limit)
         if isinstance(records, list):
             if grouping.column or grouping.counts:
                 raise ValueError("it holds whole requests, so --group-by and --candidates do not apply")
@@ -51,6 +53,18 @@ def load_requests(
         raise SettingsError(f"cannot read requests from {path}: {error}") from None
     names = [port.name for port in ports] or [name for name in requests[0] if name not in (label, grouping.column)]
     return [{name: request[name] for name in names} for request in requests], labels, tuple(notes)
+
+
+def _read(path: Path, wanted: Wanted, limit: int | None) -> tuple[Arrays | list[Arrays], list[str]]:
+    """A table or whole requests. A folder, in a bucket too, is a prediction log."""
+    most, store = limit or MAX_REQUESTS + 1, open_store(path)
+    if store.local_path is None or path.is_dir():
+        return read_log_files(log_files(store), wanted, most)
+    if path.is_file() and holds_log(path, wanted):  # a pipe can be opened only once
+        with open_source(path) as (_, file):
+            return read_log_files([("", file)], wanted, most)
+    content, notes = read_file(path, wanted)
+    return _as_table(content, wanted.ports) if isinstance(content, list) else content, notes
 
 
 def _as_table(requests: list[Arrays], ports: Sequence[Port]) -> Arrays | list[Arrays]:

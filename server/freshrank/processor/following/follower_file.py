@@ -47,7 +47,7 @@ class FileFollower:
         except FreshrankError as error:
             self._model.refuse(*Fault.of(1, error))
         else:
-            self._model.switch(Versions([Retained(group.newest, group, base.content_id, base.time)]))
+            self._model.switch(Versions([Retained(group.newest, group, base.content_id, base.time)]), setup.settings)
         finally:
             self._retry_at, self._delay_s = time.monotonic() + self._delay_s, min(2 * self._delay_s, LAST_RETRY_S)
         self._model.report("")

@@ -209,7 +209,7 @@ class Lineage:
         return True
 
     def _serve(self) -> None:
-        self._model.switch(self._versions)
+        self._model.switch(self._versions, self.setup.settings)
         self._refusals.served()
         _log.debug("model %s has switched to version %d", self._name, self.newest)
 

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,12 @@ from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings
 from freshrank.config.reshapes import Reshapes, ReshapingGroup
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG, read_triton_config
-from freshrank.files.requests import MAX_FILE_BYTES, Arrays, read_requests
+from freshrank.files.requests import Arrays
+from freshrank.prediction_log.model_log import check_log_settings
 from freshrank.processor.loading.device import choose_device
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.loading.plan_cache import default_cache_dir
+from freshrank.processor.loading.warmup_file import for_inputs, read_warmup
 from session_group.accuracy.precision_gate import describe
 from session_group.backends.select import why_no_gpu
 from session_group.delta import Vocabulary, key_codes
@@ -44,6 +45,14 @@ class Setup:
     warmup: Sequence[Arrays] = ()
     labels: Sequence[Array] = ()  # for each warm-up request, or for none
     reshapes: Reshapes | None = None
+    warmup_is_log: bool = False
+
+    def for_export(self, base: Base) -> "Setup":
+        if not self.warmup_is_log:
+            return self
+        kept = for_inputs(self.warmup, {value.name for value in base.export.model.graph.input})
+        labels = [self.labels[position] for position in kept if self.labels]
+        return replace(self, warmup=list(kept.values()), labels=labels, warmup_is_log=False)
 
 
 class Builder:
@@ -74,26 +83,21 @@ class Builder:
             reshapes = triton.reshapes if triton.reshapes != Reshapes() else None
         settings = ModelSettings.of(values | dict(self._overrides))
         check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
+        check_log_settings(settings)
 
         name = settings.warmup_file or next((name for name in present if name in _WARMUP_NAMES), None)
         if name is None:
             return Setup(settings, reshapes=reshapes)
-        outside = PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
-        if store and listing and not outside and listing.file_stamp(name):
-            data, where = store.read(name, MAX_FILE_BYTES + 1), f"{store}/{name}"
-        elif "warmup_file" in self._overrides:  # only the operator's own flag may name any file
-            data, where = _read_file(Path(name).expanduser()), name
-        else:
-            raise SettingsError(f"setting warmup_file: {quote(name)} is not a file in the model's folder")
         lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
-        requests = read_requests(data, where, _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS)
+        most = _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS
+        where, requests, is_log = read_warmup(name, store, listing, "warmup_file" in self._overrides, most)
         labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
-        return Setup(settings, requests, labels if lowered else (), reshapes)
+        return Setup(settings, requests, labels if lowered else (), reshapes, is_log)
 
     def plan(self, base: Base, setup: Setup) -> Plan:
-        settings = setup.settings
+        settings, setup = setup.settings, setup.for_export(base)
         keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
         brief = Brief(
             shared_inputs=settings.shared_inputs,
@@ -128,6 +132,7 @@ class Builder:
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
         """The group has its own copy of everything, and is not yet started."""
+        setup = setup.for_export(base)
         plan = self.plan(base, setup)
         options, why_cpu = self.options(plan, setup.settings)
         if not self.is_serving():
@@ -144,14 +149,6 @@ class Builder:
             summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
         _log.info("model %s is built from version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
         return group
-
-
-def _read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"setting warmup_file: cannot read {path}: {error.strerror}") from None
 
 
 def _with_row_numbers(requests: Sequence[Arrays], keyed: Mapping[str, Vocabulary]) -> list[Arrays]:

@@ -1,0 +1,128 @@
+"""The log's columns: from rows to Arrow tables, and from those to the bytes of a Parquet file."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute  # which `take` would import on first use, beside requests
+from pyarrow import parquet
+
+from freshrank.files.prediction_log import OUTPUTS_KEY, column_names
+from freshrank.prediction_log.rows import LogSetup, Row
+from freshrank.prediction_log.tensor_columns import Column, PackedTensors, nested, nulls, numbers, offsets, texts
+from freshrank.service.top_k import POSITIONS, best_rows
+from session_group.options import matches
+from session_group.plan import Port
+from session_group.tensors import Array, Shape
+
+Table: TypeAlias = Any  # a `pyarrow.Table`
+_CACHED_LAYOUTS = 1024
+_POSITIONS = Port(POSITIONS, "INT64", (-1,))
+
+
+class _Layout(NamedTuple):
+    form: bytes  # the names, datatypes and ranks. Rows of one form are converted together
+    sizes: bytes  # of every axis of every tensor, as int64
+
+
+@lru_cache(_CACHED_LAYOUTS)
+def _layout(key: bytes | tuple[tuple[str, str, Shape], ...]) -> _Layout:
+    entries = msgspec.msgpack.decode(key) if isinstance(key, bytes) else key
+    form = msgspec.msgpack.encode([(name, datatype, len(shape)) for name, datatype, shape in entries])
+    return _Layout(form, np.array([size for _, _, shape in entries for size in shape], np.int64).tobytes())
+
+
+def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> Iterator[Table]:
+    """One table for each form of request. They share a schema where the model declares its ranks."""
+    groups: dict[tuple[bytes, bytes], tuple[list[Row], list[bytes], list[bytes]]] = {}
+    for row in rows:
+        results = row.results if row.top is None else best_rows(row.top, row.results)
+        inputs, outputs = _layout(row.layout_key), _layout(tuple([tensor[:3] for tensor in results]))
+        members, sizes, data = groups.setdefault((inputs.form, outputs.form), ([], [], []))
+        members.append(row)
+        sizes += inputs.sizes, outputs.sizes
+        data += row.data, *[tensor.data for tensor in results]
+    for forms, (members, sizes, data) in groups.items():
+        axes = np.frombuffer(b"".join(sizes), np.int64).reshape(len(members), -1)
+        seen, told = _tensor_columns(setup, forms, axes, b"".join(data))
+        input_names, output_names = column_names(list(seen), list(told))
+        columns = _request_columns(model, members)
+        columns.update(zip([*input_names, *output_names], [*seen.values(), *told.values()], strict=True))
+        metadata = {OUTPUTS_KEY: msgspec.json.encode(output_names)}
+        yield pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata)
+
+
+def parquet_bytes(tables: Sequence[Table]) -> memoryview:
+    """Dictionaries and statistics for the tensors would cost more than all the rest."""
+    sink = pa.BufferOutputStream()
+    parquet.write_table(
+        pa.concat_tables(tables),
+        sink,
+        compression="snappy",
+        use_dictionary=["model", "route"],
+        write_statistics=["time", "version"],
+    )
+    return memoryview(sink.getvalue())
+
+
+def _request_columns(model: str, rows: Sequence[Row]) -> dict[str, Column]:
+    features = list(chain.from_iterable([row.feature_versions for row in rows]))
+    microseconds = (np.array([row.time for row in rows]) * 1e6).astype(np.int64)
+    return {
+        "request_id": texts([row.request_id for row in rows]),
+        "time": numbers(microseconds).view(pa.timestamp("us", "UTC")),
+        "model": texts([model] * len(rows)),
+        "version": numbers(np.array([row.version for row in rows], np.int64)),
+        "feature_versions": pa.MapArray.from_arrays(
+            numbers(offsets([len(row.feature_versions) for row in rows])),
+            texts([key for key, _ in features]),
+            numbers(np.array([version for _, version in features], np.int64)),
+        ),
+        "route": texts([row.route for row in rows]),
+        "shadow": numbers(np.array([row.shadow for row in rows], np.bool_)),
+    }
+
+
+def _tensor_columns(
+    setup: LogSetup, forms: tuple[bytes, bytes], axes: Array, data: bytes
+) -> tuple[dict[str, Column], dict[str, Column]]:
+    """The inputs and the outputs, in the model's order. Inputs get its types and ranks, whatever callers sent."""
+    inputs, outputs = map(msgspec.msgpack.decode, forms)
+    shapes = np.split(axes, list(accumulate(rank for _, _, rank in inputs + outputs))[:-1], axis=1)
+    packed = PackedTensors([datatype for _, datatype, _ in inputs + outputs], shapes, data)
+    ports = {port.name: port for port in setup.inputs}
+    seen, told = {}, {}
+    for position, (name, datatype, _) in enumerate(inputs):
+        if not _is_excluded(setup, name):
+            port = ports.get(name, Port(name, datatype, None))
+            seen[name] = nested(packed.values(position, port.datatype), _as_declared(shapes[position], port.shape))
+    for position, (name, datatype, _) in enumerate(outputs, len(inputs)):
+        told[name] = nested(packed.values(position, datatype), shapes[position])
+    kept = [port for port in setup.inputs if not _is_excluded(setup, port.name)]
+    return _in_order(seen, kept, len(axes)), _in_order(told, [*setup.outputs, _POSITIONS], len(axes))
+
+
+def _is_excluded(setup: LogSetup, name: str) -> bool:
+    return any(matches(name, pattern) for pattern in setup.settings.prediction_log_exclude)
+
+
+def _as_declared(shapes: Array, declared: Shape | None) -> Array:
+    """Callers may send [N] for [N, 1], the reverse, and a scalar for [1]."""
+    if declared is None:
+        return shapes
+    rank = shapes.shape[1]
+    if rank > len(declared) and (shapes[:, len(declared) :] == 1).all():
+        return shapes[:, : len(declared)]
+    if rank < len(declared) and set(declared[max(rank, 1) :]) <= {1}:
+        return np.pad(shapes, ((0, 0), (0, len(declared) - rank)), constant_values=1)
+    return shapes
+
+
+def _in_order(columns: dict[str, Column], ports: Sequence[Port], count: int) -> dict[str, Column]:
+    absent = (port for port in ports if port.name not in columns)
+    filled = {port.name: nulls(count, port.datatype, 1 if port.shape is None else len(port.shape)) for port in absent}
+    return dict.fromkeys(port.name for port in ports) | filled | columns

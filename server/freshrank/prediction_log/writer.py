@@ -1,0 +1,153 @@
+"""One model's queue of rows, and the thread that makes files of them."""
+
+import logging
+import threading
+import time
+import uuid
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from freshrank.checkpoints.storage.store import Store
+from freshrank.prediction_log.rows import LogSetup, Row
+from freshrank.prediction_log.tables import Table, parquet_bytes, tables_of
+from freshrank.service.status import LogStatus
+from session_group.tensors import quote
+
+MAX_PENDING_BYTES = 128 * 2**20  # of rows that are not in the store yet
+MAX_FILE_BYTES = 32 * 2**20  # of rows in one file, before compression
+_CHUNK_BYTES = 4 * 2**20  # converted at once. It bounds how long any one step holds the GIL
+_HOUR_S = 3600
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _File:
+    """Rows of one hour and one schema, not yet written."""
+
+    store: Store
+    started: datetime
+    tables: list[Table] = field(default_factory=list)
+    rows: int = 0
+    size: int = 0
+
+
+class Writer:
+    """One thread calls `add`, which never waits and never raises. Each counter is written by one thread alone."""
+
+    def __init__(self, model: str, interval_s: float) -> None:
+        self.interval_s = interval_s
+        self._model = model
+        self._queue: deque[Row] = deque()
+        self._files: dict[tuple[str, int, Any], _File] = {}
+        self._added_rows = self._added_bytes = self._taken_bytes = self._freed_bytes = 0
+        self._written_rows = self._written_files = 0
+        self._dropped = {"queue_full": 0, "store": 0, "encoding": 0}
+        self._problem, self._reported_full = "", 0
+        self._wake, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name=f"prediction-log-{model}", daemon=True)
+        self._thread.start()
+
+    def add(self, rows: list[Row]) -> None:
+        self._added_rows += len(rows)
+        for row in rows:
+            if self._added_bytes - self._freed_bytes + row.size > MAX_PENDING_BYTES:
+                self._dropped["queue_full"] += 1
+            else:
+                self._added_bytes += row.size
+                self._queue.append(row)
+        if self._added_bytes - self._taken_bytes >= _CHUNK_BYTES and not self._wake.is_set():
+            self._wake.set()
+
+    def close(self) -> None:
+        """Begins to write what is left. The thread ends after that."""
+        self._closing = True
+        self._wake.set()
+
+    def join(self, timeout_s: float) -> None:
+        self._thread.join(max(0, timeout_s))
+        if lost := self.status("").pending_rows:
+            _log.error("model %s: %d rows of the prediction log were not written in time", quote(self._model), lost)
+
+    def status(self, location: str) -> LogStatus:
+        written, dropped = self._written_rows, dict(self._dropped)
+        pending = self._added_rows - written - sum(dropped.values())
+        return LogStatus(location, written, self._written_files, pending, dropped, self._problem)
+
+    def _run(self) -> None:
+        flushed, closing = time.monotonic(), False
+        while not closing:
+            self._wake.wait(flushed + self.interval_s - time.monotonic())
+            self._wake.clear()
+            closing, added = self._closing, self._added_bytes  # rows that come later cannot put the flush off
+            due = closing or time.monotonic() >= flushed + self.interval_s
+            while added - self._taken_bytes >= (1 if due else _CHUNK_BYTES):
+                self._convert(self._take_chunk())
+                self._write_files(MAX_FILE_BYTES)
+            if due:
+                flushed = time.monotonic()
+                self._write_files(0)
+                self._report_full_queue()
+
+    def _take_chunk(self) -> list[Row]:
+        rows, size = [], 0
+        while self._queue and size < _CHUNK_BYTES:
+            rows.append(row := self._queue.popleft())
+            size += row.size
+        self._taken_bytes += size
+        return rows
+
+    def _convert(self, chunk: list[Row]) -> None:
+        groups: dict[tuple[LogSetup, int], list[Row]] = {}
+        for row in chunk:
+            groups.setdefault((row.setup, int(row.time // _HOUR_S)), []).append(row)
+        for (setup, hour), rows in groups.items():
+            size = sum([row.size for row in rows])
+            try:
+                tables = list(tables_of(self._model, setup, rows))
+            except Exception as error:  # the thread must outlive any rows
+                self._drop(len(rows), "encoding", error)
+                self._freed_bytes += size
+                continue
+            started = datetime.fromtimestamp(int(rows[0].time), UTC)
+            for table in tables:
+                file = self._files.setdefault((str(setup.store), hour, table.schema), _File(setup.store, started))
+                file.tables.append(table)
+                share = min(size, table.nbytes) if table is not tables[-1] else size
+                file.rows, file.size, size = file.rows + table.num_rows, file.size + share, size - share
+
+    def _write_files(self, least_bytes: int) -> None:
+        for key in [key for key, file in self._files.items() if file.size >= least_bytes]:
+            file = self._files.pop(key)
+            try:
+                self._write(file)
+            except Exception as error:
+                self._drop(file.rows, "store", error)
+            else:
+                self._written_rows, self._written_files = self._written_rows + file.rows, self._written_files + 1
+                self._problem = ""
+            self._freed_bytes += file.size
+
+    def _write(self, file: _File) -> None:
+        """Names sort by time. Their random part sets replicas apart."""
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex}.parquet"
+        if not file.store.child(f"{file.started:%Y-%m-%dT%H}").create(name, [parquet_bytes(file.tables)]):
+            raise FileExistsError(name)
+
+    def _drop(self, rows: int, cause: str, error: Exception) -> None:
+        self._problem = (str(error) or repr(error)).encode(errors="replace").decode()
+        self._dropped[cause] += rows
+        _log.error("model %s: %d rows of the prediction log are dropped: %s", quote(self._model), rows, self._problem)
+
+    def _report_full_queue(self) -> None:
+        if rows := self._dropped["queue_full"] - self._reported_full:
+            self._reported_full += rows
+            _log.error(
+                "model %s: %d rows of the prediction log are dropped: over %d bytes were waiting to be written; "
+                "check the store, or lower prediction_log_sample",
+                quote(self._model),
+                rows,
+                MAX_PENDING_BYTES,
+            )
