@@ -36,16 +36,16 @@ def test_one_process_plans_all_that_is_pending_and_exits_when_idle(planner, star
 
 
 def test_plans_are_cached_by_content_and_settings_and_damage_is_a_miss(planner, export, tmp_path):
-    path = export(echo())
-    plan = planner.plan(read_export(path), "a", Brief())
+    read = read_export(path := export(echo()))
+    plan = planner.plan(read, "a", Brief())
     with pytest.raises(SettingsError, match="no input matches"):
-        planner.plan(read_export(path), "a", Brief(shared_inputs=("nothing",)))
+        planner.plan(read, "a", Brief(shared_inputs=("nothing",)))
     path.write_bytes(b"no model")
-    assert planner.plan(read_export(path), "a", Brief()) == plan
+    assert planner.plan(read, "a", Brief()) == plan
     (cached,) = (tmp_path / "cache" / "plans").iterdir()
     cached.write_bytes(cached.read_bytes()[:-1] + b"?")
     with pytest.raises(ModelError, match=r"model\.onnx"):
-        planner.plan(read_export(path), "a", Brief())
+        planner.plan(read, "a", Brief())
 
 
 def test_the_cache_is_bounded_and_need_not_be_writable(planner, export, tmp_path, monkeypatch):
