@@ -61,7 +61,7 @@ def test_the_cache_is_bounded_and_need_not_be_writable(planner, export, tmp_path
 def test_a_plan_is_not_cached_under_the_id_of_files_that_changed(planner, started, export, tmp_path):
     path = export(echo())
     with ThreadPoolExecutor(1) as pool:
-        planning = pool.submit(planner.plan, path, "a", Brief())
+        planning = pool.submit(planner.plan, read_export(path), "a", Brief())
         until(lambda: started)[0].send_signal(signal.SIGSTOP)
         export(echo(rows=8))
         started[0].send_signal(signal.SIGCONT)
@@ -71,14 +71,14 @@ def test_a_plan_is_not_cached_under_the_id_of_files_that_changed(planner, starte
 
 def test_a_load_is_tried_again_when_the_loader_is_killed(planner, started, export):
     with ThreadPoolExecutor(1) as pool:
-        planning = pool.submit(planner.plan, export(echo()), "a", Brief())
+        planning = pool.submit(planner.plan, read_export(export(echo())), "a", Brief())
         os.kill(until(lambda: started)[0].pid, signal.SIGKILL)
         assert (planning.result().tables, len(started)) == (("table",), 2)
 
 
 def test_a_loader_that_keeps_dying_is_an_error(planner, started, export):
     with ThreadPoolExecutor(1) as pool:
-        planning = pool.submit(planner.plan, export(echo()), "a", Brief())
+        planning = pool.submit(planner.plan, read_export(export(echo())), "a", Brief())
         for attempt in range(3):
             until(lambda attempt=attempt: started[attempt:])[0].kill()
         with pytest.raises(ModelError, match="died three times"):
@@ -87,7 +87,7 @@ def test_a_loader_that_keeps_dying_is_an_error(planner, started, export):
 
 def test_closing_ends_a_load_in_progress(planner, started, export):
     with ThreadPoolExecutor(1) as pool:
-        planning = pool.submit(planner.plan, export(echo()), "a", Brief())
+        planning = pool.submit(planner.plan, read_export(export(echo())), "a", Brief())
         until(lambda: started)[0].send_signal(signal.SIGSTOP)
         until(lambda: planner._process)
         planner.close()
