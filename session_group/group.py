@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -34,6 +35,10 @@ from session_group.tensors import Array, quote
 from session_group.versions.guards import Guards, all_finite, compare
 from session_group.versions.history import History
 from session_group.versions.warmup import Warmup
+
+if TYPE_CHECKING:
+    from session_group.execution.join import Joiner
+    from session_group.features.sets import FeatureSets
 
 _GUARD_EXAMPLES = 8
 _EXAMPLE_ROWS = 2
@@ -91,6 +96,7 @@ class SessionGroup:
         self._readers = self.sessions
         self._inline: InlineSession | None = None
         self._started = False
+        self._joiner: Joiner | None = None
 
     def submit(self, request: Request, version: Version | None = None) -> None:
         """Checks a request, pins it to a version and queues it; a session then runs it and calls its sink.
@@ -111,6 +117,18 @@ class SessionGroup:
             request.pinned = None
             version.pins.discard(request)
             raise
+
+    def join(self, request: Request, sets: "FeatureSets") -> None:
+        """Fills the inputs that a request leaves out, before `submit`. Any thread may call it."""
+        self.joiner(sets).join(request, sets)
+
+    def joiner(self, sets: "FeatureSets") -> "Joiner":
+        joiner = self._joiner
+        if joiner is None or joiner.schemas is not sets.schemas:
+            from session_group.execution.join import Joiner  # only a model with features pays for the kernel
+
+            joiner = self._joiner = Joiner(sets.schemas, self.inputs, self.plan, self._options, self.check_layout)
+        return joiner
 
     def check_layout(self, layout_key: bytes) -> None:
         """Raises if `submit` would refuse these names, types and shapes, whatever their values."""

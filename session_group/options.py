@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from session_group.delta import nearest
 from session_group.errors import SettingsError
@@ -15,6 +15,17 @@ UnknownIds: TypeAlias = Literal["error", "zeros", "default"]
 Selection: TypeAlias = Literal["least_busy", "round_robin", "by_connection"]
 Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk"]
 _T = TypeVar("_T")
+
+
+class Fill(NamedTuple):
+    """Where an input that is left out comes from: a column of the feature set `key`, for the keys in the input `by`.
+
+    In the setting `feature_inputs`, `column` defaults to the input's own name and `by` to `key`.
+    """
+
+    key: str
+    column: str = ""
+    by: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class GroupOptions:
     default_row: Mapping[str, int] = field(default_factory=dict)
     padding_key: Mapping[str, int | str] = field(default_factory=dict)
     padding_row: Mapping[str, int] = field(default_factory=dict)
+    feature_inputs: Mapping[str, Fill] = field(default_factory=dict)
     max_score_drift: float | None = None
     memory_budget_bytes: int | None = None
     gpu_memory_budget_bytes: int | None = None

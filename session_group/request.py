@@ -30,6 +30,7 @@ class Request:
         "deadline",
         "defer",
         "error",
+        "features",
         "layout_key",
         "outputs",
         "owned",
@@ -70,6 +71,7 @@ class Request:
         self.error: FreshrankError | None = None
         self.batch_rows = 0  # of the batch that it ran in
         self.queue_s = self.compute_s = 0.0
+        self.features: Any = None  # a `Joined`, if inputs were filled. `layout_key` and `data` then include them
         # The group's own.
         self.pinned: Any = None  # the `Version` that will answer, held from `submit` until it has
         self.binding: Any = None

@@ -8,18 +8,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from freshrank.checkpoints.errors import ConflictError
+    from freshrank.checkpoints.publishing.feature_publisher import FeaturePublisher
     from freshrank.checkpoints.publishing.publisher import Publisher
     from freshrank.checkpoints.publishing.torch_publisher import TorchPublisher
     from freshrank.embedded import EmbeddedProcessor
     from session_group.errors import FreshrankError
 
 __version__ = "0.1.0"
-__all__ = ["ConflictError", "EmbeddedProcessor", "FreshrankError", "Publisher", "TorchPublisher", "__version__"]
+__all__ = [
+    "ConflictError",
+    "EmbeddedProcessor",
+    "FeaturePublisher",
+    "FreshrankError",
+    "Publisher",
+    "TorchPublisher",
+    "__version__",
+]
 
 # Imported on first use, so that gateways and the command line do not pay for them.
 _HOMES = {
     "ConflictError": "freshrank.checkpoints.errors",
     "EmbeddedProcessor": "freshrank.embedded",
+    "FeaturePublisher": "freshrank.checkpoints.publishing.feature_publisher",
     "FreshrankError": "session_group.errors",
     "Publisher": "freshrank.checkpoints.publishing.publisher",
     "TorchPublisher": "freshrank.checkpoints.publishing.torch_publisher",

@@ -28,7 +28,7 @@ _hash_function = getattr(ctypes.CDLL(_xxhash.__file__), "XXH3_64bits", None) or 
     ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64
 )(_hash_in_python)
 binding.add_symbol("XXH3_64bits", ctypes.cast(_hash_function, ctypes.c_void_p).value)
-_xxh3 = types.ExternalFunction("XXH3_64bits", INT(INT, INT))
+xxh3 = types.ExternalFunction("XXH3_64bits", INT(INT, INT))
 
 _NUMBERS, _STRINGS, _KEYS = range(3)
 _TOO_SHORT, _NOT_UTF8 = range(2)
@@ -105,7 +105,7 @@ def _hash_keys(data: Array, steps: Array, out: Array) -> int:
             if kind == _KEYS:
                 if not (_is_ascii(base + start, size, base + len(data)) or _is_utf8(data, start, at)):
                     return ~(step + _NOT_UTF8)
-                native.store64(target, _xxh3(base + start, size))
+                native.store64(target, xxh3(base + start, size))
                 target += 8
         if at > len(data):
             return ~(step + _TOO_SHORT)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from session_group import native
-from session_group.native import INT, MATRIX, READ_VECTOR, VECTOR, inlined, kernel
+from session_group.native import BYTES, INT, MATRIX, READ_VECTOR, VECTOR, inlined, kernel
 from session_group.tables import gil
 from session_group.tables.budget import Budget
 from session_group.tensors import Array
@@ -69,6 +69,13 @@ def rows_of(entries: Array, epoch: int, keys: Array) -> Array:
     return rows
 
 
+def visible_rows(entries: Array, epoch: int, size: int) -> Array:
+    """Those of a table's `size` rows that have a key at `epoch`, in order."""
+    keyed = np.zeros(size, np.uint8)
+    _mark_visible(entries, epoch, keyed)
+    return np.flatnonzero(keyed.view(np.bool_))
+
+
 @inlined
 def _home(key: int, count: int) -> Any:
     """Keys keep their order in an array of any size, so moving them to a new one reads and writes in sequence."""
@@ -83,11 +90,25 @@ def _next(at: int, count: int) -> int:
 
 
 @inlined
-def _prefetch(base: int, count: int, key: int) -> None:
+def prefetch_key(base: int, count: int, key: int) -> None:
     """A search often goes on to the next entry, which may be on the next cache line."""
     home = base + _home(key, count) * _ENTRY_BYTES
     native.prefetch(home)
     native.prefetch(home + _ENTRY_BYTES)
+
+
+@inlined
+def find_row(base: int, count: int, epoch: int, key: int) -> Any:
+    """A key's row at `epoch`, or `NO_ROW`, among the `count` entries at the address `base`."""
+    at = _home(key, count)
+    while True:
+        entry = base + at * _ENTRY_BYTES
+        born = native.load_acquire(entry + _BORN * 8)
+        if not born:
+            return NO_ROW
+        if native.load64(entry + _KEY * 8) == key and born <= epoch < native.load64(entry + _DIED * 8):
+            return native.load64(entry + _ROW * 8)
+        at = _next(at, count)
 
 
 @kernel(MATRIX, INT, VECTOR, INT, INT, VECTOR, VECTOR, release_gil=False)
@@ -102,22 +123,14 @@ def map_keys(
     thread = gil.release_if(count > _SHORT_KEYS)
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
-            _prefetch(base, len(entries), native.load64(keys + (i + _AHEAD) * 8))
+            prefetch_key(base, len(entries), native.load64(keys + (i + _AHEAD) * 8))
         if i < 0:
             continue
         key, row = native.load64(keys + i * 8), NO_ROW
         if len(padding) and key == padding[0]:
             row = padding[1]
         else:
-            at = _home(key, len(entries))
-            while True:
-                born = native.load_acquire(base + at * _ENTRY_BYTES + _BORN * 8)
-                if not born:
-                    break
-                if entries[at, _KEY] == key and born <= epoch < entries[at, _DIED]:
-                    row = entries[at, _ROW]
-                    break
-                at = _next(at, len(entries))
+            row = find_row(base, len(entries), epoch, key)
             if row == NO_ROW:
                 if not missing:
                     unknown[0] = key
@@ -135,7 +148,7 @@ def _assign(entries: Array, epoch: int, keys: Array, rows: Array, born: Array, d
     """`born` and `died` get the entry that each key began and ended, or -1."""
     for i in range(len(keys)):
         if i + _AHEAD < len(keys):
-            _prefetch(native.address(entries), len(entries), keys[i + _AHEAD])
+            prefetch_key(native.address(entries), len(entries), keys[i + _AHEAD])
         at, born[i], died[i] = _home(keys[i], len(entries)), -1, -1
         while entries[at, _BORN]:
             if entries[at, _KEY] == keys[i] and entries[at, _DIED] == _FOREVER:
@@ -155,3 +168,15 @@ def _copy_live(source: Array, target: Array) -> None:
                 at = _next(at, len(target))
             for column in range(4):
                 target[at, column] = source[i, column]
+
+
+@kernel(MATRIX, INT, BYTES)
+def _mark_visible(entries: Array, epoch: int, keyed: Array) -> None:
+    for at in range(len(entries)):
+        if (
+            0
+            < native.load_acquire(native.address(entries) + at * _ENTRY_BYTES + _BORN * 8)
+            <= epoch
+            < entries[at, _DIED]
+        ):
+            keyed[entries[at, _ROW]] = 1

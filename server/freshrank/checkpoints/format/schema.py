@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from freshrank.checkpoints.format.features import feature_schema
 from freshrank.checkpoints.format.keybook import Keybook, Ledger
 from session_group.delta import Delta, TensorType, check_delta, nearest
 from session_group.errors import DeltaError
@@ -35,16 +36,17 @@ class Schema:
         self.graph = graph_of(export)
         self.lookups = Lookups(self.graph)
         self.types = export.types()
+        self.features = feature_schema(export.model, self.types)  # in a feature set, every table is keyed and can grow
         self.books: dict[str, Keybook] = {}
         for name, ledger in ledgers.items():
             found = (table for each in ledger.vocabulary.inputs for table in self.lookups.keyed_tables(each))
-            tables = tuple(dict.fromkeys(found))
+            tables = tuple(self.types if self.features else dict.fromkeys(found))
             size = min((self.types[table].shape[0] for table in tables), default=0)
             self.books[name] = Keybook(name, ledger, tables, size)
 
     @cached_property
     def fixed(self) -> dict[str, str]:
-        return self.lookups.fixed_sizes()
+        return {} if self.features else self.lookups.fixed_sizes()
 
     def book_of(self, name: str) -> Keybook:
         """By the name of one of its inputs or tables."""

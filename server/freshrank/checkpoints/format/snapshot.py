@@ -145,6 +145,17 @@ def verified_base(folder: Path, manifest: Manifest, where: str) -> Base:
     return Base(read_export(folder / MODEL), manifest.content_id, manifest.time, ledgers)
 
 
+def read_key_kinds(store: Store) -> dict[str, str]:
+    """The kind of key of each keyed input of a snapshot. Only the header of its vocabularies is read."""
+    where = f"{store}/{VOCABULARIES}"
+    head = container.read_head(store.read(VOCABULARIES, container.head_bytes(store.read(VOCABULARIES, 8))), where)
+    try:
+        described = msgspec.json.decode(head.fields, type=_Fields).vocabularies.values()
+    except msgspec.DecodeError as error:
+        raise CheckpointError(f"{where} is malformed: {error}") from error
+    return {name: vocabulary.kind for vocabulary in described for name in vocabulary.inputs}
+
+
 def _encode_ledgers(ledgers: Mapping[str, Ledger]) -> list[Bytes]:
     tensors: dict[str, Array] = {}
     described = {}

@@ -145,6 +145,14 @@ class Writer:
         self._published(listing, header, schema)
         return Published(header.version, header.kind, obstacle)
 
+    def replace(self, export: Export, ledgers: Mapping[str, Ledger]) -> int:
+        """Writes a full version whose keys need no matching with the graph, such as a feature set's."""
+        schema, listing = Schema(export, ledgers), self._list_for_writing(exclusive=True)
+        header = self._write_full(listing, export, ledgers, "")
+        self._head = Head(header.version, header.content_id, schema, [])
+        self._published(listing, header, schema)
+        return header.version
+
     def rollback(self, target: int, *, with_hold: bool = False) -> int:
         content_id = self.folder.read(partial(self._open, target), self.folder.list()).content_id
         with ExitStack() as on_failure:

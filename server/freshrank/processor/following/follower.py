@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.reading.polling import IncrementalLister
@@ -22,7 +22,15 @@ _SETTLE_S = 0.1  # an editor empties a file before it writes it, and empty setti
 class Follower:
     """Used by the model's update thread alone. A `StoreError` from `poll` means: try again later."""
 
-    def __init__(self, model: Model, folder: ModelFolder, builder: Builder, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        model: Model,
+        folder: ModelFolder,
+        builder: Builder,
+        stop: threading.Event,
+        find_features: Callable[[Listing], None] = lambda _: None,
+    ) -> None:
+        self._find_features = find_features
         self._model, self._folder, self._builder, self._stop = model, folder, builder, stop
         self._lister = IncrementalLister(folder)
         self._lineage: Lineage | None = None
@@ -35,6 +43,7 @@ class Follower:
 
     def poll(self) -> None:
         listing = self._lister.list()
+        self._find_features(listing)
         serving = self._lineage.newest if self._lineage and self._lineage.live else None
         if listing.versions:
             self._read_setup(listing)
