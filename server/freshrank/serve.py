@@ -23,6 +23,7 @@ from freshrank.runtime.logs import configure_logging
 from freshrank.runtime.ports import Ports, claim_ports
 from freshrank.runtime.waiting import first_of
 from freshrank.telemetry.metrics import Metrics
+from freshrank.telemetry.tracing import Trace, open_tracing
 
 _ADMIN_GRACE_S = 1
 _MAX_OPEN_FILES = 2**20
@@ -36,12 +37,12 @@ def serve(
     """Serves until a signal comes. A `launcher` is told the addresses, and the server stops when it hangs up."""
     configure_logging(settings.log_format, settings.log_level)
     _allow_open_files()
-    with claim_ports(settings, max(1, settings.gateway_count)) as ports:
-        front = _front_end_settings(settings, ports)
+    with claim_ports(settings, max(1, settings.gateway_count)) as ports, open_tracing() as trace:
+        front = _front_end_settings(settings, ports, trace is not None)
         admin_token = read_token("admin_token", settings.admin_token_file)
         processor = Processor(path, settings, overrides)
         tune_for_serving()  # before any model loads, so that none is frozen
-        uvloop.run(_run(processor, settings, front, admin_token, ports, launcher))
+        uvloop.run(_run(processor, settings, front, admin_token, ports, launcher, trace))
     _log.info("stopped")
 
 
@@ -51,7 +52,7 @@ def _allow_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
 
 
-def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSettings:
+def _front_end_settings(settings: ServerSettings, ports: Ports, tracing: bool) -> FrontEndSettings:
     limits = {name: getattr(settings, name) for name in Limits.__struct_fields__}
     limits["max_bytes_in_flight"] = max(settings.max_bytes_in_flight, settings.max_request_bytes)
     return FrontEndSettings(
@@ -63,6 +64,7 @@ def _front_end_settings(settings: ServerSettings, ports: Ports) -> FrontEndSetti
         settings.log_format,
         settings.log_level,
         choose_transport(settings.grpc_transport, settings.tls_client_ca is not None),
+        tracing,
     )
 
 
@@ -93,9 +95,10 @@ async def _run(
     admin_token: Token | None,
     ports: Ports,
     launcher: socket.socket | None,
+    trace: Trace | None,
 ) -> None:
     metrics = Metrics(processor)
-    dispatcher = Dispatcher(processor, metrics)
+    dispatcher = Dispatcher(processor, metrics, trace)
     shutdown = _Shutdown(dispatcher)
     addresses, gateways = ports.addresses, settings.gateway_count
     with processor:

@@ -28,3 +28,4 @@ class FrontEndSettings(Struct, frozen=True):
     log_format: str = "text"
     log_level: str = "info"
     grpc_transport: str = "auto"
+    tracing: bool = False  # whether to pass on the callers' trace headers

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from freshrank.service.interface import MIN_VERSION_OF, Call
+from freshrank.service.interface import MAX_TRACE_HEADER_BYTES, MIN_VERSION_OF, Call, TraceHeaders
 from freshrank.service.top_k import TopK
 from session_group.errors import InvalidRequestError
 from session_group.tensors import quote
@@ -67,6 +67,13 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
         binary in ("true", "1"),
         others=_others(values) or None,
     )
+
+
+def trace_headers(headers: Mapping[bytes, bytes]) -> TraceHeaders | None:
+    """A header over the limit counts as absent."""
+    given = headers.get(b"traceparent", b""), headers.get(b"tracestate", b"")
+    parent, state = (value if len(value) <= MAX_TRACE_HEADER_BYTES else b"" for value in given)
+    return (parent, state) if parent else None
 
 
 def _others(values: Mapping[str, Any]) -> dict[str, str]:

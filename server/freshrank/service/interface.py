@@ -13,10 +13,13 @@ from session_group.errors import FreshrankError
 from session_group.tensors import Tensor
 
 MAX_LOGGED_ID_CHARACTERS = 128
+MAX_TRACE_HEADER_BYTES = 512
 MIN_VERSION_OF = "min_version."  # and a model's name: the parameter that holds for one arm of a route
 
 # Names and values. They are hashable, so a transport encodes each combination once.
 ReplyParameters: TypeAlias = tuple[tuple[str, str | int], ...]
+# The caller's `traceparent`, and its `tracestate` or nothing.
+TraceHeaders: TypeAlias = tuple[bytes, bytes]
 
 
 class Call(Struct, array_like=True, tag=0, gc=False):
@@ -36,6 +39,7 @@ class Call(Struct, array_like=True, tag=0, gc=False):
     benchmark: bool = False
     top: TopK | None = None  # the service checks it against the answer, and the transport applies it
     parameters: dict[str, str] | None = None  # those that only a route reads, as text; shared, so never changed
+    trace: TraceHeaders | None = None  # only while tracing is on
     ticket: int = 0  # the service's own, to match the answer
 
 

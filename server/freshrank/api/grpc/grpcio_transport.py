@@ -13,6 +13,8 @@ import grpc
 
 from freshrank.api.grpc.transport import Handlers
 from freshrank.api.options import KEEP_ALIVE_S, FrontEndSettings
+from freshrank.api.parameters import trace_headers
+from freshrank.service.interface import TraceHeaders
 
 # gRPC cancels calls beyond this many that no handler has taken yet. At its default, 1,000, a burst loses calls with no
 # reason given and no count, before the model's own queue can accept or refuse them.
@@ -43,12 +45,13 @@ class GrpcioTransport:
         self._calls: dict[int, _Call] = {}
         self._reading: dict[asyncio.Task[Any], float] = {}  # when each began to wait for its one request
         self._unsent_bytes = 0
+        self._tracing = False
         self._handlers: Handlers
         self._server: Any
         self._sweeping: asyncio.Task[None]
 
     async def start(self, handlers: Handlers, settings: FrontEndSettings) -> None:
-        self._handlers, self._server = handlers, _bound_server(settings)
+        self._handlers, self._server, self._tracing = handlers, _bound_server(settings), settings.tracing
         for index, method in enumerate(handlers.methods):
             # Even one request is read as a stream, which is the same on the wire. The library would otherwise read it
             # before its token is checked, and wait for it without limit.
@@ -102,11 +105,16 @@ class GrpcioTransport:
         tokens = (value for name, value in context.invocation_metadata() or () if name == "authorization")
         authorization = next((token.encode(errors="replace") for token in tokens), None)
         head = call_id, method, authorization, hash(context.peer())
+        trace = _trace_headers(context) if self._tracing else None
         try:
+            if trace:
+                handlers.traced(call_id, *trace)
             handlers.opened(*head, _seconds_left(context))
             if handlers.methods[method].streams_requests:
                 reading = asyncio.create_task(self._read_stream(call_id, method, call))
             elif not call.paused and (message := await self._read_one(call_id, method, context)) is not None:
+                if trace:
+                    handlers.traced(call_id, *trace)
                 handlers.requests([(*head, _seconds_left(context), message)])
             while call.unsent or not call.finished:
                 if call.unsent:
@@ -168,6 +176,11 @@ class GrpcioTransport:
             for task in [task for task, since in self._reading.items() if since < oldest]:
                 del self._reading[task]
                 task.cancel()
+
+
+def _trace_headers(context: Any) -> TraceHeaders | None:
+    text = (pair for pair in context.invocation_metadata() or () if isinstance(pair[1], str))
+    return trace_headers({name.encode(): value.encode(errors="replace") for name, value in text})
 
 
 def _seconds_left(context: Any) -> float:

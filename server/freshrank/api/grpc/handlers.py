@@ -13,7 +13,7 @@ from freshrank.api.grpc.stream import Stream
 from freshrank.api.grpc.transport import Method, Problem, Transport, UnaryRequest
 from freshrank.api.options import FrontEndSettings
 from freshrank.config.access import UnauthenticatedError
-from freshrank.service.interface import Service
+from freshrank.service.interface import Service, TraceHeaders
 from freshrank_client._messages import SERVICE
 from session_group.errors import DeadlineError, FreshrankError, InvalidRequestError, TooLargeError, UnavailableError
 
@@ -35,6 +35,7 @@ class GrpcHandlers:
         self._health = health.Health(service, self._closing, settings.limits.max_connections)
         self._streams: dict[int, Stream] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._traces: dict[int, TraceHeaders] = {}  # from `traced` until the call itself comes
 
         questions = Questions(service)
         self._questions: dict[str, Callable[[bytes], Awaitable[Any]]] = {
@@ -63,23 +64,28 @@ class GrpcHandlers:
     def held_bytes(self) -> int:
         return self._budget.held
 
+    def traced(self, call_id: int, parent: bytes, state: bytes) -> None:
+        self._traces[call_id] = parent, state
+
     def requests(self, requests: list[UnaryRequest]) -> None:
-        infer, open_to_all = self._inference.infer, self._token is None
+        infer, open_to_all, traces = self._inference.infer, self._token is None, self._traces
         for call_id, method, authorization, peer, left_s, message in requests:
+            trace = traces.pop(call_id, None) if traces else None
             if not (open_to_all or self._admit(call_id, method, authorization)):
                 continue
             if method == _INFER:
-                infer(call_id, peer, left_s, message)
+                infer(call_id, peer, left_s, message, trace)
             else:
                 trusted = self._token_error(authorization) is None
                 self._tasks[call_id] = task = asyncio.create_task(self._ask(call_id, method, message, trusted))
                 task.add_done_callback(lambda _, call_id=call_id: self._tasks.pop(call_id))  # type: ignore[misc]
 
     def opened(self, call_id: int, method: int, authorization: bytes | None, peer: int, left_s: float) -> None:
+        trace = self._traces.pop(call_id, None)
         if not (self._admit(call_id, method, authorization) and self.methods[method].streams_requests):
             return
         if method == _STREAM_INFER:
-            self._streams[call_id] = InferStream(self._inference, call_id, peer, left_s, self._streams.pop)
+            self._streams[call_id] = InferStream(self._inference, call_id, peer, left_s, trace, self._streams.pop)
         else:
             self._streams[call_id] = reflection.ReflectionStream(
                 call_id, self._transport, self._budget, self._streams.pop

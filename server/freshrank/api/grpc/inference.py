@@ -15,7 +15,7 @@ from freshrank.api.grpc import codec, status
 from freshrank.api.grpc.budget import Budget
 from freshrank.api.grpc.stream import Stream, Turn
 from freshrank.api.grpc.transport import Transport
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Outcome, Service
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Outcome, Service, TraceHeaders
 from freshrank_client import _messages as messages
 from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
 
@@ -29,16 +29,19 @@ class Inference:
         self._running: dict[int, Call] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def infer(self, call_id: int, peer: int, left_s: float, message: bytes, checked: bool = False) -> None:
+    def infer(
+        self, call_id: int, peer: int, left_s: float, message: bytes, trace: TraceHeaders | None, checked: bool = False
+    ) -> None:
         now, size = time.monotonic(), len(message)
         try:
             self.budget.check_request(size)
             call, request_id = self.decode(message, peer ^ self.process, now, now + left_s, checked)
         except codec.UncheckedLayoutError as large:
-            again = partial(self.infer, call_id, peer, left_s, message, True)
+            again = partial(self.infer, call_id, peer, left_s, message, trace, True)
             return self.check_layout(large, size, again, partial(status.finish, self.transport, call_id))
         except Exception as error:
             return self.refuse(call_id, status.as_failure(error), message)
+        call.trace = trace
         if (refusal := self._submit(call, (call_id, request_id, size))) is not None:
             return status.finish(self.transport, call_id, refusal)
         self._running[call_id] = call
@@ -124,10 +127,17 @@ class InferStream(Stream):
     """Requests run as they arrive. A reply with an id is sent when it is ready; those with none keep their order."""
 
     def __init__(
-        self, inference: Inference, call_id: int, peer: int, left_s: float, forget: Callable[[int], object]
+        self,
+        inference: Inference,
+        call_id: int,
+        peer: int,
+        left_s: float,
+        trace: TraceHeaders | None,
+        forget: Callable[[int], object],
     ) -> None:
         super().__init__(call_id, inference.transport, inference.budget, forget)
         self._inference, self._peer, self._deadline = inference, peer ^ inference.process, time.monotonic() + left_s
+        self._trace = trace
         self._calls: dict[Turn, Call] = {}
 
     def begin(self, message: bytes, turn: Turn, checked: bool = False) -> None:
@@ -148,6 +158,7 @@ class InferStream(Stream):
             self.keep_order(turn)
         if call is None:
             return
+        call.trace = self._trace
         if (refusal := inference.submit_streamed(call, (self, turn, request_id))) is None:
             self._calls[turn] = call
         else:

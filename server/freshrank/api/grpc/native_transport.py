@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from typing import Any
 
 from freshrank.api.grpc import _native
 from freshrank.api.grpc.transport import Handlers
@@ -19,7 +20,7 @@ class NativeTransport:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._server: _native.Server | None = None
-        self._flush_is_due = False
+        self._flush_is_due = self._tracing = False
         self._handlers: Handlers
         self._timer: asyncio.TimerHandle
 
@@ -41,7 +42,9 @@ class NativeTransport:
                 f"the native gRPC transport cannot use the TLS files ({error}); give it a P-256, P-384 or Ed25519 "
                 "key, or an RSA key of 2,048 to 4,096 bits, or else pass --grpc-transport grpcio"
             ) from None
-        self._handlers = handlers
+        self._handlers, self._tracing = handlers, settings.tracing
+        if self._tracing:
+            self._server.report_traces()
         self._loop.add_reader(self._server.fileno(), self._poll)
         self._check_time()
 
@@ -82,6 +85,8 @@ class NativeTransport:
         if server := self._server:
             handlers = self._handlers
             events, requests = server.poll(handlers.held_bytes)
+            if self._tracing:
+                events = _tell_traces(handlers, events)
             if requests:  # first, since the events may say that one of these calls is already over
                 handlers.requests(requests)
             for name, arguments in events:
@@ -102,6 +107,14 @@ class NativeTransport:
         self._flush_is_due = False
         if self._server:
             self._server.flush()
+
+
+def _tell_traces(handlers: Handlers, events: list[tuple[str, tuple[Any, ...]]]) -> list[tuple[str, tuple[Any, ...]]]:
+    """They must come before the requests that they belong to. Returns the other events."""
+    for name, arguments in events:
+        if name == "traced":
+            handlers.traced(*arguments)
+    return [event for event in events if event[0] != "traced"]
 
 
 def _listen(address: str) -> socket.socket:

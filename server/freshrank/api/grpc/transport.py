@@ -48,6 +48,9 @@ class Handlers(Protocol):
     def held_bytes(self) -> int:
         """What they hold of requests and replies, which counts towards the same limit as the transport's."""
 
+    def traced(self, call_id: int, parent: bytes, state: bytes) -> None:
+        """A call's `traceparent` and `tracestate`, before it is given to `requests` or `opened`, if tracing is on."""
+
     def requests(self, requests: list[UnaryRequest]) -> None:
         """The calls, of methods that take one message, whose message has arrived."""
 

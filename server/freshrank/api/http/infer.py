@@ -13,7 +13,7 @@ from freshrank.api.http import codec as http_codec
 from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
 from freshrank.api.http.web import error_response
 from freshrank.api.options import FrontEndSettings
-from freshrank.api.parameters import Parameters
+from freshrank.api.parameters import Parameters, trace_headers
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
 
@@ -39,7 +39,7 @@ async def answer_while_connected(service: Service, call: Call, scope: Scope) -> 
 
 class InferRoute:
     def __init__(self, service: Service, settings: FrontEndSettings) -> None:
-        self._service, self._token = service, settings.token
+        self._service, self._token, self._tracing = service, settings.token, settings.tracing
         self._max_request_bytes = settings.limits.max_request_bytes
         self._decoder = http_codec.HttpDecoder(settings.limits)
 
@@ -76,6 +76,8 @@ class InferRoute:
             del body
             logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS] if request_id else logged_id
             call = Call(model, number, header.outputs, header.layout.key, data, peer, received, logged_id)
+            if self._tracing:
+                call.trace = trace_headers(headers)
             if parameters is not None:
                 parameters.apply(call)
         except FreshrankError as error:

@@ -18,6 +18,7 @@ from freshrank.api.http.infer import answer_while_connected
 from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
 from freshrank.api.http.web import error_response, json_response
 from freshrank.api.options import FrontEndSettings
+from freshrank.api.parameters import trace_headers
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError
 from session_group.tensors import Layout
@@ -37,6 +38,7 @@ class DeepRecApp:
 
     def __init__(self, service: Service, settings: FrontEndSettings) -> None:
         self._service, self._limits, self._token = service, settings.limits, settings.token
+        self._tracing = settings.tracing
         self._names: dict[str, _Names] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,6 +113,8 @@ class DeepRecApp:
         wanted = {name: deeprec_codec.model_name_for(name, names.outputs) for name in request.output_filter}
         outputs = tuple(dict.fromkeys(wanted.values()))
         call = Call(model, None, outputs, layout.key, data, peer, received, logged_id)
+        if self._tracing:
+            call.trace = trace_headers(dict(scope["headers"]))
         answer = await answer_while_connected(self._service, call, scope)
         results = {tensor.name: tensor for tensor in answer.results}
         chosen = [(asked, results[name]) for asked, name in wanted.items()] if wanted else list(results.items())
