@@ -11,7 +11,7 @@ from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder
 from freshrank.checkpoints.storage.scratch import scratch_folder
 from freshrank.processor.following.refusals import VERDICTS, Fault, Refusals, is_outage
-from freshrank.processor.following.route import DeadEnd, Route, find_route
+from freshrank.processor.following.steps import DeadEnd, Steps, find_steps
 from freshrank.processor.loading.builder import Builder, Setup
 from freshrank.processor.model import Model
 from freshrank.processor.versions import Retained, Versions
@@ -93,22 +93,22 @@ class Lineage:
             while version > self.newest and not self._refusals.fault(version):
                 self._refusals.stamp(version)
                 held = {number: entry.content_id for number, entry in self._versions.by_number.items()}
-                route = find_route(self._folder, listing, version, held, self._refusals)
-                if isinstance(route, DeadEnd):
-                    self._refuse(listing, *route)
+                steps = find_steps(self._folder, listing, version, held, self._refusals)
+                if isinstance(steps, DeadEnd):
+                    self._refuse(listing, *steps)
                 else:
-                    self._travel(listing, route, stepwise)
+                    self._travel(listing, steps, stepwise)
 
-    def _travel(self, listing: Listing, route: Route, stepwise: bool) -> None:
+    def _travel(self, listing: Listing, steps: Steps, stepwise: bool) -> None:
         """Each step is served as soon as it passes. The first that fails is refused."""
-        tip, number = self._versions.by_number[route.start] if route.held else None, route.start
+        tip, number = self._versions.by_number[steps.start] if steps.held else None, steps.start
         try:
-            for number in route.deltas if tip else (route.start, *route.deltas):
+            for number in steps.deltas if tip else (steps.start, *steps.deltas):
                 if self._stop.is_set():
                     raise UnavailableError("the model is being unloaded")
                 self._refusals.stamp(number)
                 with nullcontext() if tip else self._builder.loading:
-                    tip = self._apply(listing, tip, number) if tip else self._load(listing, route, stepwise)
+                    tip = self._apply(listing, tip, number) if tip else self._load(listing, steps, stepwise)
                     self._accept(tip)
         except (UnavailableError, _DoubtfulStartError):
             raise
@@ -118,21 +118,21 @@ class Lineage:
             if not isinstance(error, FreshrankError):
                 _log.exception("model %s: version %d failed unexpectedly", self._name, number)
             fault = Fault.of(number, error)
-            passable = tip is None and not route.rebuilt and fault.cause in ("checkpoint", "store")
+            passable = tip is None and not steps.rebuilt and fault.cause in ("checkpoint", "store")
             if passable and self._is_delta(listing, number):
                 _log.warning("model %s: a snapshot is passed over: %s", self._name, fault.reason)
                 self._refusals.add_snapshot(number, fault.reason)
             else:
                 self._refuse(listing, [number], fault)
 
-    def _load(self, listing: Listing, route: Route, stepwise: bool) -> Retained:
-        number = route.start
+    def _load(self, listing: Listing, steps: Steps, stepwise: bool) -> Retained:
+        number = steps.start
         self.loads += 1
         self._refusals.stamp(None)
         last = self._versions.newest
         if last and number > last.number and number in listing.dropped and last.group.plan.keyed_tables:
             raise DeltaError("a hand-dropped export has no keys, and this model is keyed; use `freshrank publish`")
-        with self._rebuilt(listing, number) if route.rebuilt else self._folder.open_base(listing, number) as base:
+        with self._rebuilt(listing, number) if steps.rebuilt else self._folder.open_base(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
         if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
             group.check_as_successor(last.group, last.version)

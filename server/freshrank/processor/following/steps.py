@@ -8,7 +8,7 @@ from freshrank.checkpoints.reading.repository import Listing, ModelFolder
 from freshrank.processor.following.refusals import VERDICTS, Fault, Refusals, is_outage
 
 
-class Route(NamedTuple):
+class Steps(NamedTuple):
     start: int
     held: bool  # `start` is in memory; otherwise it is loaded whole
     deltas: list[int]  # oldest first
@@ -20,9 +20,9 @@ class DeadEnd(NamedTuple):
     fault: Fault
 
 
-def find_route(
+def find_steps(
     folder: ModelFolder, listing: Listing, version: int, held: Mapping[int, str], refusals: Refusals
-) -> Route | DeadEnd:
+) -> Steps | DeadEnd:
     """Goes back by parents to a held version if it can, and otherwise to a whole model.
 
     `held` gives content ids by version. A snapshot leads round missing or damaged files, but never round a guard, so
@@ -31,8 +31,8 @@ def find_route(
     """
     newest = max(held, default=-1)
     deltas: list[int] = []  # newest first
-    snapshot: Route | None = None
-    exported: Route | None = None
+    snapshot: Steps | None = None
+    exported: Steps | None = None
     wanted_id: str | None = None
     damage = ""  # of a snapshot that would have done
     try:
@@ -43,17 +43,17 @@ def find_route(
                 folder.confirm_parent(listing, deltas[-1], version, wanted_id)
             header = None if version in listing.dropped else folder.header(listing, version)
             if header is None or header.kind == "full" or header.parent is None:
-                return Route(version, False, deltas[::-1])
+                return Steps(version, False, deltas[::-1])
             # Whatever is applied to a held group is served at once, so it must be newer than all that is.
             if version > newest and held.get(header.parent) == header.parent_id:
-                return Route(header.parent, True, [version, *reversed(deltas)])
+                return Steps(header.parent, True, [version, *reversed(deltas)])
             # An empty delta shares its parent's snapshot, and its parent may be one that was refused.
             own = header.content_id != header.parent_id or header.parent not in listing.versions
             if own and header.content_id in listing.snapshots:
                 damage = refusals.snapshot_damage(version)
-                snapshot = snapshot if damage else Route(version, False, deltas[::-1])
+                snapshot = snapshot if damage else Steps(version, False, deltas[::-1])
             if header.exported and not exported:
-                exported = Route(version, False, deltas[::-1], rebuilt=True)
+                exported = Steps(version, False, deltas[::-1], rebuilt=True)
             deltas.append(version)
             version, wanted_id = header.parent, header.parent_id
     except (CheckpointError, StoreError) as error:
