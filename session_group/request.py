@@ -32,6 +32,7 @@ class Request:
         "error",
         "features",
         "layout_key",
+        "lookup_s",
         "outputs",
         "owned",
         "packed",
@@ -70,7 +71,7 @@ class Request:
         self.results: list[Tensor] = []
         self.error: FreshrankError | None = None
         self.batch_rows = 0  # of the batch that it ran in
-        self.queue_s = self.compute_s = 0.0
+        self.queue_s = self.compute_s = self.lookup_s = 0.0  # the lookup is the first part of `compute_s`
         self.features: Any = None  # a `Joined`, if inputs were filled. `layout_key` and `data` then include them
         # The group's own.
         self.pinned: Any = None  # the `Version` that will answer, held from `submit` until it has
