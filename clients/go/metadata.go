@@ -60,7 +60,9 @@ func (c *Client) WaitForVersion(ctx context.Context, model string, version int64
 		case err == nil:
 			newest := slices.Max(append(metadata.Versions, 0))
 			if newest >= version {
-				c.saw(model, newest)
+				if metadata.Platform != "route" { // whose versions are those of several models
+					c.saw(model, "", newest)
+				}
 				return newest, nil
 			}
 			seen = fmt.Sprintf("it serves version %d", newest)

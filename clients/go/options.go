@@ -33,16 +33,19 @@ func WithMinVersion(version int64) CallOption { return withInteger("min_version"
 func WithPriority(priority int) CallOption { return withInteger("priority", int64(priority)) }
 
 // RankBy names the output whose values order the candidates. The default is the first of floats.
-func RankBy(output string) CallOption {
-	return CallOption{func(request *wire.ModelInferRequest) {
-		request.Parameters["top_k_output"] = &wire.InferParameter{
-			ParameterChoice: &wire.InferParameter_StringParam{StringParam: output},
-		}
-	}}
-}
+func RankBy(output string) CallOption { return WithParameter("top_k_output", output) }
 
 // RankByColumn chooses the column, counted from 0, where that output has several for each candidate.
 func RankByColumn(column int) CallOption { return withInteger("top_k_column", int64(column)) }
+
+// WithParameter sends a request parameter, such as the one that a route's split_by names.
+func WithParameter(name, value string) CallOption {
+	return CallOption{func(request *wire.ModelInferRequest) {
+		request.Parameters[name] = &wire.InferParameter{
+			ParameterChoice: &wire.InferParameter_StringParam{StringParam: value},
+		}
+	}}
+}
 
 func withInteger(name string, value int64) CallOption {
 	return CallOption{func(request *wire.ModelInferRequest) {

@@ -17,6 +17,8 @@ type Prediction struct {
 	// Version is the one version that computed all of it.
 	Version int64
 	Outputs Tensors
+	// ServedBy is the model that a route chose, and is empty if the call named a model.
+	ServedBy string
 }
 
 // Ranking holds the best candidates, best first. Row i of each output belongs to the candidate at Positions[i].
@@ -34,9 +36,7 @@ func (c *Client) Predict(
 	if err != nil {
 		return nil, err
 	}
-	if floor := c.floor(model); request.ModelVersion == "" && floor > 0 {
-		WithMinVersion(max(floor, request.Parameters["min_version"].GetInt64Param())).apply(request)
-	}
+	c.setFloors(request)
 	var reply wire.ModelInferResponse
 	if err := c.call(ctx, "ModelInfer", request, &reply, c.config.MaxAttempts); err != nil {
 		return nil, err
@@ -45,7 +45,7 @@ func (c *Client) Predict(
 	if err != nil {
 		return nil, err
 	}
-	c.saw(model, prediction.Version)
+	c.saw(model, prediction.ServedBy, prediction.Version)
 	return prediction, nil
 }
 
@@ -135,7 +135,7 @@ func decodeReply(reply *wire.ModelInferResponse) (*Prediction, error) {
 			return nil, failure(ErrServer, "output %q: %v", output.Name, err)
 		}
 	}
-	return &Prediction{Version: version, Outputs: outputs}, nil
+	return &Prediction{Version: version, Outputs: outputs, ServedBy: reply.Parameters["served_by"].GetStringParam()}, nil
 }
 
 func parseVersion(text string) (int64, error) {

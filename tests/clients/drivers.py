@@ -5,9 +5,9 @@ A driver reads one JSON command a line and writes one JSON answer a line. It onl
     op        command                                                         answer
     connect   targets, connections, max_attempts, monotonic, token, ca,       nothing
               cert, key, hosts_file (JSON, read in place of DNS)
-    predict   model, inputs, outputs, version, min_version, priority,         version, outputs
-              timeout_s
-    rank      the same, with user, candidates, top_k, by, column              version, outputs, positions
+    predict   model, inputs, outputs, version, min_version, priority,         version, served_by, outputs
+              timeout_s, parameters
+    rank      the same, with user, candidates, top_k, by, column              the same, and positions
     together  calls (predict or rank), all in flight at once                  answers
     metadata  model                                                           name, versions, inputs, outputs
     ready     model (else the server)                                         ready

@@ -31,6 +31,10 @@ def read_hosts(path):
     return look_up
 
 
+def show(result):
+    return {"version": result.version, "served_by": result.served_by or "", "outputs": dict(result)}
+
+
 class Driver:
     def __init__(self, blocking):
         self.blocking, self.client = blocking, None
@@ -60,11 +64,11 @@ class Driver:
 
     async def predict(self, **command):
         result = await self.call("predict", **command)
-        return {"version": result.version, "outputs": dict(result)}
+        return show(result)
 
     async def rank(self, **command):
         result = await self.call("rank", **command)
-        return {"version": result.version, "outputs": dict(result), "positions": result.positions.tolist()}
+        return show(result) | {"positions": result.positions.tolist()}
 
     async def metadata(self, **command):
         return dataclasses.asdict(await self.call("metadata", **command))

@@ -24,6 +24,7 @@ class StandIn:
         self.calls, self.failures, self.version, self.score, self.silent = [], [], 1, bytes(4), False
         self.pushback_ms = None  # the text of that trailer, on each arranged failure
         self.reason = "as arranged"
+        self.served_by = ""  # if set, it plays a route
         self._server = grpc.server(ThreadPoolExecutor(64), options=[("grpc.so_reuseport", 0)])
         methods = {"ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer)}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(messages.SERVICE, methods)])
@@ -52,4 +53,6 @@ class StandIn:
             model_version=request.model_version or str(self.version), raw_output_contents=[self.score]
         )
         reply.outputs.add(name="score", datatype="FP32", shape=[1])
+        if self.served_by:
+            reply.parameters["served_by"].string_param = self.served_by
         return reply.SerializeToString()

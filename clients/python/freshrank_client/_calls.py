@@ -111,6 +111,7 @@ class Calls:
         self._token = token_metadata(token)
         self._timeout_s, self._retries, self._streams, self._monotonic = timeout_s, retries, streams, monotonic
         self._seen: dict[str, int] = {}  # by model, and only those that have answered
+        self._arms: dict[str, frozenset[str]] = {}  # by route, the models that have answered for it
         self._seen_lock = threading.Lock()
         self._pool = Pool(addresses, connections, self._open_channel, self._is_connected)
         self._budget = RetryBudget()
@@ -125,9 +126,13 @@ class Calls:
         min_version: int | None = None,
         priority: int | None = None,
         timeout_s: float | None = None,
+        parameters: Mapping[str, int | str] | None = None,
     ) -> Steps[Prediction]:
-        """Scores one request: by default all outputs, from the newest version. Strings come back as `bytes`."""
-        return self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, ())
+        """Scores one request: by default all outputs, from the newest version. Strings come back as `bytes`.
+
+        `parameters` are further request parameters, such as the one that a route's `split_by` names.
+        """
+        return self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, _as_text(parameters))
 
     def _rank(
         self,
@@ -143,23 +148,23 @@ class Calls:
         min_version: int | None = None,
         priority: int | None = None,
         timeout_s: float | None = None,
+        parameters: Mapping[str, int | str] | None = None,
     ) -> Steps[Ranking]:
         """The best `top_k` of one user's candidates, best first; by default all of them.
 
         They are ordered by the output named `by`, else the first of floats, and by its `column`, else its last.
         """
         inputs, count = ranking_inputs(user, candidates)
-        parameters: list[tuple[str, int | str]] = [
-            ("top_k", max(count, 1) if top_k is None else _whole("top_k", top_k, 1))
-        ]
+        given = _as_text(parameters)
+        given.append(("top_k", max(count, 1) if top_k is None else _whole("top_k", top_k, 1)))
         if by is not None:
-            parameters.append(("top_k_output", by))
+            given.append(("top_k_output", by))
         if column is not None:
-            parameters.append(("top_k_column", _whole("column", column, 0)))
+            given.append(("top_k_column", _whole("column", column, 0)))
         outputs = [outputs] if isinstance(outputs, str) else outputs
         if outputs and by is not None and by not in outputs:
             outputs = [*outputs, by]
-        reply = yield from self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, parameters)
+        reply = yield from self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, given)
         return read_ranking(reply, by, column)
 
     def _metadata(
@@ -193,9 +198,10 @@ class Calls:
         while (left_s := deadline - time.monotonic()) > 0:
             try:
                 reply = yield from self._attempt("ModelMetadata", request, left_s, set())
-                newest = max(decode_metadata(reply).versions, default=0)
+                newest = max((metadata := decode_metadata(reply)).versions, default=0)
                 if newest >= version:
-                    self._saw(model, newest)
+                    if metadata.platform != "route":  # whose versions are those of several models
+                        self._saw(model, newest)
                     return newest
                 seen = f"it serves version {newest}"
             except (NotFoundError, UnavailableError) as error:
@@ -223,14 +229,20 @@ class Calls:
     ) -> Steps[Prediction]:
         floor = 0 if min_version is None else _whole("min_version", min_version, 0)
         if self._monotonic and version is None:
-            floor = max(floor, self._seen.get(model, 0))
+            if arms := self._arms.get(model):  # each model of a route numbers its own versions
+                parameters = [*((f"min_version.{arm}", self._seen.get(arm, 0)) for arm in arms), *parameters]
+            else:
+                floor = max(floor, self._seen.get(model, 0))
         if floor:
             parameters = [*parameters, ("min_version", floor)]
         if priority is not None:
             parameters = [*parameters, ("priority", _whole("priority", priority, 0))]
         request = encode_request(model, inputs, outputs, version, parameters)
         prediction = decode_reply((yield from self._send("ModelInfer", request, timeout_s)))
-        self._saw(model, prediction.version)
+        self._saw(prediction.served_by or model, prediction.version)
+        if self._monotonic and prediction.served_by and prediction.served_by not in self._arms.get(model, ()):
+            with self._seen_lock:
+                self._arms[model] = self._arms.get(model, frozenset()) | {prediction.served_by}
         return prediction
 
     def _send(self, method: str, request: bytes, timeout_s: float | None) -> Steps[bytes]:
@@ -311,6 +323,11 @@ class Calls:
         if call is None:
             call = connection.methods[method] = connection.channel.unary_unary(f"/{messages.SERVICE}/{method}")
         return call(request, timeout=timeout_s, metadata=self._token)
+
+
+def _as_text(parameters: Mapping[str, int | str] | None) -> list[tuple[str, int | str]]:
+    """The server reads numbers from text, which also holds an id that is too large for the integer form."""
+    return [(name, str(value)) for name, value in parameters.items()] if parameters else []
 
 
 def _may_be_overload(error: UnavailableError) -> bool:

@@ -53,14 +53,14 @@ def decode_reply(reply: bytes) -> Prediction:
         version, tensors = int(envelope.model_version), envelope.tensors[:]
         for field in ("model_version", "id", "tensors"):
             envelope.ClearField(field)
-        header = _reply_header(envelope.SerializeToString())
+        header, served_by = _reply_header(envelope.SerializeToString())
         outputs = {
             name: _from_wire(datatype, data).reshape(shape)
             for (name, datatype, shape), data in zip(header, tensors, strict=True)
         }
     except (DecodeError, KeyError, ValueError, struct.error) as error:
         raise ServerError(f"the reply cannot be read: {error!r}") from error
-    return Prediction(outputs, version)
+    return Prediction(outputs, version, served_by)
 
 
 def decode_metadata(reply: bytes) -> ModelMetadata:
@@ -112,9 +112,11 @@ def _parameters(parameters: tuple[tuple[str, int | str], ...]) -> bytes:
 
 
 @lru_cache(_CACHED_HEADERS)
-def _reply_header(header: bytes) -> tuple[tuple[str, str, tuple[int, ...]], ...]:
-    outputs = messages.ModelInferResponse.FromString(header).outputs
-    return tuple((output.name, output.datatype, tuple(output.shape)) for output in outputs)
+def _reply_header(header: bytes) -> tuple[tuple[tuple[str, str, tuple[int, ...]], ...], str | None]:
+    """The outputs, and the model that a route chose."""
+    reply = messages.ModelInferResponse.FromString(header)
+    outputs = tuple((output.name, output.datatype, tuple(output.shape)) for output in reply.outputs)
+    return outputs, reply.parameters["served_by"].string_param or None
 
 
 def _to_wire(name: str, array: Array) -> bytes:

@@ -39,4 +39,4 @@ def read_ranking(reply: Prediction, by: str | None, column: int | None) -> Ranki
     if positions is None or scores is None:
         raise ServerError(f"the reply holds {list(reply)}, not scores and {POSITIONS!r}: this server does not rank")
     scores = scores.reshape(len(scores), -1)[:, -1 if column is None else column] if scores.size else scores.reshape(0)
-    return Ranking(outputs, reply.version, positions.reshape(-1), scores)
+    return Ranking(outputs, reply.version, positions.reshape(-1), scores, reply.served_by)

@@ -10,13 +10,14 @@ Array: TypeAlias = npt.NDArray[Any]
 
 
 class Prediction(Mapping[str, Array]):
-    """A model's outputs by name. `version` is the version that answered."""
+    """A model's outputs by name. `version` is the version that answered, and under a route `served_by` is its model."""
 
-    __slots__ = ("_outputs", "version")
+    __slots__ = ("_outputs", "served_by", "version")
 
-    def __init__(self, outputs: dict[str, Array], version: int) -> None:
+    def __init__(self, outputs: dict[str, Array], version: int, served_by: str | None = None) -> None:
         self._outputs = outputs
         self.version = version
+        self.served_by = served_by
 
     def __getitem__(self, name: str) -> Array:
         return self._outputs[name]
@@ -28,7 +29,10 @@ class Prediction(Mapping[str, Array]):
         return len(self._outputs)
 
     def __repr__(self) -> str:
-        return f"Prediction({self._outputs!r}, version={self.version})"
+        return f"Prediction({self._outputs!r}, {self._origin()})"
+
+    def _origin(self) -> str:
+        return f"version={self.version}" + (f", served_by={self.served_by!r}" if self.served_by else "")
 
 
 class Ranking(Prediction):
@@ -36,13 +40,15 @@ class Ranking(Prediction):
 
     __slots__ = ("positions", "scores")
 
-    def __init__(self, outputs: dict[str, Array], version: int, positions: Array, scores: Array) -> None:
-        super().__init__(outputs, version)
+    def __init__(
+        self, outputs: dict[str, Array], version: int, positions: Array, scores: Array, served_by: str | None = None
+    ) -> None:
+        super().__init__(outputs, version, served_by)
         self.positions = positions
         self.scores = scores
 
     def __repr__(self) -> str:
-        return f"Ranking(positions={self.positions!r}, scores={self.scores!r}, version={self.version})"
+        return f"Ranking(positions={self.positions!r}, scores={self.scores!r}, {self._origin()})"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ type command struct {
 	Op, Model                string
 	Inputs, User, Candidates map[string]tensor
 	Outputs                  []string
+	Parameters               map[string]string
 	Version                  *int64
 	MinVersion               *int64 `json:"min_version"`
 	Priority, Column         *int
@@ -92,13 +93,16 @@ func run(c command) (object, error) {
 		if err != nil {
 			return nil, err
 		}
-		return object{"version": result.Version, "outputs": write(result.Outputs)}, nil
+		return object{"version": result.Version, "served_by": result.ServedBy, "outputs": write(result.Outputs)}, nil
 	case "rank":
 		result, err := client.Rank(ctx, c.Model, read(c.User), read(c.Candidates), c.TopK, options(c)...)
 		if err != nil {
 			return nil, err
 		}
-		return object{"version": result.Version, "outputs": write(result.Outputs), "positions": result.Positions}, nil
+		return object{
+			"version": result.Version, "served_by": result.ServedBy,
+			"outputs": write(result.Outputs), "positions": result.Positions,
+		}, nil
 	case "metadata":
 		m, err := client.Metadata(ctx, c.Model)
 		if err != nil {
@@ -159,7 +163,7 @@ func together(calls []command) object {
 }
 
 func options(c command) []freshrank.CallOption {
-	return []freshrank.CallOption{
+	chosen := []freshrank.CallOption{
 		freshrank.WithOutputs(c.Outputs...),
 		given(c.Version, freshrank.WithVersion),
 		given(c.MinVersion, freshrank.WithMinVersion),
@@ -167,6 +171,10 @@ func options(c command) []freshrank.CallOption {
 		given(c.By, freshrank.RankBy),
 		given(c.Column, freshrank.RankByColumn),
 	}
+	for name, value := range c.Parameters {
+		chosen = append(chosen, freshrank.WithParameter(name, value))
+	}
+	return chosen
 }
 
 func given[T any](value *T, option func(T) freshrank.CallOption) freshrank.CallOption {

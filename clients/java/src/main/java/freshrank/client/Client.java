@@ -16,6 +16,7 @@ import io.grpc.Deadline;
 import java.time.Duration;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.CancellationException;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
@@ -35,6 +36,7 @@ public final class Client implements AutoCloseable {
   private final int maxAttempts;
   private final boolean monotonic;
   private final Map<String, Long> highest = new ConcurrentHashMap<>(); // only models that a server has answered for
+  private final Map<String, Set<String>> arms = new ConcurrentHashMap<>(); // by route, the models that have answered
 
   Client(Caller caller, Duration timeout, int maxAttempts, boolean monotonic) {
     this.caller = caller;
@@ -133,10 +135,14 @@ public final class Client implements AutoCloseable {
   private <R> CompletableFuture<R> infer(
       String model, Map<String, Tensor> inputs, RequestOptions options, Function<Prediction, R> finish) {
     Deadline deadline = deadline(options.timeout == null ? timeout : options.timeout);
-    ModelInferRequest request = Codec.request(model, inputs, options.withFloor(highest.getOrDefault(model, 0L)));
+    ModelInferRequest request = Codec.request(model, inputs, withFloors(model, options));
     return caller.call(getModelInferMethod(), request, reply -> {
       Prediction prediction = Codec.prediction(reply);
-      saw(model, prediction.version());
+      String servedBy = prediction.servedBy();
+      saw(servedBy.isEmpty() ? model : servedBy, prediction.version());
+      if (monotonic && !servedBy.isEmpty()) {
+        arms.computeIfAbsent(model, route -> ConcurrentHashMap.newKeySet()).add(servedBy);
+      }
       return finish.apply(prediction);
     }, deadline, maxAttempts);
   }
@@ -144,6 +150,18 @@ public final class Client implements AutoCloseable {
   private CompletableFuture<ModelMetadata> metadata(String model, Deadline deadline, int attempts) {
     ModelMetadataRequest request = ModelMetadataRequest.newBuilder().setName(model).build();
     return caller.call(getModelMetadataMethod(), request, Codec::metadata, deadline, attempts);
+  }
+
+  /** Asks for the versions that have been seen. Each model of a route numbers its own. */
+  private RequestOptions withFloors(String name, RequestOptions options) {
+    if (!arms.containsKey(name)) {
+      return options.withFloor("min_version", highest.getOrDefault(name, 0L));
+    }
+    RequestOptions raised = options;
+    for (String arm : arms.get(name)) {
+      raised = raised.withFloor("min_version." + arm, highest.get(arm));
+    }
+    return raised;
   }
 
   private void saw(String model, long version) {

@@ -3,6 +3,7 @@ package freshrank.client;
 import freshrank.client.FreshrankException.InvalidRequest;
 import freshrank.client.FreshrankException.ServerFailure;
 import freshrank.client.ModelMetadata.TensorMetadata;
+import freshrank.client.wire.Inference.InferParameter;
 import freshrank.client.wire.Inference.ModelInferRequest;
 import freshrank.client.wire.Inference.ModelInferResponse;
 import freshrank.client.wire.Inference.ModelMetadataResponse;
@@ -65,7 +66,8 @@ final class Codec {
         throw new ServerFailure("output \"" + output.getName() + "\": " + problem.getMessage());
       }
     }
-    return new Prediction(version(reply.getModelVersion()), Collections.unmodifiableMap(outputs));
+    String servedBy = reply.getParametersOrDefault("served_by", InferParameter.getDefaultInstance()).getStringParam();
+    return new Prediction(version(reply.getModelVersion()), Collections.unmodifiableMap(outputs), servedBy);
   }
 
   static Ranking ranking(Prediction prediction) {
@@ -75,7 +77,7 @@ final class Codec {
       throw new ServerFailure("the reply has no INT64 output \"" + POSITIONS + "\", so the server did not rank");
     }
     List<Integer> places = Arrays.stream(positions.toLongs()).mapToObj(position -> (int) position).toList();
-    return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs));
+    return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs), prediction.servedBy());
   }
 
   static ModelMetadata metadata(ModelMetadataResponse reply) {

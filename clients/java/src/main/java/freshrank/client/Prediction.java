@@ -3,8 +3,15 @@ package freshrank.client;
 import java.util.Map;
 import java.util.NoSuchElementException;
 
-/** A model's outputs by name, all computed by one version. */
-public record Prediction(long version, Map<String, Tensor> outputs) {
+/**
+ * A model's outputs by name, all computed by one version. {@code servedBy} is the model that a route chose, and is
+ * empty if the call named a model.
+ */
+public record Prediction(long version, Map<String, Tensor> outputs, String servedBy) {
+  public Prediction(long version, Map<String, Tensor> outputs) {
+    this(version, outputs, "");
+  }
+
   /** Throws {@link NoSuchElementException} if the reply has no such output. */
   public Tensor output(String name) {
     Tensor tensor = outputs.get(name);

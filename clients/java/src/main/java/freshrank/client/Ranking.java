@@ -5,9 +5,13 @@ import java.util.Map;
 
 /**
  * The best candidates, best first. Row i of each output belongs to the candidate at {@code positions.get(i)}, counted
- * from 0 among those that were sent.
+ * from 0 among those that were sent. {@code servedBy} is as in {@link Prediction}.
  */
-public record Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs) {
+public record Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs, String servedBy) {
+  public Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs) {
+    this(version, positions, outputs, "");
+  }
+
   /** Throws {@link java.util.NoSuchElementException} if the reply has no such output. */
   public Tensor output(String name) {
     return new Prediction(version, outputs).output(name);

@@ -51,8 +51,7 @@ public final class RequestOptions {
 
   /** Names the output whose values order the candidates in a ranking. The default is the first of floats. */
   public RequestOptions withRankBy(String output) {
-    InferParameter parameter = InferParameter.newBuilder().setStringParam(output).build();
-    return changed(request -> request.putParameters("top_k_output", parameter));
+    return withParameter("top_k_output", output);
   }
 
   /** Chooses the column, counted from 0, where that output has several for each candidate. */
@@ -60,10 +59,16 @@ public final class RequestOptions {
     return withInteger("top_k_column", column);
   }
 
-  /** Raises the oldest acceptable version to floor, unless an exact version is asked for. */
-  RequestOptions withFloor(long floor) {
-    long asked = template.getParametersOrDefault("min_version", InferParameter.getDefaultInstance()).getInt64Param();
-    return floor > Math.max(asked, 0) && template.getModelVersion().isEmpty() ? withMinVersion(floor) : this;
+  /** Sends a request parameter, such as the one that a route's {@code split_by} names. */
+  public RequestOptions withParameter(String name, String value) {
+    return changed(request -> request.putParameters(name, InferParameter.newBuilder().setStringParam(value).build()));
+  }
+
+  /** Raises a parameter that holds the oldest acceptable version to floor, unless an exact version is asked for. */
+  RequestOptions withFloor(String name, long floor) {
+    InferParameter asked = template.getParametersOrDefault(name, InferParameter.getDefaultInstance());
+    boolean raises = floor > Math.max(asked.getInt64Param(), 0) && !asked.hasStringParam();
+    return raises && template.getModelVersion().isEmpty() ? withInteger(name, floor) : this;
   }
 
   RequestOptions withInteger(String name, long value) {

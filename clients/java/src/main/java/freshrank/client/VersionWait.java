@@ -50,7 +50,9 @@ final class VersionWait {
     if (failure == null) {
       long newest = metadata.versions().stream().reduce(0L, Math::max);
       if (newest >= version) {
-        onReached.accept(newest);
+        if (!metadata.platform().equals("route")) { // whose versions are those of several models
+          onReached.accept(newest);
+        }
         result.complete(newest);
         return;
       }

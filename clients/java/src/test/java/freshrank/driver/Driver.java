@@ -44,7 +44,8 @@ public final class Driver {
       String op, String model, Map<String, TextTensor> inputs, Map<String, TextTensor> user,
       Map<String, TextTensor> candidates, String[] outputs, Long version, Long minVersion, Integer priority, String by,
       Integer column, int topK, Double timeoutS, List<Command> calls, String[] targets, Integer connections,
-      Integer maxAttempts, boolean monotonic, String token, String ca, String cert, String key, String hostsFile) {}
+      Integer maxAttempts, boolean monotonic, String token, String ca, String cert, String key, String hostsFile,
+      Map<String, String> parameters) {}
 
   private Client client;
 
@@ -124,6 +125,9 @@ public final class Driver {
     options = c.minVersion == null ? options : options.withMinVersion(c.minVersion);
     options = c.priority == null ? options : options.withPriority(c.priority);
     options = c.by == null ? options : options.withRankBy(c.by);
+    for (var parameter : (c.parameters == null ? Map.<String, String>of() : c.parameters).entrySet()) {
+      options = options.withParameter(parameter.getKey(), parameter.getValue());
+    }
     return c.column == null ? options : options.withRankByColumn(c.column);
   }
 
@@ -132,12 +136,14 @@ public final class Driver {
   }
 
   private static Object show(Prediction result) {
-    return Map.of("version", result.version(), "outputs", TextTensor.write(result.outputs()));
+    return Map.of(
+        "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()));
   }
 
   private static Object show(Ranking result) {
     return Map.of(
-        "version", result.version(), "outputs", TextTensor.write(result.outputs()), "positions", result.positions());
+        "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()),
+        "positions", result.positions());
   }
 
   private static Object show(ModelMetadata m) {
