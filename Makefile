@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadgroup
 NATIVE := server/freshrank/api/grpc/_native.abi3.so
 
-.PHONY: demo test test-grpcio test-transport test-full lint tools docs
+.PHONY: demo test test-grpcio test-transport test-full lint tools browser docs
 
 demo: .venv/.demo $(NATIVE)
 	$(BIN)/freshrank demo $(ARGS)
@@ -29,7 +29,7 @@ test-transport:
 	cd transport && cargo test --quiet
 
 # Adds the cluster, browser, PyTorch, large and wall-clock scenarios, one at a time. It downloads several GB the first time.
-test-full: .venv/.full tools test
+test-full: .venv/.full tools browser test
 	$(PYTEST) -m full $(ARGS)
 
 lint: .venv/.test
@@ -41,6 +41,13 @@ lint: .venv/.test
 
 # The S3 server, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
 tools: .tools/bin/weed .tools/bin/grpcurl .tools/deploy
+
+# The browser tests use the Chromium on PATH. Without one, root gets Debian's and anyone else Playwright's own.
+browser: .venv/.full
+	@command -v chromium || command -v chromium-browser \
+		|| { [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ] && apt-get update -qq \
+			&& apt-get install -qq --yes --no-install-recommends chromium && chromium --version; } \
+		|| $(BIN)/playwright install chromium
 
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs

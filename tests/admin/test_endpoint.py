@@ -1,5 +1,6 @@
 """The benchmark endpoint, and the status page's files, on real servers."""
 
+import json
 import re
 import ssl
 import time
@@ -10,7 +11,7 @@ import pytest
 import trustme
 
 from freshrank import Publisher
-from freshrank.loadgen.endpoint import parse_request
+from freshrank.loadgen.endpoint import FieldError, parse_request, without_flags
 from freshrank.runtime.launch import launch
 from tests.support import models
 
@@ -78,6 +79,8 @@ def test_a_benchmark_runs_with_the_servers_settings_and_is_labelled(admin):
     assert result["stages_ms"]["compute"] > 0
     assert result["per_unit"]["unit"] == "core"
     assert benchmark["series"]
+    listed = admin.get("/benchmarks").json()[0]
+    assert (listed["versions"], listed["result"]["latency_ms"]) == ([1, 1], result["latency_ms"])
     assert answered(admin, "benchmark") - before >= result["requests"]["answered"] > 0
     assert answered(admin, "live") == 0
     assert "predict-41c7" not in admin.get(path).text
@@ -88,7 +91,8 @@ def test_one_runs_at_a_time_until_it_is_cancelled(server, admin):
     earlier = set(psutil.Process(server.pid).children(recursive=True))
     path = start(admin, model="ctr", protocol="http", **LONG)
     assert admin.post("/benchmarks", json={"model": "ctr"}).status_code == 409
-    assert until(admin, path, lambda benchmark: benchmark["progress"]["answered"])["state"] == "running"
+    running = until(admin, path, lambda benchmark: benchmark["progress"]["answered"])
+    assert (running["state"], running["progress"]["planned_s"]) == ("running", 600)
     children = set(psutil.Process(server.pid).children(recursive=True)) - earlier
     assert len(children) >= 2
     assert admin.delete(path).json()["state"] == "cancelled"
@@ -106,10 +110,10 @@ def test_one_runs_at_a_time_until_it_is_cancelled(server, admin):
         ('{"model": "broken"}', 503, "is not ready"),
         ('{"model": "ctr", "target": "ctr.onnx"}', 400, 'no field "target"'),
         ('{"model": "ctr", "requests": "a.csv"}', 400, 'no field "requests"'),
-        ('{"model": "ctr", "duration_s": 601}', 400, "limit of 600"),
+        ('{"model": "ctr", "duration_s": 601}', 400, "from 0.1 to 600"),
         ('{"model": "ctr", "qps": 0}', 400, "qps is 0"),
         ('{"model": "ctr", "qps": true}', 400, "qps"),
-        ('{"model": "ctr", "candidates": 9000}', 400, "limit of 8192"),
+        ('{"model": "ctr", "candidates": 9000}', 400, "from 1 to 8,192"),
         ('{"model": "ctr", "scenario": "sever"}', 400, 'did you mean "server"'),
         ('{"model": "ctr", "protocol": "in-process"}', 400, "use grpc"),
         ("[1]", 400, "JSON object"),
@@ -129,6 +133,45 @@ def test_fields_are_read_as_people_write_them():
         '{"scenario": "SingleStream", "duration_s": "2", "qps": "", "samples": null}'.encode("utf-16")
     )
     assert (request.scenario, request.duration_s, request.qps, request.samples) == ("single-stream", 2, None, None)
+
+
+@pytest.mark.parametrize(
+    ("field", "least", "most"),
+    [
+        ("qps", 0.1, 200_000),
+        ("latency_ms", 0.001, 60_000),
+        ("duration_s", 0.1, 600),
+        ("warmup_s", 0, 60),
+        ("concurrency", 1, 1024),
+        ("samples", 1, 65_536),
+        ("candidates", 1, 8192),
+        ("seed", 0, 2**32 - 1),
+    ],
+)
+def test_a_refusal_gives_the_limits_that_hold(field, least, most):
+    for value in (least, most):
+        assert getattr(parse_request(json.dumps({field: value}).encode()), field) == value
+    for value in (least - 1, most + 1, "nan", "ten", True, [1]):
+        with pytest.raises(FieldError, match=f"^{field} is .*from {least:,} to {most:,}") as refusal:
+            parse_request(json.dumps({field: value}).encode())
+        assert refusal.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [(".5", 0.5), ("5.", 5), (" +5 ", 5), ("0,500", 0.5), ("1,500", 1500), ("1e3", 1000), (" ", None)],
+)
+def test_a_number_is_read_as_people_type_it(text, value):
+    assert parse_request(json.dumps({"qps": text}).encode()).qps == value
+
+
+def test_no_message_names_a_flag_of_the_command_line():
+    assert without_flags("too few; raise --duration") == "too few; raise duration_s"
+    assert without_flags("lower --samples or --candidates") == "lower samples or candidates"
+    assert without_flags("slow; give it more --processes") == "slow; `freshrank bench` has a setting for that"
+    assert without_flags("ids are narrow; set --id-range") == "ids are narrow; `freshrank bench` has a setting for that"
+    assert without_flags("refused; change --length, or give --requests").startswith("refused; give the model a warm-up")
+    assert without_flags("the server's --max-string-bytes is 4") == "the server's --max-string-bytes is 4"
 
 
 def test_an_unknown_benchmark_is_not_found(admin):

@@ -2,11 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
-from freshrank.admin.self_benchmark import BusyError, SelfBenchmarks
+from freshrank.admin.self_benchmark import Benchmark, BusyError, SelfBenchmarks
 from freshrank.api.http.web import json_response
-from freshrank.loadgen.endpoint import parse_request
+from freshrank.loadgen.endpoint import FieldError, parse_request
 
-_LISTED = ("id", "state", "request", "started_at")
+_LISTED = ("id", "state", "request", "started_at", "versions")
+_SUMMARY = ("valid", "qps", "target_qps", "latency_ms", "latency_bound_ms")
 
 
 def benchmark_routes(benchmarks: SelfBenchmarks) -> APIRouter:
@@ -16,13 +17,15 @@ def benchmark_routes(benchmarks: SelfBenchmarks) -> APIRouter:
     async def start(request: Request) -> Response:
         try:
             benchmark = benchmarks.start(parse_request(await request.body()))
+        except FieldError as error:
+            return json_response({"error": str(error), "field": error.field}, 400)
         except BusyError as error:
             return json_response({"error": str(error)}, 409)
         return json_response(benchmark, 202, {"location": f"/benchmarks/{benchmark.id}"})
 
     @routes.get("")
     async def recent() -> Response:
-        return json_response([{name: getattr(one, name) for name in _LISTED} for one in benchmarks.all()])
+        return json_response([_listed(one) for one in benchmarks.all()])
 
     @routes.get("/{id}")
     async def one(id: str) -> Response:
@@ -33,3 +36,8 @@ def benchmark_routes(benchmarks: SelfBenchmarks) -> APIRouter:
         return json_response(await benchmarks.cancel(id))
 
     return routes
+
+
+def _listed(benchmark: Benchmark) -> dict[str, object]:
+    summary = {name: getattr(benchmark.result, name) for name in _SUMMARY} if benchmark.result else None
+    return {name: getattr(benchmark, name) for name in _LISTED} | {"result": summary}

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -17,7 +17,7 @@ from freshrank.api.options import FrontEndSettings
 from freshrank.config.access import Token
 from freshrank.config.server import ServerSettings
 from freshrank.gateway.supervisor import run_gateways
-from freshrank.loadgen.endpoint import BenchmarkRequest
+from freshrank.loadgen.endpoint import BenchmarkRequest, without_flags
 from freshrank.loadgen.report.result import CancelledError, Progress, Reading, Result
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.processor.local_service import LocalService
@@ -29,7 +29,7 @@ from session_group.delta import nearest
 from session_group.errors import FreshrankError, InvalidRequestError, NotFoundError, UnavailableError
 from session_group.tensors import quote
 
-KEPT_BENCHMARKS = 20
+KEPT_FOR_A_MODEL, KEPT_BENCHMARKS = 20, 200
 _SHORTEST_MOMENT_S = 0.1  # the remainder at the end of a run is too short to have a rate
 LIMIT_S = 1200  # from start to end, with any search. Progress comes twice a second, so this bounds the series too.
 _PARAMETERS = {"traffic": "benchmark", "priority": 255}
@@ -54,6 +54,7 @@ class Benchmark(Struct, kw_only=True):
     state: Literal["running", "done", "failed", "cancelled"] = "running"
     request: BenchmarkRequest
     started_at: float
+    versions: tuple[int | None, int | None]  # of the model, at the start and at the end
     progress: Progress = Progress("preparing")
     series: list[Moment] = []
     result: Result | None = None
@@ -90,7 +91,7 @@ class SelfBenchmarks:
 
     def get(self, id: str) -> Benchmark:
         if id not in self._benchmarks:
-            raise NotFoundError(f"there is no benchmark {quote(id)}; only the latest {KEPT_BENCHMARKS} are kept")
+            raise NotFoundError(f"there is no benchmark {quote(id)}; a model keeps its latest {KEPT_FOR_A_MODEL}")
         return self._benchmarks[id]
 
     def start(self, request: BenchmarkRequest) -> Benchmark:
@@ -103,7 +104,10 @@ class SelfBenchmarks:
             raise UnavailableError("the server is shutting down")
         if running := next((one for one in self.all() if one.state == "running"), None):
             raise BusyError(f"benchmark {running.id} is running; wait for it, or DELETE /benchmarks/{running.id}")
-        benchmark = Benchmark(id=secrets.token_hex(8), request=request, started_at=time.time())
+        versions = (self._processor.newest_version(request.model),) * 2
+        benchmark = Benchmark(id=secrets.token_hex(8), request=request, started_at=time.time(), versions=versions)
+        for old in [one for one in self.all() if one.request.model == request.model][KEPT_FOR_A_MODEL - 1 :]:
+            del self._benchmarks[old.id]
         self._benchmarks = dict([*self._benchmarks.items(), (benchmark.id, benchmark)][-KEPT_BENCHMARKS:])
         self._cancel = threading.Event()
         self._task = asyncio.create_task(self._run(benchmark, self._cancel))
@@ -137,14 +141,18 @@ class SelfBenchmarks:
         try:
             async with self._addresses_to_call() as (addresses, token):
                 result = await asyncio.to_thread(self._measure, request, addresses, token, progressed, cancel)
-            benchmark.result = replace(result, notes=(*result.notes, _NO_TLS)) if self._front.tls else result
+            notes = (*map(without_flags, result.notes), *[_NO_TLS] * bool(self._front.tls))
+            benchmark.result = replace(result, reasons=tuple(map(without_flags, result.reasons)), notes=notes)
             benchmark.state = "done"
         except CancelledError:
             benchmark.state = "cancelled"
         except Exception as error:  # whatever happens, the next benchmark must be able to start
             if not isinstance(error, FreshrankError):
                 _log.exception("benchmark %s failed unexpectedly", benchmark.id)
-            benchmark.state, benchmark.error = "failed", str(error).encode(errors="replace").decode() or repr(error)
+            text = str(error).encode(errors="replace").decode()
+            benchmark.state, benchmark.error = "failed", without_flags(text) or repr(error)
+        with suppress(FreshrankError):  # the model may have gone
+            benchmark.versions = benchmark.versions[0], self._processor.newest_version(request.model)
         _log.info("benchmark %s has ended: %s", benchmark.id, benchmark.state)
 
     def _measure(

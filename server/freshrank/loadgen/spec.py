@@ -20,7 +20,7 @@ MAX_QUERIES = 2 * 10**7  # LoadGen lays out a whole run in memory before it star
 MAX_CANDIDATES = 2**20
 
 _CHOICES = {"scenario": get_args(Scenario), "protocol": get_args(Protocol), "ids": get_args(Ids)}
-_BOUNDS = {
+BOUNDS = {
     "qps": (0.1, 10**6),
     "latency_ms": (0.001, 600_000),
     "duration_s": (0.1, 86_400),
@@ -109,7 +109,7 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for name, choices in _CHOICES.items():
             if (word := getattr(self, name)) is not None and word not in choices:
                 raise SettingsError(f"there is no {name} {quote(str(word))}; {nearest(str(word), choices)}")
-        for name, (least, most) in _BOUNDS.items():
+        for name, (least, most) in BOUNDS.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise SettingsError(f"{name} is {value}; it must be from {least} to {most}")
         if self.qps and self.scenario != "server":

@@ -26,7 +26,7 @@ _HEADERS = {
 
 
 def page_routes(models: Models, metrics: Metrics, needs_token: bool) -> APIRouter:
-    routes = APIRouter()
+    routes, started_at = APIRouter(), time.time()
     assets = {
         file.name: (file.read_bytes(), kind)
         for file in files(__name__).iterdir()
@@ -44,6 +44,7 @@ def page_routes(models: Models, metrics: Metrics, needs_token: bool) -> APIRoute
             for model in statuses
         ]
         about = {"version": freshrank.__version__, "needs_token": needs_token, "now": time.time()}
+        about |= {"started_at": started_at, "unknown_model": _counts(metrics.recorded("", benchmark=False))}
         return json_response(about | {"bounds_s": BOUNDS_S, "models": statuses, "traffic": traffic}, 200, _HEADERS)
 
     @routes.get("/page/{name}")
@@ -61,5 +62,5 @@ def page_routes(models: Models, metrics: Metrics, needs_token: bool) -> APIRoute
 
 def _counts(traffic: Traffic) -> dict[str, Any]:
     total, answered = traffic.stages[0], traffic.outcomes["ok"]
-    failed = sum(traffic.outcomes.values()) - answered
-    return {"answered": answered, "failed": failed, "buckets": list(total.counts)}
+    causes = {cause: count for cause, count in traffic.causes.items() if count}
+    return {"answered": answered, "causes": causes, "buckets": list(total.counts)}

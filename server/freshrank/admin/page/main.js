@@ -1,23 +1,74 @@
-// Polls the server while the page is in view. The chosen model is in the address, after the #.
+// Polls the server while the page is in view. What is chosen is in the address, after the #.
 
-import { chooseModel, refreshBenchmark } from "./benchmark.js";
-import { byId, call, show } from "./dom.js";
-import { showModel, showModels } from "./model.js";
-import { advance } from "./traffic.js";
+import { refreshBenchmarks, showBenchmarks } from "./benchmark.js";
+import { badge, byId, element, link, say, show, showNotes } from "./dom.js";
+import { moment, number } from "./format.js";
+import { showModel, warningOf } from "./model.js";
+import { call } from "./server.js";
+import { recent, record } from "./traffic.js";
 
-const POLL_MS = 1000;
-let data = null, traffic = new Map();
+const POLL_MS = 1000, PATIENCE_MS = 2000;
+let data = null, heardAt = 0, stale = false;
+
+function chosenName() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1); // typed with a bare %
+  }
+}
 
 function draw() {
+  document.body.classList.toggle("stale", stale);
+  byId("connection").className = `badge ${stale ? "bad" : data ? "good" : ""}`;
+  show(byId("connection"), [stale ? "no answer" : data ? "live" : "connecting"]);
   if (!data) return;
-  const named = (model) => `#${encodeURIComponent(model.name)}` === location.hash;
-  const chosen = data.models.find(named) ?? data.models[0];
+  // The first choice goes into the address too, so that the page never moves to another model unasked.
+  if (!chosenName() && data.models.length) history.replaceState(null, "", link(data.models[0].name).hash);
+  const name = chosenName(), model = data.models.find((one) => one.name === name);
+  const now = data.now + (stale ? (performance.now() - heardAt) / 1000 : 0);
+  const strays = stale ? 0 : recent((reading) => reading.unknownModel).failed;
+  showNotes(byId("notices"), [
+    ["bad", stale && `The server has not answered since ${moment(data.now)} UTC. What is below is from then.`],
+    ["warm", strays > 0 && `${number(strays)} requests a second are refused without reaching any model.`],
+  ]);
+  document.title = name ? `${name} · Freshrank` : "Freshrank";
   show(byId("release"), [data.version]);
-  byId("empty").hidden = Boolean(chosen);
-  byId("model").hidden = !chosen;
-  showModels(data.models, chosen);
-  if (chosen) showModel(chosen, traffic.get(chosen.name));
-  chooseModel(chosen, data.needs_token);
+  showChoices(name);
+  say(byId("missing"), model ? "" : whyMissing(name));
+  byId("model").hidden = !model;
+  if (model) showModel(model, now, stale);
+  showBenchmarks(model, data.needs_token, stale);
+}
+
+function whyMissing(name) {
+  if (!name) return "There is no model yet. One will show here once its folder holds a version.";
+  return `This server has no model "${name}". It may have been unloaded, or the address may be wrong.`;
+}
+
+function showChoices(chosen) {
+  show(byId("models"), data.models.map((model) => {
+    const warning = warningOf(model);
+    const marks = stale ? [badge("unknown")] : [badge(model.state), ...(warning ? [badge(warning, "warm")] : [])];
+    return link(model.name, [element("b", {}, [model.name]), ...marks], { "aria-current": model.name === chosen });
+  }));
+}
+
+// A paused server keeps its connections open, so a late answer counts as none until it comes.
+async function refresh() {
+  const late = setTimeout(() => {
+    stale = true;
+    draw();
+  }, PATIENCE_MS);
+  try {
+    [data] = await Promise.all([call("page/data"), refreshBenchmarks()]);
+    record(data, stale);
+    [heardAt, stale] = [performance.now(), false];
+  } catch {
+    stale = true;
+  }
+  clearTimeout(late);
+  draw();
 }
 
 async function poll() {
@@ -26,20 +77,6 @@ async function poll() {
   } finally {
     setTimeout(poll, POLL_MS);
   }
-}
-
-async function refresh() {
-  let connected = true;
-  try {
-    [data] = await Promise.all([call("page/data"), refreshBenchmark()]);
-    traffic = advance(traffic, data);
-  } catch {
-    connected = false;
-  }
-  document.body.classList.toggle("stale", !connected);
-  byId("connection").className = `badge ${connected ? "good" : "bad"}`;
-  show(byId("connection"), [connected ? "live" : "no answer"]);
-  draw();
 }
 
 addEventListener("hashchange", draw);

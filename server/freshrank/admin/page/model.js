@@ -1,70 +1,82 @@
-// The list of models, and everything about the chosen one.
+// Everything about the chosen model but its benchmarks.
 
-import { badge, byId, bytes, element, number, prose, say, show, showFigures, showTable, span } from "./dom.js";
-import { plot } from "./plot.js";
+import { badge, byId, prose, show, showFigures, showNotes, showTable } from "./dom.js";
+import { NONE, breakdown, bytes, moment, number, percent, span, sum } from "./format.js";
+import { plot, plotOverTime } from "./plot.js";
+import { RECENT_S, recent, series } from "./traffic.js";
 
-const SHORTEST_PLOT_S = 30;
 const MAX_TABLES = 500;
 
-export function showModels(models, chosen) {
-  show(byId("models"), models.map((model) =>
-    element("a", { href: `#${encodeURIComponent(model.name)}`, "aria-current": model === chosen }, [
-      element("b", {}, [model.name]),
-      badge(model.state),
-    ])));
+const counters = (model, kind) => (reading) => reading.models.get(model.name)?.[kind];
+
+// The last refusal of a version newer than the one that serves. Older ones have been put right.
+const standingRefusal = (model) => model.refusals.findLast((refusal) => refusal.version > model.version);
+
+// A word or two for a model that serves but needs a look.
+export function warningOf(model) {
+  if (model.state !== "ready") return "";
+  if (standingRefusal(model)) return `version ${standingRefusal(model).version} refused`;
+  if (recent(counters(model, "live")).failed > 0) return "errors";
+  return model.reason ? "problem" : "";
 }
 
-export function showModel(model, traffic) {
-  const latest = traffic.samples.at(-1)?.live ?? {};
-  const sum = (counts) => Object.values(counts).reduce((total, count) => total + count, 0);
-  say(byId("problem"), model.reason);
+export function showModel(model, now, stale) {
+  const live = stale ? {} : recent(counters(model, "live"));
+  const refusal = model.state === "ready" && standingRefusal(model);
+  showNotes(byId("problem"), [
+    ["bad", model.reason],
+    ["bad", live.failed > 0 &&
+      `${percent(live.failing)} of requests failed in the last ${RECENT_S} s. A second, by cause: ${breakdown(live.causes)}.`],
+    ["warm", refusal && `Version ${refusal.version} is refused, so version ${model.version} serves: ${refusal.reason}`],
+  ]);
   showFigures(byId("figures"), [
-    ["Version", `${model.version ?? "–"}`],
-    ["Serving for", span(model.served_at && traffic.time - model.served_at)],
+    ["Version", `${model.version ?? NONE}`],
+    ["Serving for", model.served_at && !stale ? span(now - model.served_at) : NONE],
     ["Commit to serving", span(model.update_lag_s)],
-    ["Requests a second", number(latest.qps)],
-    ["p99 latency", span(latest.p99 / 1000)],
-    ["Queued", number(model.queued_requests)],
-    ["Refused versions", number(sum(model.refusal_counts))],
+    ["Requests a second", number(live.qps)],
+    ["Error rate", percent(live.failing), live.failed > 0 ? "bad" : ""],
+    ["p99 latency", span(live.p99)],
+    ["Queued", stale ? NONE : number(model.queued_requests)],
+    ["Refused versions", number(model.refused_versions)],
     ["Unknown ids", number(sum(model.unknown_ids))],
   ]);
-  showTraffic(traffic);
+  showTraffic(model, now);
   showVersions(model);
-  showPlacement(model, traffic.busy);
+  showSignature(model);
+  showTables(model);
+  showSessions(model, stale ? {} : recent(counters(model, "busy"), (gains, seconds) => gains.map((one) => one / seconds)));
 }
 
-function showTraffic({ samples, time }) {
-  const line = (name, tone, kind, figure) =>
-    ({ name, tone, points: samples.map((sample) => [sample.time - time, sample[kind][figure]]) });
+function showTraffic(model, now) {
+  const [live, benchmark] = ["live", "benchmark"].map((kind) => series(counters(model, kind)));
+  const line = (name, tone, samples, figure, scale = 1) =>
+    ({ name, tone, points: samples.map(([time, figures]) => [time, scale * figures[figure]]) });
   const present = (one) => one.points.some(([, value]) => value > 0);
-  const axis = {
-    from: Math.min(-SHORTEST_PLOT_S, (samples[0]?.time ?? time) - time),
-    to: 0,
-    label: (seconds) => (seconds ? `${-seconds} s ago` : "now"),
-    otherwise: "No request has been answered lately.",
-  };
-  const others = [line("benchmark", "cool", "benchmark", "qps"), line("failed", "bad", "live", "failed")];
-  plot(byId("throughput"), [line("live", "good", "live", "qps"), ...others.filter(present)], axis);
+  const others = [line("benchmark", "cool", benchmark, "answered"), line("failed", "bad", live, "failed")];
+  plotOverTime(byId("throughput"), [line("answered", "good", live, "answered"), ...others.filter(present)], now);
   const latencies = [
-    line("live p50", "good", "live", "p50"),
-    line("live p99", "warm", "live", "p99"),
-    line("benchmark p99", "cool", "benchmark", "p99"),
+    line("p50", "good", live, "p50", 1000),
+    line("p99", "warm", live, "p99", 1000),
+    line("benchmark p99", "cool", benchmark, "p99", 1000),
   ];
-  plot(byId("latency"), latencies.filter(present), axis);
+  plotOverTime(byId("latency"), latencies.filter(present), now);
 }
 
 function showVersions(model) {
-  const state = (served) =>
-    served === model.history.at(-1) ? "serving" : model.retained.includes(served.version) ? "retained" : "replaced";
-  const events = [
-    ...model.history.map((one) => [one, state(one), one.lag_s === null ? "first load" : `after ${span(one.lag_s)}`]),
-    ...model.refusals.map((one) => [one, "refused", one.reason]),
-  ].sort(([first], [second]) => second.time - first.time);
-  const when = (time) => new Date(1000 * time).toLocaleString("en-GB", {
-    day: "numeric", month: "short", hour: "2-digit", minute: "2-digit", second: "2-digit",
+  const served = new Map(model.history.map((one) => [one.version, one]));
+  const refused = new Map(model.refusals.map((one) => [one.version, one]));
+  const rows = [...new Set([...served.keys(), ...refused.keys()])].sort((a, b) => b - a).map((version) => {
+    const one = served.get(version), refusal = refused.get(version);
+    if (!one) return [`${version}`, badge("refused"), NONE, prose(`At ${moment(refusal.time)} UTC: ${refusal.reason}`)];
+    const state = version === model.version ? "serving" : model.retained.includes(version) ? "retained" : "replaced";
+    const details = [
+      one.lag_s === null ? "found at the start" : `served after ${span(one.lag_s)}`,
+      one.reloaded_at && `settings changed at ${moment(one.reloaded_at)} UTC`,
+      refusal && `refused at ${moment(refusal.time)} UTC: ${refusal.reason}`,
+    ];
+    return [`${version}`, badge(state), moment(one.written), prose(details.filter(Boolean).join("; "))];
   });
-  const rows = events.map(([one, word, detail]) => [`${one.version}`, badge(word), when(one.time), prose(detail)]);
-  showTable(byId("versions"), ["Version", "State", "When", "Detail"], rows, "No version has been loaded.");
+  showTable(byId("versions"), ["Version", "State", "Published, UTC", "Detail"], rows, "No version has been loaded.");
 
   const points = model.history.filter((one) => one.lag_s !== null).map((one) => [one.version, 1000 * one.lag_s]);
   const versions = points.map(([version]) => version);
@@ -77,24 +89,41 @@ function showVersions(model) {
   });
 }
 
-function showPlacement(model, busy) {
-  const largest = model.tables.toSorted((first, second) => second.bytes - first.bytes).slice(0, MAX_TABLES);
-  const cut = largest.length < model.tables.length ? `; the largest ${MAX_TABLES} of ${model.tables.length}` : "";
-  show(byId("table-bytes"), [`${bytes(model.table_bytes)} reserved${cut}`]);
-  const tables = largest.map((one) => [prose(one.name), badge(one.tier), number(one.rows), bytes(one.bytes)]);
-  showTable(byId("tables"), ["Name", "Tier", "Rows", "Size"], tables, "No table is lifted out of the graph.");
+function showSignature(model) {
+  const row = (role, { name, datatype, shape }, traits = {}) => {
+    const notes = Object.keys(traits).filter((trait) => traits[trait].includes(name));
+    return [prose(name), badge(role), datatype, `[${shape.join(", ")}]`, notes.join(", ")];
+  };
+  const traits = { shared: model.shared_inputs, keyed: model.keyed_inputs };
+  const rows = [...model.inputs.map((one) => row("input", one, traits)), ...model.outputs.map((one) => row("output", one))];
+  showTable(byId("signature"), ["Name", "Role", "Type", "Shape", "Notes"], rows, "No version has been loaded.");
+}
 
-  const sessions = model.sessions.map((one, index) => [
+function showTables(model) {
+  const largest = model.tables.toSorted((first, second) => second.bytes - first.bytes).slice(0, MAX_TABLES);
+  const rows = largest.map((one) => [prose(one.name), badge(one.tier), number(one.rows), bytes(one.bytes)]);
+  showTable(byId("tables"), ["Name", "Tier", "Rows", "Size"], rows, "No table is lifted out of the graph.");
+  const size = (tables) => sum(tables.map((one) => one.bytes)), inRam = size(model.tables.filter((one) => one.tier === "ram"));
+  const cut = largest.length < model.tables.length ? `; the largest ${MAX_TABLES} of ${model.tables.length} are listed` : "";
+  show(byId("table-bytes"), [rows.length ? `${bytes(size(model.tables))} in all${cut}` : ""]);
+  show(byId("memory"), rows.length ? [
+    `${bytes(model.table_bytes)} of RAM is reserved: ${bytes(inRam)} for the tables in that tier, and ` +
+    `${bytes(Math.max(0, model.table_bytes - inRam))} for keys, indexes, retained versions and room for deltas.`,
+  ] : []);
+}
+
+function showSessions(model, busy) {
+  const rows = model.sessions.map((one, index) => [
     `${index}`,
     one.device + (one.device_bytes ? `, ${bytes(one.device_bytes)}` : ""),
     one.cpuset.length ? prose(ranges(one.cpuset)) : "any",
     number(one.threads),
     number(one.requests),
     number(one.rows / one.batches),
-    busy[index] >= 0 ? `${Math.min(100, Math.round(100 * busy[index]))}%` : "–",
+    busy[index] >= 0 ? `${Math.min(100, Math.round(100 * busy[index]))}%` : NONE,
   ]);
   const headings = ["#", "Device", "CPUs", "Threads", "Requests", "Rows a batch", "Busy"];
-  showTable(byId("sessions"), headings, sessions, "No session is running.");
+  showTable(byId("sessions"), headings, rows, "No session is running.");
 }
 
 function ranges(cpus) {

@@ -1,8 +1,10 @@
 // A small line plot in SVG, drawn at the width of its container.
 
-import { element, number, shape, show } from "./dom.js";
+import { element, shape, show } from "./dom.js";
+import { number } from "./format.js";
 
 const HEIGHT = 174, LEFT = 46, RIGHT = 18, TOP = 8, BOTTOM = 22;
+const SHORTEST_S = 30, LONGEST_S = 120;
 
 function step(least) {
   const unit = 10 ** Math.floor(Math.log10(least));
@@ -50,4 +52,16 @@ export function plot(node, series, { from, to, label, otherwise, whole = false }
     shape("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": title }, parts),
     element("div", { class: "legend" }, names.map((one) => element("span", { class: one.tone }, [one.name]))),
   ]);
+}
+
+// As `plot`, for points whose x is a time by the server's clock.
+export function plotOverTime(node, series, now) {
+  const recent = (points) => points.map(([time, value]) => [time - now, value]).filter(([age]) => age >= -LONGEST_S);
+  const lines = series.map((one) => ({ ...one, points: recent(one.points) }));
+  plot(node, lines, {
+    from: Math.min(-SHORTEST_S, ...lines.map((one) => one.points[0]?.[0] ?? 0)),
+    to: 0,
+    label: (seconds) => (seconds ? `${-seconds} s ago` : "now"),
+    otherwise: "No request has been answered lately.",
+  });
 }

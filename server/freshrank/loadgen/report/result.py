@@ -158,6 +158,7 @@ class Progress(Struct, frozen=True):
     phase: Literal["preparing", "warming", "searching", "auditing", "measuring"]
     target_qps: float | None = None
     elapsed_s: float = 0  # in this run
+    planned_s: float | None = None  # how long this run is meant to take
     answered: int = 0
     failed: int = 0
     current: Window | None = None

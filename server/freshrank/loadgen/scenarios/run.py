@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from freshrank.loadgen.driver.control import DriverHandle
@@ -167,7 +168,7 @@ class Runner:
     def _run(self, run: Run, phase: Progress) -> Measurement:
         live, before = LiveStats(self._spec.reset_s), self._driver.reading()
         with self.during():
-            tally = self._driver.run(run, phase, live)
+            tally = self._driver.run(run, msgspec.structs.replace(phase, planned_s=_planned_s(run)), live)
         try:
             after = self._driver.reading()
         except BenchmarkError:  # a server that died in the run still gets its verdict
@@ -196,6 +197,12 @@ class Runner:
         before = self._driver.processes
         self._driver.use(min(2 * before, self._most_processes))
         return self._driver.processes > before
+
+
+def _planned_s(run: Run) -> float | None:
+    """At a low rate, a run lasts until LoadGen has had its fewest queries."""
+    qps, queries = run.settings.get("server_target_qps", math.inf), run.settings.get("min_query_count", 0)
+    return max(run.settings.get("min_duration_ms", 0) / 1000, queries / qps) or None
 
 
 def _rate(tally: Tally) -> float:
