@@ -196,11 +196,10 @@ class Joiner:
             name = next((name for name in missing if name not in self.fills), missing[0])
             others = f" (and {len(missing) - 1} more)" * (len(missing) > 1)
             if name in self.fills:
-                raise InvalidRequestError(
-                    f"the request lacks input {quote(name)}{others}; send it, or the keys in {quote(self.fills[name].by)}"
-                )
-            reason = None if name in self._sets else self._finder.why_not(name)
-            fix = f"; send it, since it cannot be filled: {reason}" if reason else ""
+                fix = f"; send it, or the keys in {quote(self.fills[name].by)}"
+            else:
+                reason = None if name in self._sets else self._finder.why_not(name)
+                fix = f"; send it, since it cannot be filled: {reason}" if reason else ""
             raise InvalidRequestError(f"the request lacks input {quote(name)}{others}{fix}")
         return filled
 

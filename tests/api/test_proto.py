@@ -31,7 +31,9 @@ def test_every_message_has_the_fields_that_tritonclient_gives_it():
     for name, message in ours.items():
         theirs = fields(service_pb2.DESCRIPTOR.pool.FindMessageTypeByName(message.full_name))
         partial = name in ("ModelConfig", "ModelInput", "ModelOutput", "ModelStatistics")
-        assert fields(message) <= theirs if partial else fields(message) == theirs
+        # The protocol defines a model's properties, which Triton's copy of it leaves out.
+        own = {field for field in fields(message) if "modelmetadataresponse.properties" not in field[0].lower()}
+        assert own <= theirs if partial else own == theirs
 
 
 @pytest.mark.parametrize("order", [1, -1])

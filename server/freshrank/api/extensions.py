@@ -39,7 +39,8 @@ async def repository_index(service: Service, only_ready: bool) -> list[dict[str,
 
 def _port(tensor: TensorMetadata) -> dict[str, Any]:
     datatype = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
-    return {"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": tensor.shape}
+    port = {"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": tensor.shape}
+    return port | {"optional": True} if tensor.optional else port
 
 
 def _statistics(model: ModelSummary, version: str) -> dict[str, Any]:

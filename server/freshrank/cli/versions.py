@@ -14,7 +14,9 @@ import typer
 
 from session_group.errors import SettingsError
 
-_Folder = Annotated[str, typer.Argument(metavar="MODEL_FOLDER", help="One model's folder, or its s3:// URL.")]
+_Folder = Annotated[
+    str, typer.Argument(metavar="MODEL_FOLDER", help="One model's folder or its `features/KEY`, or an s3:// URL.")
+]
 _Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _GUARDS_HELP = "Before pruning, run a server's guards, and keep the last version that passes them."
 _HELD = "publishing is on hold until `freshrank release`"
@@ -85,10 +87,13 @@ def compact(
 ) -> None:
     """Write a snapshot and prune old versions. Safe beside running servers and trainers."""
     from freshrank.checkpoints.publishing import compaction
+    from freshrank.checkpoints.reading.features import read_schema
     from freshrank.checkpoints.reading.repository import ModelFolder
     from freshrank.checkpoints.storage.location import open_store
 
-    result = compaction.compact(ModelFolder(open_store(folder)), keep, newest=True, guards=guards)
+    versions = ModelFolder(open_store(folder))
+    guards = guards and not read_schema(versions)  # a feature set has no scores to guard
+    result = compaction.compact(versions, keep, newest=True, guards=guards)
     fields = asdict(result)
     if result.warning:
         print(f"warning: {result.warning}", file=sys.stderr)

@@ -13,7 +13,7 @@ from freshrank.config.server import describe_problems
 from freshrank.files.text import decode_text
 from session_group.delta import MAX_TABLE_ROWS, nearest
 from session_group.errors import SettingsError
-from session_group.options import BackendName, GroupOptions, Selection, Tier, UnknownIds
+from session_group.options import BackendName, Fill, GroupOptions, Selection, Tier, UnknownIds
 from session_group.plan import Precision, TablePrecision
 from session_group.tensors import quote
 
@@ -134,6 +134,11 @@ class ModelSettings(BaseModel):
     padding_row: Annotated[
         dict[str, Annotated[int, Field(ge=-MAX_TABLE_ROWS, le=MAX_TABLE_ROWS)]], BeforeValidator(_by_pattern)
     ] = Field({}, description="The id that the model gets for `padding_key`, 0 unless set: one number, or a mapping.")
+    feature_inputs: dict[str, Fill] = Field(
+        {},
+        description="For inputs that are not named after their [feature](features.md) column, where each comes from, "
+        "such as `{watched_genres: {key: item_id, column: genre, by: watched}}`.",
+    )
     max_score_drift: float | None = Field(
         None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."
     )

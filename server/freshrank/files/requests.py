@@ -20,10 +20,10 @@ Arrays: TypeAlias = dict[str, Array]
 Keep: TypeAlias = Callable[[Sequence[str]], set[str]]  # chooses among a request's names; the rest are not read
 MAX_FILE_BYTES = 2**28
 # What may stand before, between and after requests: space, comments, and the fences of a Markdown code block.
-_GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
-_SKIP_GAP = re.compile(_GAP)
+GAP = r"(?:\s+|(?://|#)[^\r\n]*|/\*(?s:.*?)\*/|(?:`{3,}|~{3,})\w*)*+"
+_SKIP_GAP = re.compile(GAP)
 # After a gap it takes an object, since a table's header can look like a comment and its first cell like a list.
-_JSON_START = re.compile(rf"\s*\[|{_GAP}(?:\[\s*)?\{{")
+_JSON_START = re.compile(rf"\s*\[|{GAP}(?:\[\s*)?\{{")
 
 
 def read_requests(data: bytes, where: str, most: int | None = None) -> list[Arrays]:

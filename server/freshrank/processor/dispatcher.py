@@ -81,6 +81,8 @@ class Dispatcher:
                 request.error = _why_not_rankable(call.top, request.results)
             if log:
                 give_id(context)
+            if request.features:
+                context.reply_parameters += request.features.reply_parameters
             outcome = request.error or Answer(
                 call.ticket, request.version or 0, request.results, context.reply_parameters, context.reply_id
             )

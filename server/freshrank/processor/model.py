@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from freshrank.config.model import ModelSettings
 from freshrank.prediction_log.model_log import ModelLog
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.status import (
+    FeatureStatus,
     ModelMetadata,
     ModelStatus,
     Refusal,
@@ -24,6 +27,9 @@ from session_group.group import SessionGroup
 from session_group.plan import Port
 from session_group.request import Request
 from session_group.tensors import quote
+
+if TYPE_CHECKING:
+    from session_group.features.sets import FeatureSets, FeatureVersion
 
 _log = logging.getLogger(__name__)
 _KEPT_REFUSALS = 16
@@ -46,6 +52,8 @@ class Model:
         self._lock = threading.Lock()
         self._versions = Versions()
         self.newest_version: int | None = None
+        self.features: FeatureSets | None = None
+        self.feature_statuses: tuple[Callable[[], FeatureStatus], ...] = ()  # one for each set that is followed
         self._updates = 0
         self._history: tuple[Served, ...] = ()
         self._refusals: tuple[Refusal, ...] = ()
@@ -62,16 +70,26 @@ class Model:
     def submit(self, request: Request) -> None:
         with self._lock:
             entry = self._find(request.version)
+            if self.features:
+                entry.group.join(request, self.features)
             entry.group.submit(request, entry.version)
             del entry  # before the lock is released
 
     def metadata(self, version: int | None) -> ModelMetadata:
         with self._lock:
-            return _metadata(self.name, self._versions, self._find(version).group)
+            return ModelMetadata(
+                self.name,
+                tuple(map(str, self._versions.by_number)),
+                "onnxruntime_onnx",
+                self._inputs(group := self._find(version).group),
+                _tensors(group.outputs),
+            )
 
     def check_layout(self, version: int | None, layout_key: bytes) -> None:
         with self._lock:
-            self._find(version).group.check_layout(layout_key)
+            group = self._find(version).group
+            (group.joiner(self.features) if self.features else group).check_layout(layout_key)
+            del group  # before the lock is released
 
     def why_not_serving(self) -> str:
         if not self.settled:
@@ -107,6 +125,16 @@ class Model:
         self.switch(Versions())
         self.log.close()
 
+    def switch_features(self, version: "FeatureVersion") -> None:
+        """Serves another version of one feature set. Each set's own thread calls it."""
+        from session_group.features.sets import FeatureSets
+
+        with self._lock:
+            before = self.features
+            self.features = FeatureSets(
+                ((before.by_key if before else {}) | {version.schema.key: version}).values(), before
+            )
+
     def refuse(self, version: int, cause: str, reason: str) -> None:
         """Says nothing new if the version was last refused for the same reason."""
         reason = reason.encode(errors="replace").decode()  # it may hold a path that is not UTF-8
@@ -134,6 +162,12 @@ class Model:
         retained = ", ".join(map(str, versions.by_number))
         raise NotFoundError(f"model {quote(self.name)} has no version {number}; it retains {retained}")
 
+    def _inputs(self, group: SessionGroup) -> tuple[TensorMetadata, ...]:
+        if not self.features:
+            return _tensors(group.inputs)
+        joiner = group.joiner(self.features)
+        return _tensors((*group.inputs, *joiner.extra_inputs.values()), {*joiner.fills, *joiner.extra_inputs})
+
     def _status(self, versions: Versions) -> ModelStatus:
         refusals, counts = self._refusals, dict(self._refusal_counts)
         if not versions.newest:
@@ -144,6 +178,7 @@ class Model:
                 refusals=refusals,
                 refusal_counts=counts,
                 refused_versions=self._refused_versions,
+                features=tuple(status() for status in self.feature_statuses),
             )
         newest = versions.newest.group
         return ModelStatus(
@@ -159,9 +194,10 @@ class Model:
             refusals=refusals,
             refusal_counts=counts,
             refused_versions=self._refused_versions,
-            inputs=_tensors(newest.inputs),
+            inputs=self._inputs(newest),
             outputs=_tensors(newest.outputs),
             shared_inputs=tuple(newest.plan.shared_inputs()),
+            features=tuple(status() for status in self.feature_statuses),
             keyed_inputs=tuple(newest.plan.keyed_tables),
             prediction_log=self.log.status(),
             unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),
@@ -199,12 +235,8 @@ def _history_after(history: tuple[Served, ...], versions: Versions, now: float) 
     return tuple(known[number] for number in sorted(known)[-max(_KEPT_HISTORY, len(versions.by_number)) :])
 
 
-def _metadata(name: str, versions: Versions, group: SessionGroup) -> ModelMetadata:
-    numbers = tuple(map(str, versions.by_number))
-    return ModelMetadata(name, numbers, "onnxruntime_onnx", _tensors(group.inputs), _tensors(group.outputs))
-
-
-def _tensors(ports: tuple[Port, ...]) -> tuple[TensorMetadata, ...]:
+def _tensors(ports: tuple[Port, ...], optional: Collection[str] = ()) -> tuple[TensorMetadata, ...]:
     return tuple(
-        TensorMetadata(port.name, port.datatype, (-1,) if port.shape is None else port.shape) for port in ports
+        TensorMetadata(port.name, port.datatype, (-1,) if port.shape is None else port.shape, port.name in optional)
+        for port in ports
     )

@@ -18,6 +18,7 @@ from freshrank.config.model import ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG
 from freshrank.prediction_log.model_log import ModelLog, check_log_settings
+from freshrank.processor.following.feature_watch import FeatureWatch
 from freshrank.processor.following.follower import Follower
 from freshrank.processor.following.follower_file import FileFollower
 from freshrank.processor.following.watch import FileEvents, Poller
@@ -189,16 +190,22 @@ class Processor:
                 model.report(problem)
             model.settled = True
 
-        stop = threading.Event()
+        def closed() -> None:
+            model.close()
+            features.close()
+
+        stop, interval_s = threading.Event(), self._settings.poll_interval_s
+        features = FeatureWatch(model, interval_s)
         poll: Callable[[], None]
         if store is None:
             poll = partial(model.report, "its name is not UTF-8, so no request can name it; rename it")
         elif self._file:
             poll = FileFollower(model, self._file, self._builder).poll
         else:
-            poll = Follower(model, ModelFolder(store), self._builder, stop).poll
-        interval_s = self._settings.poll_interval_s
-        return Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed=model.close)
+            poll = Follower(model, ModelFolder(store), self._builder, stop, partial(features.find_sets, store)).poll
+        poller = Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed, features.wake)
+        features.columns_changed = poller.wake
+        return poller
 
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:

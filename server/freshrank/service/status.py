@@ -5,10 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 
-class TensorMetadata(Struct, frozen=True):
+class TensorMetadata(Struct, frozen=True, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]  # -1 for a free size
+    optional: bool = False  # an input that may be left out, given the model's feature sets
 
 
 class ModelMetadata(Struct, frozen=True):
@@ -64,6 +65,21 @@ class LogStatus(Struct, frozen=True):
     problem: str  # why rows were last dropped by the writer; empty again once a file is written
 
 
+class FeatureStatus(Struct, frozen=True):
+    key: str
+    version: int | None  # None if no version of the set has loaded
+    keys: int
+    columns: tuple[str, ...]
+    bytes: int  # reserved for its values and keys
+    served_at: float | None  # when `version` began to serve, in seconds since the Unix epoch
+    update_lag_s: float | None  # from its commit being written until then; None for the one found at the start
+    updates: int
+    unknown_keys: int  # that requests have asked for, since the start
+    reason: str  # a problem with its folder; else empty
+    refusals: tuple[Refusal, ...]  # the latest few, oldest first
+    refusal_counts: dict[str, int]
+
+
 class ModelStatus(Struct, frozen=True):
     name: str
     state: Literal["loading", "ready", "failed"]
@@ -86,4 +102,5 @@ class ModelStatus(Struct, frozen=True):
     outputs: tuple[TensorMetadata, ...] = ()
     shared_inputs: tuple[str, ...] = ()  # computed once for each user
     keyed_inputs: tuple[str, ...] = ()
+    features: tuple[FeatureStatus, ...] = ()
     prediction_log: LogStatus | None = None

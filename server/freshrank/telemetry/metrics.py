@@ -85,6 +85,7 @@ class Metrics(Collector):
         yield from _model_families(models)
         yield from _session_families(models)
         yield from _table_families(models)
+        yield from _feature_families(models)
         yield from _log_families(models)
 
 
@@ -174,6 +175,22 @@ def _log_families(models: list[ModelStatus]) -> Iterator[Metric]:
         yield family(f"prediction_log_{name}", text, "model", [(key, getattr(log, field)) for key, log in logs])
     dropped = [((*key, cause), rows) for key, log in logs for cause, rows in log.dropped_rows.items()]
     yield _counter("prediction_log_dropped_rows", "Requests that could not be logged.", "model cause", dropped)
+
+
+def _feature_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    sets = [((model.name, one.key), one) for model in models for one in model.features]
+    for family, name, field, text in (
+        (_gauge, "feature_version", "version", "The version of the feature set that serves."),
+        (_gauge, "feature_keys", "keys", "Keys in that version."),
+        (_gauge, "feature_bytes", "bytes", "Bytes reserved for the set's values and keys."),
+        (_gauge, "feature_served_timestamp_seconds", "served_at", "When that version began to serve."),
+        (_gauge, "feature_update_lag_seconds", "update_lag_s", "From its commit to then."),
+        (_counter, "feature_updates", "updates", "Versions of the set served since the start."),
+        (_counter, "feature_unknown_keys", "unknown_keys", "Keys that were asked for and are not in the set."),
+    ):
+        yield family(name, text, "model key", [(labels, getattr(one, field)) for labels, one in sets])
+    refusals = [((*labels, cause), count) for labels, one in sets for cause, count in one.refusal_counts.items()]
+    yield _counter("feature_refusals", "Versions of the set that were refused.", "model key cause", refusals)
 
 
 def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:

@@ -516,6 +516,7 @@ type ModelMetadataResponse struct {
 	Platform      string                                  `protobuf:"bytes,3,opt,name=platform,proto3" json:"platform,omitempty"`
 	Inputs        []*ModelMetadataResponse_TensorMetadata `protobuf:"bytes,4,rep,name=inputs,proto3" json:"inputs,omitempty"`
 	Outputs       []*ModelMetadataResponse_TensorMetadata `protobuf:"bytes,5,rep,name=outputs,proto3" json:"outputs,omitempty"`
+	Properties    map[string]string                       `protobuf:"bytes,6,rep,name=properties,proto3" json:"properties,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"` // "optional.NAME" is "true" for each input that may be left out
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -581,6 +582,13 @@ func (x *ModelMetadataResponse) GetInputs() []*ModelMetadataResponse_TensorMetad
 func (x *ModelMetadataResponse) GetOutputs() []*ModelMetadataResponse_TensorMetadata {
 	if x != nil {
 		return x.Outputs
+	}
+	return nil
+}
+
+func (x *ModelMetadataResponse) GetProperties() map[string]string {
+	if x != nil {
+		return x.Properties
 	}
 	return nil
 }
@@ -1053,6 +1061,7 @@ type ModelInput struct {
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	DataType      DataType               `protobuf:"varint,2,opt,name=data_type,json=dataType,proto3,enum=freshrank.wire.DataType" json:"data_type,omitempty"`
 	Dims          []int64                `protobuf:"varint,4,rep,packed,name=dims,proto3" json:"dims,omitempty"`
+	Optional      bool                   `protobuf:"varint,8,opt,name=optional,proto3" json:"optional,omitempty"` // the server can fill it from a feature set
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1106,6 +1115,13 @@ func (x *ModelInput) GetDims() []int64 {
 		return x.Dims
 	}
 	return nil
+}
+
+func (x *ModelInput) GetOptional() bool {
+	if x != nil {
+		return x.Optional
+	}
+	return false
 }
 
 type ModelOutput struct {
@@ -1850,7 +1866,7 @@ type ModelInferRequest_InferInputTensor struct {
 
 func (x *ModelInferRequest_InferInputTensor) Reset() {
 	*x = ModelInferRequest_InferInputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[28]
+	mi := &file_freshrank_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1862,7 +1878,7 @@ func (x *ModelInferRequest_InferInputTensor) String() string {
 func (*ModelInferRequest_InferInputTensor) ProtoMessage() {}
 
 func (x *ModelInferRequest_InferInputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[28]
+	mi := &file_freshrank_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1923,7 +1939,7 @@ type ModelInferRequest_InferRequestedOutputTensor struct {
 
 func (x *ModelInferRequest_InferRequestedOutputTensor) Reset() {
 	*x = ModelInferRequest_InferRequestedOutputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[29]
+	mi := &file_freshrank_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1935,7 +1951,7 @@ func (x *ModelInferRequest_InferRequestedOutputTensor) String() string {
 func (*ModelInferRequest_InferRequestedOutputTensor) ProtoMessage() {}
 
 func (x *ModelInferRequest_InferRequestedOutputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[29]
+	mi := &file_freshrank_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1978,7 +1994,7 @@ type ModelInferResponse_InferOutputTensor struct {
 
 func (x *ModelInferResponse_InferOutputTensor) Reset() {
 	*x = ModelInferResponse_InferOutputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[33]
+	mi := &file_freshrank_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1990,7 +2006,7 @@ func (x *ModelInferResponse_InferOutputTensor) String() string {
 func (*ModelInferResponse_InferOutputTensor) ProtoMessage() {}
 
 func (x *ModelInferResponse_InferOutputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[33]
+	mi := &file_freshrank_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2053,7 +2069,7 @@ type RepositoryIndexResponse_ModelIndex struct {
 
 func (x *RepositoryIndexResponse_ModelIndex) Reset() {
 	*x = RepositoryIndexResponse_ModelIndex{}
-	mi := &file_freshrank_inference_proto_msgTypes[36]
+	mi := &file_freshrank_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2081,7 @@ func (x *RepositoryIndexResponse_ModelIndex) String() string {
 func (*RepositoryIndexResponse_ModelIndex) ProtoMessage() {}
 
 func (x *RepositoryIndexResponse_ModelIndex) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[36]
+	mi := &file_freshrank_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2134,17 +2150,23 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"extensions\"D\n" +
 	"\x14ModelMetadataRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\tR\aversion\"\xd9\x02\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\"\xef\x03\n" +
 	"\x15ModelMetadataResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bversions\x18\x02 \x03(\tR\bversions\x12\x1a\n" +
 	"\bplatform\x18\x03 \x01(\tR\bplatform\x12L\n" +
 	"\x06inputs\x18\x04 \x03(\v24.freshrank.wire.ModelMetadataResponse.TensorMetadataR\x06inputs\x12N\n" +
-	"\aoutputs\x18\x05 \x03(\v24.freshrank.wire.ModelMetadataResponse.TensorMetadataR\aoutputs\x1aV\n" +
+	"\aoutputs\x18\x05 \x03(\v24.freshrank.wire.ModelMetadataResponse.TensorMetadataR\aoutputs\x12U\n" +
+	"\n" +
+	"properties\x18\x06 \x03(\v25.freshrank.wire.ModelMetadataResponse.PropertiesEntryR\n" +
+	"properties\x1aV\n" +
 	"\x0eTensorMetadata\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bdatatype\x18\x02 \x01(\tR\bdatatype\x12\x14\n" +
-	"\x05shape\x18\x03 \x03(\x03R\x05shape\"\xd7\x01\n" +
+	"\x05shape\x18\x03 \x03(\x03R\x05shape\x1a=\n" +
+	"\x0fPropertiesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd7\x01\n" +
 	"\x0eInferParameter\x12\x1f\n" +
 	"\n" +
 	"bool_param\x18\x01 \x01(\bH\x00R\tboolParam\x12!\n" +
@@ -2222,12 +2244,13 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\v2\x1e.freshrank.wire.InferParameterR\x05value:\x028\x01\"\x8a\x01\n" +
 	"\x18ModelStreamInferResponse\x12#\n" +
 	"\rerror_message\x18\x01 \x01(\tR\ferrorMessage\x12I\n" +
-	"\x0einfer_response\x18\x02 \x01(\v2\".freshrank.wire.ModelInferResponseR\rinferResponse\"k\n" +
+	"\x0einfer_response\x18\x02 \x01(\v2\".freshrank.wire.ModelInferResponseR\rinferResponse\"\x87\x01\n" +
 	"\n" +
 	"ModelInput\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
 	"\tdata_type\x18\x02 \x01(\x0e2\x18.freshrank.wire.DataTypeR\bdataType\x12\x12\n" +
-	"\x04dims\x18\x04 \x03(\x03R\x04dims\"l\n" +
+	"\x04dims\x18\x04 \x03(\x03R\x04dims\x12\x1a\n" +
+	"\boptional\x18\b \x01(\bR\boptional\"l\n" +
 	"\vModelOutput\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
 	"\tdata_type\x18\x02 \x01(\x0e2\x18.freshrank.wire.DataTypeR\bdataType\x12\x12\n" +
@@ -2329,107 +2352,109 @@ func file_freshrank_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_freshrank_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_freshrank_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_freshrank_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_freshrank_inference_proto_goTypes = []any{
-	(DataType)(0),                                        // 0: freshrank.wire.DataType
-	(*ServerLiveRequest)(nil),                            // 1: freshrank.wire.ServerLiveRequest
-	(*ServerLiveResponse)(nil),                           // 2: freshrank.wire.ServerLiveResponse
-	(*ServerReadyRequest)(nil),                           // 3: freshrank.wire.ServerReadyRequest
-	(*ServerReadyResponse)(nil),                          // 4: freshrank.wire.ServerReadyResponse
-	(*ModelReadyRequest)(nil),                            // 5: freshrank.wire.ModelReadyRequest
-	(*ModelReadyResponse)(nil),                           // 6: freshrank.wire.ModelReadyResponse
-	(*ServerMetadataRequest)(nil),                        // 7: freshrank.wire.ServerMetadataRequest
-	(*ServerMetadataResponse)(nil),                       // 8: freshrank.wire.ServerMetadataResponse
-	(*ModelMetadataRequest)(nil),                         // 9: freshrank.wire.ModelMetadataRequest
-	(*ModelMetadataResponse)(nil),                        // 10: freshrank.wire.ModelMetadataResponse
-	(*InferParameter)(nil),                               // 11: freshrank.wire.InferParameter
-	(*InferTensorContents)(nil),                          // 12: freshrank.wire.InferTensorContents
-	(*ModelInferRequest)(nil),                            // 13: freshrank.wire.ModelInferRequest
-	(*ModelInferResponse)(nil),                           // 14: freshrank.wire.ModelInferResponse
-	(*ModelStreamInferResponse)(nil),                     // 15: freshrank.wire.ModelStreamInferResponse
-	(*ModelInput)(nil),                                   // 16: freshrank.wire.ModelInput
-	(*ModelOutput)(nil),                                  // 17: freshrank.wire.ModelOutput
-	(*ModelConfig)(nil),                                  // 18: freshrank.wire.ModelConfig
-	(*ModelConfigRequest)(nil),                           // 19: freshrank.wire.ModelConfigRequest
-	(*ModelConfigResponse)(nil),                          // 20: freshrank.wire.ModelConfigResponse
-	(*StatisticDuration)(nil),                            // 21: freshrank.wire.StatisticDuration
-	(*InferStatistics)(nil),                              // 22: freshrank.wire.InferStatistics
-	(*ModelStatistics)(nil),                              // 23: freshrank.wire.ModelStatistics
-	(*ModelStatisticsRequest)(nil),                       // 24: freshrank.wire.ModelStatisticsRequest
-	(*ModelStatisticsResponse)(nil),                      // 25: freshrank.wire.ModelStatisticsResponse
-	(*RepositoryIndexRequest)(nil),                       // 26: freshrank.wire.RepositoryIndexRequest
-	(*RepositoryIndexResponse)(nil),                      // 27: freshrank.wire.RepositoryIndexResponse
-	(*ModelMetadataResponse_TensorMetadata)(nil),         // 28: freshrank.wire.ModelMetadataResponse.TensorMetadata
-	(*ModelInferRequest_InferInputTensor)(nil),           // 29: freshrank.wire.ModelInferRequest.InferInputTensor
-	(*ModelInferRequest_InferRequestedOutputTensor)(nil), // 30: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
-	nil, // 31: freshrank.wire.ModelInferRequest.ParametersEntry
-	nil, // 32: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
-	nil, // 33: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
-	(*ModelInferResponse_InferOutputTensor)(nil), // 34: freshrank.wire.ModelInferResponse.InferOutputTensor
-	nil, // 35: freshrank.wire.ModelInferResponse.ParametersEntry
-	nil, // 36: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
-	(*RepositoryIndexResponse_ModelIndex)(nil), // 37: freshrank.wire.RepositoryIndexResponse.ModelIndex
+	(DataType)(0),                                // 0: freshrank.wire.DataType
+	(*ServerLiveRequest)(nil),                    // 1: freshrank.wire.ServerLiveRequest
+	(*ServerLiveResponse)(nil),                   // 2: freshrank.wire.ServerLiveResponse
+	(*ServerReadyRequest)(nil),                   // 3: freshrank.wire.ServerReadyRequest
+	(*ServerReadyResponse)(nil),                  // 4: freshrank.wire.ServerReadyResponse
+	(*ModelReadyRequest)(nil),                    // 5: freshrank.wire.ModelReadyRequest
+	(*ModelReadyResponse)(nil),                   // 6: freshrank.wire.ModelReadyResponse
+	(*ServerMetadataRequest)(nil),                // 7: freshrank.wire.ServerMetadataRequest
+	(*ServerMetadataResponse)(nil),               // 8: freshrank.wire.ServerMetadataResponse
+	(*ModelMetadataRequest)(nil),                 // 9: freshrank.wire.ModelMetadataRequest
+	(*ModelMetadataResponse)(nil),                // 10: freshrank.wire.ModelMetadataResponse
+	(*InferParameter)(nil),                       // 11: freshrank.wire.InferParameter
+	(*InferTensorContents)(nil),                  // 12: freshrank.wire.InferTensorContents
+	(*ModelInferRequest)(nil),                    // 13: freshrank.wire.ModelInferRequest
+	(*ModelInferResponse)(nil),                   // 14: freshrank.wire.ModelInferResponse
+	(*ModelStreamInferResponse)(nil),             // 15: freshrank.wire.ModelStreamInferResponse
+	(*ModelInput)(nil),                           // 16: freshrank.wire.ModelInput
+	(*ModelOutput)(nil),                          // 17: freshrank.wire.ModelOutput
+	(*ModelConfig)(nil),                          // 18: freshrank.wire.ModelConfig
+	(*ModelConfigRequest)(nil),                   // 19: freshrank.wire.ModelConfigRequest
+	(*ModelConfigResponse)(nil),                  // 20: freshrank.wire.ModelConfigResponse
+	(*StatisticDuration)(nil),                    // 21: freshrank.wire.StatisticDuration
+	(*InferStatistics)(nil),                      // 22: freshrank.wire.InferStatistics
+	(*ModelStatistics)(nil),                      // 23: freshrank.wire.ModelStatistics
+	(*ModelStatisticsRequest)(nil),               // 24: freshrank.wire.ModelStatisticsRequest
+	(*ModelStatisticsResponse)(nil),              // 25: freshrank.wire.ModelStatisticsResponse
+	(*RepositoryIndexRequest)(nil),               // 26: freshrank.wire.RepositoryIndexRequest
+	(*RepositoryIndexResponse)(nil),              // 27: freshrank.wire.RepositoryIndexResponse
+	(*ModelMetadataResponse_TensorMetadata)(nil), // 28: freshrank.wire.ModelMetadataResponse.TensorMetadata
+	nil, // 29: freshrank.wire.ModelMetadataResponse.PropertiesEntry
+	(*ModelInferRequest_InferInputTensor)(nil),           // 30: freshrank.wire.ModelInferRequest.InferInputTensor
+	(*ModelInferRequest_InferRequestedOutputTensor)(nil), // 31: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
+	nil, // 32: freshrank.wire.ModelInferRequest.ParametersEntry
+	nil, // 33: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
+	nil, // 34: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
+	(*ModelInferResponse_InferOutputTensor)(nil), // 35: freshrank.wire.ModelInferResponse.InferOutputTensor
+	nil, // 36: freshrank.wire.ModelInferResponse.ParametersEntry
+	nil, // 37: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
+	(*RepositoryIndexResponse_ModelIndex)(nil), // 38: freshrank.wire.RepositoryIndexResponse.ModelIndex
 }
 var file_freshrank_inference_proto_depIdxs = []int32{
 	28, // 0: freshrank.wire.ModelMetadataResponse.inputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
 	28, // 1: freshrank.wire.ModelMetadataResponse.outputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
-	31, // 2: freshrank.wire.ModelInferRequest.parameters:type_name -> freshrank.wire.ModelInferRequest.ParametersEntry
-	29, // 3: freshrank.wire.ModelInferRequest.inputs:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor
-	30, // 4: freshrank.wire.ModelInferRequest.outputs:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
-	35, // 5: freshrank.wire.ModelInferResponse.parameters:type_name -> freshrank.wire.ModelInferResponse.ParametersEntry
-	34, // 6: freshrank.wire.ModelInferResponse.outputs:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor
-	14, // 7: freshrank.wire.ModelStreamInferResponse.infer_response:type_name -> freshrank.wire.ModelInferResponse
-	0,  // 8: freshrank.wire.ModelInput.data_type:type_name -> freshrank.wire.DataType
-	0,  // 9: freshrank.wire.ModelOutput.data_type:type_name -> freshrank.wire.DataType
-	16, // 10: freshrank.wire.ModelConfig.input:type_name -> freshrank.wire.ModelInput
-	17, // 11: freshrank.wire.ModelConfig.output:type_name -> freshrank.wire.ModelOutput
-	18, // 12: freshrank.wire.ModelConfigResponse.config:type_name -> freshrank.wire.ModelConfig
-	21, // 13: freshrank.wire.InferStatistics.success:type_name -> freshrank.wire.StatisticDuration
-	21, // 14: freshrank.wire.InferStatistics.fail:type_name -> freshrank.wire.StatisticDuration
-	21, // 15: freshrank.wire.InferStatistics.queue:type_name -> freshrank.wire.StatisticDuration
-	21, // 16: freshrank.wire.InferStatistics.compute_input:type_name -> freshrank.wire.StatisticDuration
-	21, // 17: freshrank.wire.InferStatistics.compute_infer:type_name -> freshrank.wire.StatisticDuration
-	21, // 18: freshrank.wire.InferStatistics.compute_output:type_name -> freshrank.wire.StatisticDuration
-	21, // 19: freshrank.wire.InferStatistics.cache_hit:type_name -> freshrank.wire.StatisticDuration
-	21, // 20: freshrank.wire.InferStatistics.cache_miss:type_name -> freshrank.wire.StatisticDuration
-	22, // 21: freshrank.wire.ModelStatistics.inference_stats:type_name -> freshrank.wire.InferStatistics
-	23, // 22: freshrank.wire.ModelStatisticsResponse.model_stats:type_name -> freshrank.wire.ModelStatistics
-	37, // 23: freshrank.wire.RepositoryIndexResponse.models:type_name -> freshrank.wire.RepositoryIndexResponse.ModelIndex
-	32, // 24: freshrank.wire.ModelInferRequest.InferInputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
-	12, // 25: freshrank.wire.ModelInferRequest.InferInputTensor.contents:type_name -> freshrank.wire.InferTensorContents
-	33, // 26: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
-	11, // 27: freshrank.wire.ModelInferRequest.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 28: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 29: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	36, // 30: freshrank.wire.ModelInferResponse.InferOutputTensor.parameters:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
-	12, // 31: freshrank.wire.ModelInferResponse.InferOutputTensor.contents:type_name -> freshrank.wire.InferTensorContents
-	11, // 32: freshrank.wire.ModelInferResponse.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 33: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	1,  // 34: freshrank.wire.GRPCInferenceService.ServerLive:input_type -> freshrank.wire.ServerLiveRequest
-	3,  // 35: freshrank.wire.GRPCInferenceService.ServerReady:input_type -> freshrank.wire.ServerReadyRequest
-	5,  // 36: freshrank.wire.GRPCInferenceService.ModelReady:input_type -> freshrank.wire.ModelReadyRequest
-	7,  // 37: freshrank.wire.GRPCInferenceService.ServerMetadata:input_type -> freshrank.wire.ServerMetadataRequest
-	9,  // 38: freshrank.wire.GRPCInferenceService.ModelMetadata:input_type -> freshrank.wire.ModelMetadataRequest
-	13, // 39: freshrank.wire.GRPCInferenceService.ModelInfer:input_type -> freshrank.wire.ModelInferRequest
-	13, // 40: freshrank.wire.GRPCInferenceService.ModelStreamInfer:input_type -> freshrank.wire.ModelInferRequest
-	19, // 41: freshrank.wire.GRPCInferenceService.ModelConfig:input_type -> freshrank.wire.ModelConfigRequest
-	24, // 42: freshrank.wire.GRPCInferenceService.ModelStatistics:input_type -> freshrank.wire.ModelStatisticsRequest
-	26, // 43: freshrank.wire.GRPCInferenceService.RepositoryIndex:input_type -> freshrank.wire.RepositoryIndexRequest
-	2,  // 44: freshrank.wire.GRPCInferenceService.ServerLive:output_type -> freshrank.wire.ServerLiveResponse
-	4,  // 45: freshrank.wire.GRPCInferenceService.ServerReady:output_type -> freshrank.wire.ServerReadyResponse
-	6,  // 46: freshrank.wire.GRPCInferenceService.ModelReady:output_type -> freshrank.wire.ModelReadyResponse
-	8,  // 47: freshrank.wire.GRPCInferenceService.ServerMetadata:output_type -> freshrank.wire.ServerMetadataResponse
-	10, // 48: freshrank.wire.GRPCInferenceService.ModelMetadata:output_type -> freshrank.wire.ModelMetadataResponse
-	14, // 49: freshrank.wire.GRPCInferenceService.ModelInfer:output_type -> freshrank.wire.ModelInferResponse
-	15, // 50: freshrank.wire.GRPCInferenceService.ModelStreamInfer:output_type -> freshrank.wire.ModelStreamInferResponse
-	20, // 51: freshrank.wire.GRPCInferenceService.ModelConfig:output_type -> freshrank.wire.ModelConfigResponse
-	25, // 52: freshrank.wire.GRPCInferenceService.ModelStatistics:output_type -> freshrank.wire.ModelStatisticsResponse
-	27, // 53: freshrank.wire.GRPCInferenceService.RepositoryIndex:output_type -> freshrank.wire.RepositoryIndexResponse
-	44, // [44:54] is the sub-list for method output_type
-	34, // [34:44] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	29, // 2: freshrank.wire.ModelMetadataResponse.properties:type_name -> freshrank.wire.ModelMetadataResponse.PropertiesEntry
+	32, // 3: freshrank.wire.ModelInferRequest.parameters:type_name -> freshrank.wire.ModelInferRequest.ParametersEntry
+	30, // 4: freshrank.wire.ModelInferRequest.inputs:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor
+	31, // 5: freshrank.wire.ModelInferRequest.outputs:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
+	36, // 6: freshrank.wire.ModelInferResponse.parameters:type_name -> freshrank.wire.ModelInferResponse.ParametersEntry
+	35, // 7: freshrank.wire.ModelInferResponse.outputs:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor
+	14, // 8: freshrank.wire.ModelStreamInferResponse.infer_response:type_name -> freshrank.wire.ModelInferResponse
+	0,  // 9: freshrank.wire.ModelInput.data_type:type_name -> freshrank.wire.DataType
+	0,  // 10: freshrank.wire.ModelOutput.data_type:type_name -> freshrank.wire.DataType
+	16, // 11: freshrank.wire.ModelConfig.input:type_name -> freshrank.wire.ModelInput
+	17, // 12: freshrank.wire.ModelConfig.output:type_name -> freshrank.wire.ModelOutput
+	18, // 13: freshrank.wire.ModelConfigResponse.config:type_name -> freshrank.wire.ModelConfig
+	21, // 14: freshrank.wire.InferStatistics.success:type_name -> freshrank.wire.StatisticDuration
+	21, // 15: freshrank.wire.InferStatistics.fail:type_name -> freshrank.wire.StatisticDuration
+	21, // 16: freshrank.wire.InferStatistics.queue:type_name -> freshrank.wire.StatisticDuration
+	21, // 17: freshrank.wire.InferStatistics.compute_input:type_name -> freshrank.wire.StatisticDuration
+	21, // 18: freshrank.wire.InferStatistics.compute_infer:type_name -> freshrank.wire.StatisticDuration
+	21, // 19: freshrank.wire.InferStatistics.compute_output:type_name -> freshrank.wire.StatisticDuration
+	21, // 20: freshrank.wire.InferStatistics.cache_hit:type_name -> freshrank.wire.StatisticDuration
+	21, // 21: freshrank.wire.InferStatistics.cache_miss:type_name -> freshrank.wire.StatisticDuration
+	22, // 22: freshrank.wire.ModelStatistics.inference_stats:type_name -> freshrank.wire.InferStatistics
+	23, // 23: freshrank.wire.ModelStatisticsResponse.model_stats:type_name -> freshrank.wire.ModelStatistics
+	38, // 24: freshrank.wire.RepositoryIndexResponse.models:type_name -> freshrank.wire.RepositoryIndexResponse.ModelIndex
+	33, // 25: freshrank.wire.ModelInferRequest.InferInputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
+	12, // 26: freshrank.wire.ModelInferRequest.InferInputTensor.contents:type_name -> freshrank.wire.InferTensorContents
+	34, // 27: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
+	11, // 28: freshrank.wire.ModelInferRequest.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 29: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 30: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	37, // 31: freshrank.wire.ModelInferResponse.InferOutputTensor.parameters:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
+	12, // 32: freshrank.wire.ModelInferResponse.InferOutputTensor.contents:type_name -> freshrank.wire.InferTensorContents
+	11, // 33: freshrank.wire.ModelInferResponse.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 34: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	1,  // 35: freshrank.wire.GRPCInferenceService.ServerLive:input_type -> freshrank.wire.ServerLiveRequest
+	3,  // 36: freshrank.wire.GRPCInferenceService.ServerReady:input_type -> freshrank.wire.ServerReadyRequest
+	5,  // 37: freshrank.wire.GRPCInferenceService.ModelReady:input_type -> freshrank.wire.ModelReadyRequest
+	7,  // 38: freshrank.wire.GRPCInferenceService.ServerMetadata:input_type -> freshrank.wire.ServerMetadataRequest
+	9,  // 39: freshrank.wire.GRPCInferenceService.ModelMetadata:input_type -> freshrank.wire.ModelMetadataRequest
+	13, // 40: freshrank.wire.GRPCInferenceService.ModelInfer:input_type -> freshrank.wire.ModelInferRequest
+	13, // 41: freshrank.wire.GRPCInferenceService.ModelStreamInfer:input_type -> freshrank.wire.ModelInferRequest
+	19, // 42: freshrank.wire.GRPCInferenceService.ModelConfig:input_type -> freshrank.wire.ModelConfigRequest
+	24, // 43: freshrank.wire.GRPCInferenceService.ModelStatistics:input_type -> freshrank.wire.ModelStatisticsRequest
+	26, // 44: freshrank.wire.GRPCInferenceService.RepositoryIndex:input_type -> freshrank.wire.RepositoryIndexRequest
+	2,  // 45: freshrank.wire.GRPCInferenceService.ServerLive:output_type -> freshrank.wire.ServerLiveResponse
+	4,  // 46: freshrank.wire.GRPCInferenceService.ServerReady:output_type -> freshrank.wire.ServerReadyResponse
+	6,  // 47: freshrank.wire.GRPCInferenceService.ModelReady:output_type -> freshrank.wire.ModelReadyResponse
+	8,  // 48: freshrank.wire.GRPCInferenceService.ServerMetadata:output_type -> freshrank.wire.ServerMetadataResponse
+	10, // 49: freshrank.wire.GRPCInferenceService.ModelMetadata:output_type -> freshrank.wire.ModelMetadataResponse
+	14, // 50: freshrank.wire.GRPCInferenceService.ModelInfer:output_type -> freshrank.wire.ModelInferResponse
+	15, // 51: freshrank.wire.GRPCInferenceService.ModelStreamInfer:output_type -> freshrank.wire.ModelStreamInferResponse
+	20, // 52: freshrank.wire.GRPCInferenceService.ModelConfig:output_type -> freshrank.wire.ModelConfigResponse
+	25, // 53: freshrank.wire.GRPCInferenceService.ModelStatistics:output_type -> freshrank.wire.ModelStatisticsResponse
+	27, // 54: freshrank.wire.GRPCInferenceService.RepositoryIndex:output_type -> freshrank.wire.RepositoryIndexResponse
+	45, // [45:55] is the sub-list for method output_type
+	35, // [35:45] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_freshrank_inference_proto_init() }
@@ -2450,7 +2475,7 @@ func file_freshrank_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_freshrank_inference_proto_rawDesc), len(file_freshrank_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   37,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

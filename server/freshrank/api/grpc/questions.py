@@ -35,7 +35,9 @@ class Questions:
     async def model_metadata(self, message: bytes) -> Any:
         request = codec.parse(messages.ModelMetadataRequest, message)
         metadata = await self._service.metadata(request.name, protocol.parse_version(request.version))
-        return messages.ModelMetadataResponse(**msgspec.to_builtins(metadata))
+        fields = msgspec.to_builtins(metadata)
+        optional = [tensor["name"] for tensor in fields["inputs"] if tensor.pop("optional", False)]
+        return messages.ModelMetadataResponse(**fields, properties={f"optional.{name}": "true" for name in optional})
 
     async def model_config(self, message: bytes) -> Any:
         request = codec.parse(messages.ModelConfigRequest, message)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from freshrank.checkpoints.errors import CheckpointError, ConflictError, MissingError
-from freshrank.checkpoints.format.features import FEATURES, feature_export, set_folder
+from freshrank.checkpoints.format.features import feature_export
 from freshrank.checkpoints.format.key_index import unique, without
 from freshrank.checkpoints.format.keybook import Keybook, Ledger, distinct
 from freshrank.checkpoints.publishing import hold
@@ -18,7 +18,7 @@ from freshrank.checkpoints.publishing.arrays import as_keys
 from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
 from freshrank.checkpoints.publishing.feature_values import CellError, Values, as_values, count_of, fitted, new_column
 from freshrank.checkpoints.publishing.writer import MAX_DELTA_BYTES, Head, Writer
-from freshrank.checkpoints.reading.features import read_inputs
+from freshrank.checkpoints.reading.features import read_inputs, set_store
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.repository import find_models
 from freshrank.checkpoints.storage.location import open_store
@@ -31,6 +31,12 @@ from session_group.plan import Port
 from session_group.tensors import Array, quote
 
 _ATTEMPTS = 16  # at a version number, when other jobs write to the same set
+
+
+class NewColumnError(DeltaError):
+    """A column that the set lacks is given for only some of its keys."""
+
+    column = ""
 
 
 class _Change(NamedTuple):
@@ -61,7 +67,7 @@ class FeaturePublisher:
     ) -> None:
         self.key, self._padding, self._lock = key, dict(padding or {}), threading.RLock()
         self._model = open_store(model_folder)
-        self._writer = Writer(str(self._model.child(f"{FEATURES}/{set_folder(key)}")), keep_versions, True, False)
+        self._writer = Writer(str(set_store(self._model, key)), keep_versions, True, False)
 
     @property
     def version(self) -> int | None:
@@ -186,10 +192,12 @@ class FeaturePublisher:
         changed = {column.name: (column, array) for column, array in given.items()}
         for name in (name for name in changed if len(others) and name not in schema.by_name):
             key = book.keys_of(others[:1]).tolist()[0]
-            raise DeltaError(
+            error = NewColumnError(
                 f"column {quote(name)} is new, so every key needs a value, and key {key!r:.200} has none; "
                 f"{nearest(name, list(schema.by_name)[1:])}"
             )
+            error.column = name
+            raise error
 
         def read(listing: Listing) -> dict[Column, Array]:
             merged = {}

@@ -120,7 +120,9 @@ def fitted(column: Column, values: Values) -> tuple[Column, Array]:
         return column, items.reshape(len(items), *column.shape)
     items, lengths = _as_lists(items if lengths is None else Lists(items, lengths))
     width, *inner = column.shape or (1,)
-    wrong = (lengths != width if column.padding is None else lengths > width) | (items.shape[1:] != tuple(inner))
+    wrong = (lengths != width if column.padding is None or not column.shape else lengths > width) | (
+        items.shape[1:] != tuple(inner)
+    )
     for position in np.flatnonzero(wrong)[:1]:
         given, held = (
             " x ".join(map(str, sizes)) for sizes in ((lengths[position], *items.shape[1:]), (width, *inner))

@@ -6,7 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError
-from freshrank.checkpoints.format.features import FEATURES, feature_schema
+from freshrank.checkpoints.format.features import FEATURES, feature_schema, set_folder
 from freshrank.checkpoints.format.snapshot import MODEL, SNAPSHOTS, VOCABULARIES, read_key_kinds
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.repository import DAMAGE, ModelFolder
@@ -16,6 +16,10 @@ from session_group.features.schema import FeatureSchema
 from session_group.graph.ports import port as port_of
 from session_group.graph.scan import read_skeleton
 from session_group.plan import Port
+
+
+def set_store(model: Store, key: str) -> Store:
+    return model.child(f"{FEATURES}/{set_folder(key)}")
 
 
 def set_names(view: View) -> list[str]:

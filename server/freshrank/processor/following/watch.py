@@ -30,8 +30,13 @@ class Poller:
         interval_s: float,
         stop: threading.Event | None = None,
         closed: Callable[[], None] = lambda: None,
+        woken: Callable[[], None] = lambda: None,
     ) -> None:
-        """`ended` is told how each poll went: with the problem, or with an empty text. `closed` is called last."""
+        """`ended` is told how each poll went: with the problem, or with an empty text. `closed` is called last.
+
+        `woken` is called by whoever calls `wake`.
+        """
+        self._pass_on = woken
         self._woken, self._stop = threading.Event(), stop or threading.Event()
         self._interval_s, self._failures = interval_s, 0
         self._hurried: tuple[int | None, float] = None, 0.0  # the progress then, and when the same may hurry again
@@ -42,6 +47,7 @@ class Poller:
         self._thread.start()
 
     def wake(self) -> None:
+        self._pass_on()
         self._woken.set()
 
     def hurry(self, progress: int | None) -> None:
