@@ -12,7 +12,7 @@ from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.checkpoints.reading.pruning import Prunable
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
 from freshrank.processor.following.refusals import Fault, Refusals, is_outage
-from freshrank.processor.following.route import DeadEnd, find_route
+from freshrank.processor.following.steps import DeadEnd, find_steps
 from freshrank.processor.model import Model
 from freshrank.service.status import FeatureStatus, Refusal
 from session_group.errors import FreshrankError
@@ -99,21 +99,21 @@ class FeatureFollower:
 
     def _reach(self, listing: Listing, version: int) -> DeadEnd | None:
         self._refusals.stamp(version)
-        route = find_route(self._folder, listing, version, {self._newest: self._content_id}, self._refusals)
-        if isinstance(route, DeadEnd):
-            return route
+        steps = find_steps(self._folder, listing, version, {self._newest: self._content_id}, self._refusals)
+        if isinstance(steps, DeadEnd):
+            return steps
         read = [version]
         try:
-            if not route.held:
+            if not steps.held:
                 self._load(listing, version, read)
-            for number in route.deltas if route.held else ():
+            for number in steps.deltas if steps.held else ():
                 read.append(number)
                 self._apply(number)
         except FreshrankError as error:
             if is_outage(self._folder.store, error):
                 raise
             # An earlier version that was only read on the way may still load by itself.
-            culprit = read[-1] if route.held or not isinstance(error, MissingError) else version
+            culprit = read[-1] if steps.held or not isinstance(error, MissingError) else version
             return DeadEnd(sorted({culprit, version}), Fault.of(culprit, error))
         return None
 
