@@ -7,13 +7,14 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import numpy as np
 
 from session_group.backends.interface import Backend
 from session_group.backends.select import open_backend
 from session_group.delta import Delta, TensorType, Vocabulary, nearest
-from session_group.errors import DeltaError, InvalidRequestError
+from session_group.errors import DeltaError, InvalidRequestError, UnavailableError
 from session_group.execution.ids import IdRules
 from session_group.execution.inline import InlineSession, largest_tiny_request
 from session_group.execution.program import Program
@@ -37,12 +38,15 @@ from session_group.versions.history import History
 from session_group.versions.warmup import Warmup
 
 if TYPE_CHECKING:
+    from session_group.execution.items.catalogue import CatalogueRanking, Query
+    from session_group.execution.items.store import ItemCounts
     from session_group.execution.join import Joiner
     from session_group.features.sets import FeatureSets
 
 _GUARD_EXAMPLES = 8
 _EXAMPLE_ROWS = 2
 _GRACE_S = 5
+_CATALOGUES_A_SESSION = 32  # requests that rank a whole catalogue, at once
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,7 @@ class SessionGroup:
         self._inline: InlineSession | None = None
         self._started = False
         self._joiner: Joiner | None = None
+        self._catalogues: WeakSet[CatalogueRanking] = WeakSet()
 
     def submit(self, request: Request, version: Version | None = None) -> None:
         """Checks a request, pins it to a version and queues it; a session then runs it and calls its sink.
@@ -104,7 +109,10 @@ class SessionGroup:
         It raises at once, or else the sink is called later. The caller must keep `retain` from dropping `version`
         until this returns. By default that is the newest, which is safe only while no deltas are applied.
         """
-        self._program.bind(request)
+        if request.catalogue is None:
+            self._program.bind(request)
+            if request.item_rows is not None and len(request.item_rows) != request.binding.rows:
+                request.item_rows = None  # one item for many users
         for name in request.outputs:
             if name not in self._output_names:
                 raise InvalidRequestError(f"the model has no output {quote(name)}; {nearest(name, self._output_names)}")
@@ -121,6 +129,23 @@ class SessionGroup:
     def join(self, request: Request, sets: "FeatureSets") -> None:
         """Fills the inputs that a request leaves out, before `submit`. Any thread may call it."""
         self.joiner(sets).join(request, sets)
+        if store := self._program.item_store:
+            request.item_rows = store.rows_for(request, sets)
+
+    def rank_catalogue(self, request: Request, query: "Query", sets: "FeatureSets") -> None:
+        """Makes a request one for the best of a feature set's keys. It comes before `submit`, in place of `join`."""
+        from session_group.execution.items.catalogue import CatalogueRanking
+
+        if self.plan.unbatched:
+            raise InvalidRequestError(
+                f"parameter candidates: the model cannot be ranked in pieces, since {self.plan.unbatched}; "
+                "send the candidates' keys instead"
+            )
+        if len(self._catalogues) >= (most := _CATALOGUES_A_SESSION * len(self.sessions)):
+            raise UnavailableError(f"the model is overloaded: {most} requests are ranking a whole catalogue", 0.1)
+        request.catalogue = ranking = CatalogueRanking(query, sets, self._program, self.joiner(sets).join)
+        request.binding, request.defer = ranking.binding, None
+        self._catalogues.add(ranking)
 
     def joiner(self, sets: "FeatureSets") -> "Joiner":
         joiner = self._joiner
@@ -222,6 +247,10 @@ class SessionGroup:
         return self.plan.outputs
 
     @property
+    def options(self) -> GroupOptions:
+        return self._options
+
+    @property
     def newest(self) -> Version:
         return self._history.held[-1]
 
@@ -247,6 +276,10 @@ class SessionGroup:
     def table_sizes(self) -> dict[str, tuple[int, int]]:
         """Each lifted table's rows and bytes, in the newest version."""
         return self._history.store.sizes(self.newest.view)
+
+    def item_counts(self) -> "ItemCounts | None":
+        """None if it has no item store."""
+        return store.counts() if (store := self._program.item_store) else None
 
     def unknown_ids(self) -> Counter[str]:
         return sum((session.unknown_ids for session in self._readers), Counter())

@@ -104,6 +104,7 @@ load_byte_as_float = _operation(FLOAT, 1, lambda b, at: b.sitofp(b.load(_at(b, a
 madvise = _operation(
     types.void, 3, lambda b, at, size, how: _call(b, "madvise", _I32, _at(b, at), size, b.trunc(how, _I32))
 )
+load_byte = _operation(INT, 1, lambda b, at: b.zext(b.load(_at(b, at)), _I64))
 load32 = _operation(INT, 1, lambda b, at: b.sext(b.load(_at(b, at, _I32), align=1), _I64))
 load64 = _operation(INT, 1, lambda b, at: b.load(_at(b, at, _I64), align=1))
 load_acquire = _operation(INT, 1, lambda b, at: b.load_atomic(_at(b, at, _I64), "acquire", 8))

@@ -50,6 +50,9 @@ class GroupOptions:
     padding_key: Mapping[str, int | str] = field(default_factory=dict)
     padding_row: Mapping[str, int] = field(default_factory=dict)
     feature_inputs: Mapping[str, Fill] = field(default_factory=dict)
+    item_store_bytes: int = 2**28
+    top_k_weights: Mapping[str, float] = field(default_factory=dict)  # by head
+    top_k_blend: Literal["sum", "product"] = "sum"
     max_score_drift: float | None = None
     memory_budget_bytes: int | None = None
     gpu_memory_budget_bytes: int | None = None

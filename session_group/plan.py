@@ -3,6 +3,7 @@
 A batch goes: inputs, then pooled lookups, the index graph (id arithmetic), the other lookups and the dense graph.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -127,6 +128,8 @@ class Brief(Struct, frozen=True, kw_only=True):
 
     shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
     keyed_inputs: tuple[str, ...] = ()
+    item_key: str = ""  # of the feature set that holds the items, if there is one
+    item_inputs: tuple[str, ...] = ()  # that key, and the inputs that are filled by it
     examples: tuple[Packed, ...] = ()  # the user's requests, with row numbers for keyed inputs
     example_keys: tuple[Packed, ...] = ()  # for each example, the codes of the keys behind those row numbers
     labels: tuple[Packed, ...] = ()  # for each example or for none, one array
@@ -137,6 +140,11 @@ class Brief(Struct, frozen=True, kw_only=True):
     max_score_error: float = 0.01
     min_auc_share: float = 0.999
     tensorrt_rows: int | None = None  # to plan for TensorRT, the most rows in a batch
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the plan could serve nowhere else."""
+        return bool(self.tensorrt_rows) or self.precision in ("fp16", "bf16")
 
 
 class DenseGraph(Struct, frozen=True):
@@ -228,6 +236,33 @@ class Fusion(Struct, frozen=True):
     constants: Packed  # that the chains read as they do weights
     parameters: DenseGraph | None  # computes, from the weights, more values that they read so
     nodes: tuple[str, ...]  # that became chains, by their outputs
+
+
+class Part(Struct, frozen=True):
+    """A dense graph, or a part of one, in the forms that the CPU backend runs."""
+
+    dense: DenseGraph
+    supplied: bytes  # the same graph, with its weights as external initializers
+    inputs: tuple[str, ...]  # besides the weights
+    fusion: Fusion | None
+
+
+class ItemSide(Struct, frozen=True, kw_only=True):
+    """The dense graph, cut at the last values that depend on an item alone. Those are kept for each item."""
+
+    key: str
+    inputs: tuple[str, ...]  # the model's, that the kept values are computed from
+    kept: dict[str, Shape]  # one row of each, in FP32
+    multiplies: int  # in matrix products, for each item that is computed
+    item: Part  # gives the kept values
+    rest: Part
+    one_user: Part | None  # the rest for a batch of one user, where that is cheaper and reads no input of the item
+    one_user_row_bytes: int  # of the largest value that it computes
+
+    @property
+    def entry_bytes(self) -> int:
+        """What an item takes in the store: its values, a tag of 8 bytes and a state of 1."""
+        return sum(4 * math.prod(shape) for shape in self.kept.values()) + 9
 
 
 class Case(Struct, frozen=True):
@@ -332,6 +367,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     weights: dict[str, Derived]  # of every dense graph here
     lowering: Lowering | None
     engine: Engine | None = None
+    items: ItemSide | None = None
+    why_no_items: str = ""  # though the model has a feature set of items
 
     baked: frozenset[str]  # initializers whose values are part of the graphs above
     fixed_sizes: dict[str, str]  # why an initializer cannot gain rows

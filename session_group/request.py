@@ -23,6 +23,7 @@ class Request:
         "arrays",
         "batch_rows",
         "binding",
+        "catalogue",
         "compute_s",
         "connection",
         "context",
@@ -31,6 +32,7 @@ class Request:
         "defer",
         "error",
         "features",
+        "item_rows",
         "layout_key",
         "lookup_s",
         "outputs",
@@ -43,6 +45,7 @@ class Request:
         "sink",
         "strings",
         "submitted",
+        "top",
         "version",
     )
 
@@ -68,6 +71,7 @@ class Request:
         self.abandoned = False  # any thread may set it, once nobody waits for the answer
         # A caller on an event loop may give its `call_soon`. A tiny request then runs, and is answered, on that loop.
         self.defer: Callable[[Callable[[], None]], object] | None = None
+        self.top: Any = None  # how the owner of the group is to rank the answer, if at all
         self.results: list[Tensor] = []
         self.error: FreshrankError | None = None
         self.batch_rows = 0  # of the batch that it ran in
@@ -76,6 +80,8 @@ class Request:
         # The group's own.
         self.pinned: Any = None  # the `Version` that will answer, held from `submit` until it has
         self.binding: Any = None
+        self.item_rows: Any = None  # each row's item in its feature set, unless the item store is bypassed
+        self.catalogue: Any = None  # a `CatalogueRanking`, while it ranks every key of a feature set
         self.packed = data
         self.arrays: Any = None
         self.owned: Any = None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from session_group.plan import ItemSide
 from session_group.tables.pool import Mirror
 from session_group.tables.store import Table
 from session_group.tables.version import Version
@@ -33,6 +34,28 @@ class Executor(Protocol):
     def run(self, version: Version, feeds: Feeds) -> list[Array]: ...
 
     def describe(self) -> str: ...
+
+
+class PartExecutor:
+    """Runs a dense graph that is cut at the item's side. Every batch passes the cut, with or without a store."""
+
+    place = 0
+
+    def __init__(self, side: ItemSide, item: Executor, rest: Executor, one_user: Executor | None = None) -> None:
+        self._side, self.item, self.rest, self.one_user = side, item, rest, one_user
+
+    def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
+        for feeds in samples:
+            self.run(version, feeds)
+
+    def run(self, version: Version, feeds: Feeds) -> list[Array]:
+        side, (arrays, rows, users) = self._side, feeds
+        kept = self.item.run(version, Feeds({name: arrays[name] for name in side.item.inputs}, rows, users))
+        arrays = arrays | dict(zip(side.kept, kept, strict=True))
+        return self.rest.run(version, Feeds({name: arrays[name] for name in side.rest.inputs}, rows, users))
+
+    def describe(self) -> str:
+        return self.rest.describe()
 
 
 class Backend(Protocol):

@@ -1,7 +1,7 @@
 """Turns a batch of requests into the dense graph's inputs: assemble, map keys, pool bags, compute ids, look up."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from session_group.plan import OWNER, USER_PREFIX, Bag, Block, Lookup
 from session_group.request import Request
 from session_group.tables import pooling
 from session_group.tables.gather import ADDRESS, LENGTH, REFUSE, ZEROS
-from session_group.tables.keys import map_keys
+from session_group.tables.keys import NO_ROW, map_keys, rows_of
 from session_group.tables.reader import Buffer, Read, Reader, Strip
+from session_group.tables.rows import SIZE
 from session_group.tables.store import View
 from session_group.tensors import DTYPES, Array, Layout, Shape, quote, unpack
 
@@ -39,6 +40,23 @@ class _Target(NamedTuple):
     arrays: list[tuple[str, np.dtype[Any], Shape]]
 
 
+class Lookups:
+    """Some of a plan's blocks, looked up in one call."""
+
+    def __init__(self, reader: Reader, targets: list[_Target], unknown_ids: dict[str, int]) -> None:
+        self.reader, self._targets, self._unknown_ids = reader, targets, unknown_ids
+
+    def read(self, view: View, sources: Array, values: Mapping[str, Array], arrays: dict[str, Array]) -> None:
+        """Adds the blocks' arrays to `arrays`. `values` has the ids of those that are not fused."""
+        if self._targets:
+            places = self.reader.read(view, sources, self._unknown_ids)
+            looked_up = self.reader.buffer.bytes
+            for (block, parts), (_, start, count) in zip(self._targets, places, strict=True):
+                lead = (count,) if block.fused else values[block.lookups[0].ids].shape
+                for name, dtype, shape in parts:
+                    arrays[name] = np.ndarray(lead + shape, dtype, looked_up, start)
+
+
 class Feeder:
     """Owns buffers, so it belongs to one thread. `place` is the copy of the tables that its executor reads."""
 
@@ -57,40 +75,49 @@ class Feeder:
         self._index_inputs, self._dense_inputs = plan.index_inputs if self._index else (), plan.dense_inputs
         computed = names_in(plan.id_steps) if plan.id_steps else plan.index_outputs
         sources = (*(entry.feed for entry in inputs), *computed)
-        self._source_numbers = {name: n for n, name in enumerate(sources)}
-        self._sources = np.zeros((len(sources), 2), np.int64)
-        self._ids = plan.id_steps and IdComputer(plan.id_steps, self._source_numbers, self._sources)
-        strips = [pair for block in plan.blocks for pair in self._strips(block)]
-        self._targets = [target for _, target in strips]
-        self._reader = Reader([strip for strip, _ in strips], self._tables, place, self._max_bytes)
+        self.source_numbers = {name: n for n, name in enumerate(sources)}
+        self.sources = np.zeros((len(sources), 2), np.int64)
+        self._ids = plan.id_steps and IdComputer(plan.id_steps, self.source_numbers, self.sources)
+        self.unknown_ids: dict[str, int] = {}  # in the last batch, by input
+        self._staged = Buffer()
+        self._buffers = [self._staged, *(reader.buffer for _, _, reader in self._bags)]
+        self._buffers += [self._ids.buffer] if self._ids else []
+        self._blocks, self._lookups = plan.blocks, self.lookups(plan.blocks)
         spread = [b for b in plan.blocks if plan.spreads_lists and b.side == "users" and not b.fused]
         self._spread = [(block.lookups[0], block.widths[0] * DTYPES[block.datatype].itemsize) for block in spread]
         # Most ids reach the lookup kernel by address, and are never needed as arrays.
         ids = [lookup.ids for lookup, _ in self._spread] + [b.lookups[0].ids for b in plan.blocks if not b.fused]
         needed = {*self._index_inputs, *plan.dense_inputs, *ids, *(entry.feed for _, entry, _ in self._bags)}
         self._needed = [entry for entry in inputs if entry.feed in needed]
-        self._computed_sources = self._sources[len(inputs) :]
-        self._staged = Buffer()
+        self._computed_sources = self.sources[len(inputs) :]
         self._unknown_key = np.zeros(1, np.int64)
-        self.unknown_ids: dict[str, int] = {}  # in the last batch, by input
+
+    def lookups(self, blocks: Sequence[Block]) -> Lookups:
+        strips = [pair for block in blocks for pair in self._strips(block)]
+        reader = Reader([strip for strip, _ in strips], self._tables, self._place, self._max_bytes)
+        self._buffers.append(reader.buffer)
+        return Lookups(reader, [target for _, target in strips], self.unknown_ids)
 
     def feed(self, batch: Sequence[Request], rows: int, view: View, keys: KeyMode = "strict") -> Feeds:
         """The requests are bound, have equal row shapes, and have `rows` rows between them, none without any."""
-        first, staged = batch[0].binding, self._staged
-        staged.ensure(room_bytes(rows, first.all_row_bytes, len(first.shapes)))
-        if len(batch) == 1:
-            data, recipes = batch[0].packed, first.recipe
-        else:
-            data, recipes = b"".join([r.packed for r in batch]), b"".join([r.binding.recipe for r in batch])
-        joined = np.frombuffer(data, np.uint8), np.frombuffer(recipes, np.int64)
-        users = assemble(*joined, first.row_bytes, self._shared, staged.words, self._sources)
+        values, users = self.stage(batch, rows, view, keys)
+        arrays = {name: values[name] for name in self._dense_inputs}
+        self._lookups.read(view, self.sources, values, arrays)
+        return Feeds(arrays, rows, users)
+
+    def stage(self, batch: Sequence[Request], rows: int, view: View, keys: KeyMode) -> tuple[dict[str, Array], int]:
+        """All that comes before the lookups. Returns the values that are needed as arrays, and the number of users.
+
+        `sources` then has the place of every input and of all computed ids.
+        """
+        users, staged = self._assemble(batch, rows), self._staged
         self.unknown_ids.clear()
         for keyed, source in self._keyed:
-            address, length = self._sources[source].tolist()
+            address, length = self.sources[source].tolist()
             self._map_keys(
                 keyed, np.ndarray(length // 8, np.int64, staged.bytes, address - staged.address), view, keys, batch
             )
-            self._sources[source, LENGTH] = length // 8 * keyed.row_bytes
+            self.sources[source, LENGTH] = length // 8 * keyed.row_bytes
 
         values = self._staged_arrays(batch, rows, users)
         for bag, entry, reader in self._bags:
@@ -100,35 +127,56 @@ class Feeder:
         elif self._index:
             results = self._index.run({name: values[name] for name in self._index_inputs})
             values.update(zip(self._index.outputs, results, strict=True))
-            self._computed_sources[:] = [(_address_of(ids), ids.nbytes) for ids in results]
+            self._computed_sources[:] = [(address_of(ids), ids.nbytes) for ids in results]
         for lookup, row_bytes in self._spread:  # cheap to look up, but the dense graph would hold every copy
             if (size := values[lookup.ids].size // users * rows * row_bytes) > self._max_bytes:
                 raise TooLargeError(
                     f"input {' with '.join(map(quote, lookup.inputs))} looks up {size} bytes of rows once broadcast; "
                     f"max_batch_bytes is {self._max_bytes}"
                 )
-        arrays = {name: values[name] for name in self._dense_inputs}
-        if self._targets:
-            places = self._reader.read(view, self._sources, self.unknown_ids)
-            looked_up = self._reader.buffer.bytes
-            for (block, parts), (_, start, count) in zip(self._targets, places, strict=True):
-                lead = (count,) if block.fused else values[block.lookups[0].ids].shape
-                for name, dtype, shape in parts:
-                    arrays[name] = np.ndarray(lead + shape, dtype, looked_up, start)
-        return Feeds(arrays, rows, users)
+        return values, users
+
+    def refused_rows(self, request: Request, view: View, inputs: Collection[str]) -> Array:
+        """For each row of a request, whether one of `inputs` has a key or gives an id that would be refused."""
+        rows = request.binding.rows
+        refused = np.zeros(rows, bool)
+
+        def ids_in(source: int, size: int) -> Array:
+            return np.frombuffer(ctypes.string_at(*self.sources[source].tolist()), f"i{size}").reshape(rows, -1)
+
+        self._assemble([request], rows)
+        for keyed, source in self._keyed:
+            if keyed.fallback == REFUSE and keyed.name in inputs and not self._shared[source]:
+                codes = ids_in(source, 8)
+                found = rows_of(view.keys[keyed.vocabulary], view.epoch, codes.ravel()).reshape(codes.shape)
+                refused |= ((found == NO_ROW) & ~np.isin(codes, keyed.padding[:1])).any(axis=1)
+        values, _ = self.stage([request], rows, view, "lenient")  # they own the computed ids
+        for lookup in (lookup for block in self._blocks if block.side == "rows" for lookup in block.lookups):
+            if self._rules.fallback(lookup.inputs) == REFUSE and any(name in inputs for name in lookup.inputs):
+                ids = ids_in(self.source_numbers[lookup.ids], lookup.id_bytes)
+                size = view.tables.item(0, self._tables[lookup.table].number, SIZE)
+                refused |= ((ids < -size) | (ids >= size)).any(axis=1)
+        del values
+        return refused
 
     def trim(self) -> None:
         """Call when the last `Feeds` are no longer needed."""
-        self._staged.trim()
-        self._reader.buffer.trim()
-        if self._ids:
-            self._ids.buffer.trim()
-        for _, _, reader in self._bags:
-            reader.buffer.trim()
+        for buffer in self._buffers:
+            buffer.trim()
+
+    def _assemble(self, batch: Sequence[Request], rows: int) -> int:
+        first = batch[0].binding
+        self._staged.ensure(room_bytes(rows, first.all_row_bytes, len(first.shapes)))
+        if len(batch) == 1:
+            data, recipes = batch[0].packed, first.recipe
+        else:
+            data, recipes = b"".join([r.packed for r in batch]), b"".join([r.binding.recipe for r in batch])
+        joined = np.frombuffer(data, np.uint8), np.frombuffer(recipes, np.int64)
+        return assemble(*joined, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
 
     def _staged_arrays(self, batch: Sequence[Request], rows: int, users: int) -> dict[str, Array]:
         row_shapes, arrays = batch[0].binding.row_shapes, {}
-        staged, base, address = self._staged.bytes, self._staged.address, self._sources.item
+        staged, base, address = self._staged.bytes, self._staged.address, self.sources.item
         for feed, source, dtype, shared in self._needed:
             row: Shape = () if feed == OWNER else row_shapes[source]
             if not dtype.hasobject:
@@ -165,7 +213,7 @@ class Feeder:
         pooling.list_ids(bags, ids)
         if keyed := self._rules.keyed.get(bag.ids):
             self._map_keys(keyed._replace(row_bytes=8), ids, view, keys, batch)
-        reader.read(view, np.array([[_address_of(ids), ids.nbytes]]), self.unknown_ids)
+        reader.read(view, np.array([[address_of(ids), ids.nbytes]]), self.unknown_ids)
         addresses, pooled = (
             np.ndarray(len(ids), np.int64, reader.buffer.bytes),
             np.empty((len(bags), bag.width), np.float32),
@@ -180,7 +228,7 @@ class Feeder:
 
     def _strips(self, block: Block) -> list[tuple[Strip, _Target]]:
         """On the host a block is its values. A device gets addresses in the tables it holds, and other values."""
-        reads = [Read(one, self._source_numbers[one.ids], self._rules.fallback(one.inputs)) for one in block.lookups]
+        reads = [Read(one, self.source_numbers[one.ids], self._rules.fallback(one.inputs)) for one in block.lookups]
         dtype = DTYPES[block.datatype]
         if not self._place:
             return [
@@ -197,7 +245,7 @@ class Feeder:
         return [pair for pair in strips if pair[0].reads]
 
 
-def _address_of(array: Array) -> int:
+def address_of(array: Array) -> int:
     """Of a writable array. `array.ctypes` takes three times as long."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 

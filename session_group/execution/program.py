@@ -1,6 +1,7 @@
 """What all of a group's runners have in common, and how a request is made ready for them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +17,11 @@ from session_group.tables import pooling
 from session_group.tables.store import Table
 from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
 
+if TYPE_CHECKING:
+    from session_group.execution.items.store import ItemStore
+
+_BLOCK_ROWS = 1024
+
 
 class Program:
     def __init__(self, plan: Plan, rules: IdRules, tables: Mapping[str, Table], options: GroupOptions) -> None:
@@ -24,6 +30,12 @@ class Program:
         self.index = CpuGraph(plan.index_graph, max_bytes=limit) if plan.index_graph and not plan.id_steps else None
         self.exact = Reference(plan.lowering.exact, limit) if plan.lowering else None
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
+        self.block_rows = min(self.max_batch_rows, _BLOCK_ROWS)  # a catalogue is ranked in blocks of this many
+        self.item_store: ItemStore | None = None
+        if plan.items and options.backend == "cpu" and options.item_store_bytes >= plan.items.entry_bytes:
+            from session_group.execution.items import store  # other models do not load its kernels
+
+            self.item_store = store.ItemStore(plan.items, options.item_store_bytes, self.block_rows)
         live = _Binder(plan, rules.kinds, options.max_request_rows)
         self.bind, self.inputs = live.bind, live.given.inputs
         self.check_layout = live.given.check_layout
@@ -43,6 +55,7 @@ class Program:
         piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
         self._binders[True].rows.bind(piece)  # its string keys are codes by now
         piece.context = request  # which owns the ids of the bags
+        piece.item_rows = None if request.item_rows is None else request.item_rows[start:stop]
         return piece
 
 

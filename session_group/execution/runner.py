@@ -3,11 +3,11 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from session_group.backends.interface import Executor, Feeds
+from session_group.backends.interface import Executor, Feeds, PartExecutor
 from session_group.errors import DeadlineError, InvalidRequestError, TooLargeError
 from session_group.execution.ids import KeyMode
 from session_group.execution.inputs import Feeder
@@ -31,6 +31,11 @@ class Runner:
         self._exact = Runner(program, program.exact, limited=False) if self._limits and program.exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
         self.exact_rows = 0
+        self.items = None
+        if program.item_store and self._plan.items and isinstance(executor, PartExecutor):
+            from session_group.execution.items.runner import ItemRunner
+
+            self.items = ItemRunner(self._plan, self._plan.items, program.item_store, self._feeder, executor)
 
     def run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode = "strict") -> list[Array]:
         """Each output for all rows. Only a batch of one request may have no rows, or more than a batch's limit."""
@@ -61,6 +66,10 @@ class Runner:
         feeds = self._feeder.feed([request] * copies, request.binding.rows * copies, version.view, keys)
         return feeds._replace(arrays={name: array.copy() for name, array in feeds.arrays.items()})
 
+    def refused_rows(self, request: Request, version: Version, inputs: Collection[str]) -> Array:
+        """For each row, whether it has an unknown id or key in one of `inputs`, which would fail the request."""
+        return self._feeder.refused_rows(request, version.view, inputs)
+
     def _run_in_pieces(self, request: Request, step: int, version: Version, keys: KeyMode) -> list[Array]:
         """Pieces of `step` rows, which is halved whenever one needs more memory than a batch may have."""
         results, start = [], 0
@@ -81,8 +90,11 @@ class Runner:
     def _run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> list[Array]:
         copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows
         try:
-            feeds = self._feeder.feed([*batch] * copies, rows * copies, version.view, keys)
-            outputs = self.executor.run(version, feeds)
+            if self.items and any(request.item_rows is not None for request in batch):
+                feeds, outputs = self.items.run([*batch] * copies, rows * copies, version, keys)
+            else:
+                feeds = self._feeder.feed([*batch] * copies, rows * copies, version.view, keys)
+                outputs = self.executor.run(version, feeds)
         finally:
             self._feeder.trim()
             for name, count in self._feeder.unknown_ids.items():

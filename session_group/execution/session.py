@@ -30,7 +30,7 @@ class Session:
         self._thread: threading.Thread | None = None
         self.running = False
         self.device = ""
-        self.batches = self.requests = self.rows = self.exact_rows = 0
+        self.batches = self.requests = self.rows = self.exact_rows = self.skipped_items = 0
         self.failure: str | None = None
         self.busy_s = 0.0
         self.unknown_ids = Counter({port.name: 0 for port in plan.inputs})
@@ -70,7 +70,12 @@ class Session:
         started = monotonic()
         for request in batch.dropped:
             request.queue_s = started - request.submitted
-            if request.abandoned or request.deadline < math.inf:
+            ranking, request.catalogue = request.catalogue, None
+            if ranking and ranking.scored and request.deadline < math.inf:
+                request.error = DeadlineError(
+                    f"the deadline passed, or the caller left, after {ranking.scored} items of the catalogue"
+                )
+            elif request.abandoned or request.deadline < math.inf:
                 request.error = DeadlineError(
                     f"the deadline passed, or the caller left, after {request.queue_s:.3f} s in the queue"
                 )
@@ -78,7 +83,9 @@ class Session:
                 request.error = UnavailableError(f"the request waited {MAX_WAIT_S} s behind others of higher priority")
             _unpin([request])
         _hand_back(batch.dropped)
-        if batch.requests:
+        if batch.requests and batch.requests[0].catalogue:
+            self._take_turn(runner, batch.requests[0], started)
+        elif batch.requests:
             self.running = True
             self._run(runner, batch.requests, batch.rows, batch.requests[0].pinned)
             self.running = False
@@ -95,26 +102,50 @@ class Session:
             _hand_back(batch.requests)
         return True
 
+    def _take_turn(self, runner: Runner, request: Request, started: float) -> None:
+        """Ranks some of a catalogue. A request that is not finished goes to the back of the queue."""
+        ranking, finished, self.running = request.catalogue, True, True
+        try:
+            finished = ranking.take_turn(runner, request)
+        except Exception as error:
+            self._fail([request], error)
+        self.running, compute_s = False, monotonic() - started
+        self.batches, self.busy_s, self.exact_rows = self.batches + 1, self.busy_s + compute_s, runner.exact_rows
+        request.queue_s += started - request.submitted
+        request.compute_s += compute_s
+        if not finished:
+            self._batcher.put_back(request, self.number)
+            return
+        request.version, request.batch_rows, request.catalogue = request.pinned.number, request.binding.rows, None
+        self.requests, self.rows = self.requests + 1, self.rows + ranking.scored
+        self.skipped_items += ranking.skipped
+        self.unknown_ids.update(ranking.unknown_ids)
+        _unpin([request])
+        _hand_back([request])
+
     def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
         """A batch that fails is run again in halves, so only the requests at fault fail."""
         try:
             self._answer(batch, runner.run(batch, rows, version), version.number)
-        except DeviceError as error:
-            self.failure = f"it has lost its device: {error}"
-            for request in batch:
-                request.error = UnavailableError(f"the session's device has failed: {error}")
         except Exception as error:
-            if len(batch) > 1:
+            if len(batch) > 1 and not isinstance(error, DeviceError):
                 for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
                     self._run(runner, half, sum(request.binding.rows for request in half), version)
                 return
-            if isinstance(error, FreshrankError):
-                batch[0].error = error.without_frames()
-            else:
-                _log.exception("a request failed unexpectedly")
-                batch[0].error = FreshrankError(f"the request failed unexpectedly: {error!r}")
+            self._fail(batch, error)
         if runner.unknown_ids:
             self.unknown_ids.update(runner.unknown_ids)
+
+    def _fail(self, batch: list[Request], error: Exception) -> None:
+        for request in batch:
+            if isinstance(error, DeviceError):
+                self.failure = f"it has lost its device: {error}"
+                request.error = UnavailableError(f"the session's device has failed: {error}")
+            elif isinstance(error, FreshrankError):
+                request.error = error.without_frames()
+            else:
+                _log.error("a request failed unexpectedly", exc_info=error)
+                request.error = FreshrankError(f"the request failed unexpectedly: {error!r}")
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
         start, whole = 0, len(batch) == 1

@@ -22,6 +22,7 @@ class Fact:
     side: Side
     static: bool  # it has a side, and its other axes never change
     steady: bool  # it has rows, and those of one user were equal in the samples
+    own_rows: bool = False  # it has rows, and none depends on its place in the batch
 
 
 Facts: TypeAlias = Mapping[str, Fact]

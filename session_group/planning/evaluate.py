@@ -73,10 +73,11 @@ class LiftedEvaluator:
         self._blocks, self._weights = lifted.blocks, weights
 
     def run(self, feeds: Mapping[str, Array]) -> Arrays:
+        return self._dense.run(self.dense_feeds(feeds))
+
+    def dense_feeds(self, feeds: Mapping[str, Array]) -> Arrays:
         values = {**feeds, **(self._index.run(feeds) if self._index else {})}
-        return self._dense.run(
-            values | block_views(self._blocks, values, lambda t, ids: self._weights.original(t)[ids])
-        )
+        return values | block_views(self._blocks, values, lambda t, ids: self._weights.original(t)[ids])
 
 
 def check_id_steps(steps: IdSteps, index: Evaluator, samples: Sequence[Arrays]) -> None:
@@ -113,8 +114,9 @@ def observe(
             continue
         side = _SIDES.get(value.shape[0]) if value.shape else None
         static = bool(side) and all(isinstance(size, int) for size in value.shape[1:])
-        steady = side == "rows" and not value.positions and all(_steady(array, b.counts) for array, b in seen)
-        facts[name] = Fact(first.dtype, first.shape, value.shape, side, static, steady)
+        own_rows = side == "rows" and not value.positions
+        steady = own_rows and all(_steady(array, b.counts) for array, b in seen)
+        facts[name] = Fact(first.dtype, first.shape, value.shape, side, static, steady, own_rows)
     return facts
 
 

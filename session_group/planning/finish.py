@@ -7,11 +7,13 @@ import numpy as np
 from msgspec import structs
 
 from session_group.errors import SettingsError
+from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites.id_arithmetic import translate_index
 from session_group.graph.rewrites.lift import Lifted
-from session_group.plan import Block, Brief, Engine, IdSteps, Lowering, Plan, Port, Sharing
+from session_group.plan import Block, Brief, Engine, IdSteps, ItemSide, Lowering, Plan, Port, Sharing
 from session_group.planning.evaluate import Evaluator, check_id_steps, observe
+from session_group.planning.items import ItemPlanner
 from session_group.planning.lowering import Lowerer
 from session_group.planning.original import OriginalModel
 from session_group.planning.profiles import plan_engine
@@ -28,17 +30,20 @@ class Draft:
     sharing: Sharing = field(default_factory=Sharing)
     fused: dict[str, int] = field(default_factory=dict)
     relied_on: frozenset[str] = frozenset()
+    facts: Facts | None = None  # of the graph that the lookups were lifted from
 
 
 class Finisher:
     def __init__(self, model: OriginalModel, brief: Brief) -> None:
         self._model, self._brief = model, brief
         self._probed, self._weights, self._notes = model.probed, model.weights, model.notes
+        self._lowerer: Lowerer | None = None  # once it has lowered the graph
 
     def finish(self, draft: Draft) -> Plan:
         draft = replace(draft, pieces=replace(draft.pieces, dense=draft.pieces.dense.with_used_inputs()))
         model, index, exact = self._model, draft.pieces.index, draft.pieces.dense
         dense, lowering = self._lower(draft)
+        items, why_no_items = self._items(draft, dense)
         baked = {*model.original.constants, *draft.relied_on}
         if index:
             baked.update(index.weights)
@@ -76,6 +81,8 @@ class Finisher:
             weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | switches,
             lowering=lowering,
             engine=self._engine(draft, dense),
+            items=items,
+            why_no_items=why_no_items,
             baked=frozenset(baked),
             fixed_sizes=model.fixed_sizes,
             keyed_tables=model.keyed_tables,
@@ -96,13 +103,33 @@ class Finisher:
             self._notes.append(f"its shapes for TensorRT could not be found: {error}")
             return None
 
+    def _items(self, draft: Draft, served: Graph) -> tuple[ItemSide | None, str]:
+        """The item's side, or why there is none."""
+        brief, probed, lowerer = self._brief, self._probed, self._lowerer
+        if not brief.item_key:
+            return None, ""
+        if probed.unbatched or not probed.probes:
+            return None, f"the model is not batchable, since {probed.unbatched}"
+        if brief.on_gpu:
+            return None, "the model runs on a GPU"
+        try:
+            facts = draft.facts or observe(
+                draft.pieces.dense, self._weights, probed.probes, probed.lengths, draft.shared
+            )
+            planner = ItemPlanner(self._model, draft.pieces, facts, draft.shared, brief.item_inputs)
+            return planner.plan(brief.item_key, served, lowerer.fusion if lowerer else lambda _: None), ""
+        except Exception as error:  # as for any other rewrite
+            return None, str(error) or type(error).__name__
+
     def _lower(self, draft: Draft) -> tuple[Graph, Lowering | None]:
         if self._brief.precision == self._brief.table_precision == "fp32":
             return draft.pieces.dense, None
         try:
             if not self._probed.probes:
                 raise ValueError("no request is known that could judge it")
-            return Lowerer(self._model, draft.pieces, draft.shared, self._brief).lower()
+            lowerer = Lowerer(self._model, draft.pieces, draft.shared, self._brief)
+            lowered, self._lowerer = lowerer.lower(), lowerer
+            return lowered
         except SettingsError:
             raise
         except Exception as error:  # as for any other rewrite

@@ -1,6 +1,6 @@
 """Plans low precision: what may be lowered, what the accuracy gate chooses of that, and what the dense kernel runs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -39,6 +39,8 @@ class Lowerer:
             *(b.table for b in model.form.bags),
         ]
         self._tables = {name: self._weights.original(name) for name in names}
+        self._int8: dict[str, Int8Layer] = {}
+        self._emulated = self._graph
 
     def lower(self) -> tuple[Graph, Lowering]:
         """The graph to serve, and all else about its precision."""
@@ -60,7 +62,8 @@ class Lowerer:
         limited = self._float_inputs(at_risk, judged)
         headroom = self._headroom(judged, limited, low, weights) if limited and precision == "fp16" else None
         limits = self._limits(judged, limited, at_risk, headroom.factor if headroom else _INT8_HEADROOM)
-        fusion, labels = self._fusion(emulated, int8) if int8 else None, self._labels()
+        self._emulated, self._int8 = emulated, int8
+        fusion, labels = self.fusion(lambda whole: whole), self._labels()
         level = "int8 by row" if int8 else precision
         return emulated if int8 else in_half(self._graph, low, precision), Lowering(
             layers={label: f"fp32: {reasons[name]}" if name in reasons else level for name, label in labels.items()},
@@ -116,11 +119,15 @@ class Lowerer:
             samples.append(every_value.values(values | views))
         return samples
 
-    def _fusion(self, lowered: Graph, int8: Mapping[str, Int8Layer]) -> Fusion | None:
+    def fusion(self, part: Callable[[Graph], Graph]) -> Fusion | None:
+        """For a part of the graph that `lower` gave."""
+        if not self._int8:
+            return None
         try:
-            graph = with_outputs(self._graph, computed_parameters(self._graph))
+            exact, quantised = part(self._graph), self._graph.upstream(self._int8)
+            graph = with_outputs(exact, computed_parameters(exact))
             parameters = Evaluator(graph, self._weights).run({}) if graph.outputs else {}
-            return plan_stages(self._graph, lowered, int8, self._samples, parameters)
+            return plan_stages(exact, part(self._emulated), self._int8, self._samples, parameters, quantised)
         except Exception as error:  # as for any other rewrite
             self._model.notes.append(f"fusing its INT8 layers was dropped: {error}")
             return None

@@ -63,7 +63,7 @@ class OriginalModel:
         self.form, self.ports = form, tuple(port(value, "input") for value in form.graph.inputs.values())
         prober = Prober(form.graph, self.ports, self.weights)
         self.examples = [self._example(prober, n, packed) for n, packed in enumerate(self._brief.examples, 1)]
-        self.shared = form.shared(_one_row_inputs(self.examples, form) if wishes is None else wishes.inputs)
+        self.shared = form.shared(self._usual_shared(form) if wishes is None else wishes.inputs)
         self.probed = prober.probe(
             self.shared, self.examples[:_PROBED_EXAMPLES], batching=self._brief.batching, generate=self._brief.generate
         )
@@ -83,6 +83,13 @@ class OriginalModel:
             if size <= _SAMPLE_BYTES or not self.samples:
                 self.samples.append(sample)
         return None if self.samples else "no sample request was found"
+
+    def _usual_shared(self, form: RowForm) -> set[str]:
+        """Those that the examples show to be the user's. Without any, all that are not stored for each item."""
+        shown = _one_row_inputs(self.examples, form)
+        if shown or not self._brief.item_key:
+            return shown
+        return set(map(form.sources, form.graph.inputs)).difference(self._brief.item_inputs)
 
     def _example(self, prober: Prober, number: int, packed: Packed) -> Arrays:
         try:

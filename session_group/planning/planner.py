@@ -14,6 +14,7 @@ from session_group.graph.rewrites import share as sharing
 from session_group.graph.rewrites.attention import split_attention
 from session_group.graph.rewrites.dice import fuse_dice
 from session_group.graph.rewrites.ids_outside import move_ids_outside
+from session_group.graph.rewrites.items import item_values
 from session_group.graph.rewrites.lift import Lifted, group_lookups, lift
 from session_group.graph.rewrites.positions import narrow_positions
 from session_group.graph.rewrites.row_loops import join_row_loops
@@ -22,6 +23,7 @@ from session_group.graph.rewrites.weight_transposes import fold_weight_transpose
 from session_group.plan import USER_PREFIX, Brief, Plan, Sharing
 from session_group.planning.evaluate import LiftedEvaluator, observe
 from session_group.planning.finish import Draft, Finisher
+from session_group.planning.items import item_row_inputs
 from session_group.planning.original import OriginalModel
 
 _FUSIONS = (("one-position layer", narrow_positions), ("row loop", join_row_loops))
@@ -61,6 +63,8 @@ class _Rewriter:
                 ("sharing with split products", partial(self._share, split=True)),
                 ("sharing", partial(self._share, split=False)),
             )
+        if self._brief.item_key and not (unbatched or self._brief.on_gpu):
+            draft = self._best(draft, ("splitting off the item's products", self._split_items))
         whole = draft.pieces.dense
         if not unbatched:
             draft = self._best(draft, ("measuring its widest value", self._measure))
@@ -143,6 +147,13 @@ class _Rewriter:
         draft = replace(draft, shared=shared, spreads_lists=sharing.spreads_lists(graph, facts))
         return replace(draft, pieces=Lifted(None, (), graph), sharing=saved, fused=fused)
 
+    def _split_items(self, draft: Draft) -> Draft:
+        graph = draft.pieces.dense
+        facts = self._observe(graph, draft.shared)
+        own = item_values(graph, facts, item_row_inputs(self._model, self._brief.item_inputs, draft.shared))
+        graph = group_concats(split_products(graph, facts, own, again=True)[0], "item", own.__contains__)
+        return replace(draft, pieces=Lifted(None, (), graph))
+
     def _measure(self, draft: Draft) -> Draft:
         """A value counts if its size follows the number of rows, on whichever axis."""
         rows, facts = sum(self._probed.probes[0].counts), self._observe(draft.pieces.dense, draft.shared)
@@ -153,7 +164,8 @@ class _Rewriter:
         graph = draft.pieces.dense
         if fuse:
             graph = group_lookups(graph, self._observe(graph, draft.shared))
-        return replace(draft, pieces=lift(graph, self._observe(graph, draft.shared), fuse=fuse))
+        facts = self._observe(graph, draft.shared)
+        return replace(draft, pieces=lift(graph, facts, fuse=fuse), facts=facts)
 
     def _move_ids(self, whole: Graph, draft: Draft) -> Draft:
         return replace(draft, pieces=move_ids_outside(draft.pieces, self._observe(whole, draft.shared)))

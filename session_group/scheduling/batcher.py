@@ -26,6 +26,7 @@ class _Running(NamedTuple):
     started: float
     requests: int
     rows: int
+    typical: bool  # its time says what its rows cost, which that of a catalogue's turn does not
 
 
 class _SessionPool:
@@ -70,6 +71,13 @@ class Batcher:
             if pool.asleep:
                 pool.asleep.pop().release()  # the session that ran last has the warmest caches
 
+    def put_back(self, request: Request, session: int) -> None:
+        """For a request that has had a turn on a session and needs another. It was admitted, so it is never refused."""
+        request.submitted = self._clock()
+        with self._lock:
+            self._pools[session % len(self._pools)].queue.add(request)
+            self.queued += 1
+
     def take(self, session: int) -> Batch | None:
         """Ends the session's last batch and blocks until there is another. After `close`, None once nothing waits."""
         pool, wakeup = self._pools[session % len(self._pools)], self._wakeups[session]
@@ -77,13 +85,15 @@ class Batcher:
             with self._lock:
                 now = self._clock()
                 if running := self._running[session]:
-                    self.cost.record(running.requests, running.rows, now - running.started, now)
+                    if running.typical:
+                        self.cost.record(running.requests, running.rows, now - running.started, now)
                     self._running[session], pool.free = None, pool.free + 1
                 if pool.queue.count:
                     batch = pool.queue.form_batch(self._share(pool), now, self.cost)
                     self.queued -= len(batch.requests) + len(batch.dropped)
                     if batch.requests:
-                        self._running[session] = _Running(now, len(batch.requests), batch.rows)
+                        typical = batch.requests[0].catalogue is None
+                        self._running[session] = _Running(now, len(batch.requests), batch.rows, typical)
                         pool.free -= 1
                     return batch
                 if self._closed:
@@ -132,7 +142,7 @@ class Batcher:
             return
         if not pool.free:
             batches = filter(None, (self._running[session] for session in pool.sessions))
-            wait_s += max(0, min(started + cost.of(requests, rows) for started, requests, rows in batches) - now)
+            wait_s += max(0, min(started + cost.of(requests, rows) for started, requests, rows, _ in batches) - now)
         needed_s = wait_s + cost.of(1, request.binding.rows)
         if (excess_s := needed_s - slack_s * _USABLE_SLACK) >= 0:
             raise UnavailableError(

@@ -20,5 +20,6 @@ class Version:
     judged_rows: Mapping[str, Array] = field(default_factory=dict)  # FP32 copies of those the accuracy gate reads
     unjudged: float = 0  # the share of them that has changed since it last ran
     scores: list[dict[str, Array] | None] = field(default_factory=list)  # for the guards' samples
+    item_stamp: int = 0  # equal for a group's versions in which the item's side has the same weights, rows and keys
     # The requests that are pinned to it. Nothing that it reaches is reused or freed while there are any.
     pins: set[object] = field(default_factory=set)

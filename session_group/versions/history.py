@@ -76,6 +76,7 @@ class History:
                 version.weights, version.dense = self._derive(version.originals, changed, parent.weights), None
             if self._precision:  # first, so that the guards score the version in the precision that it gets
                 self._precision.check(parent, version, delta)
+            version.item_stamp = view.epoch if self._changes_items(parent, version, delta) else parent.item_stamp
             version.scores = guards.score(version)
             guards.check(parent, version, delta)
             prepare(version)
@@ -103,6 +104,16 @@ class History:
         for name in self._plan.tables:
             types[name] = TensorType(types[name].dtype, (self.store.size(version.view, name), *types[name].shape[1:]))
         return types
+
+    def _changes_items(self, parent: Version, version: Version, delta: Delta) -> bool:
+        if not (side := self._plan.items):
+            return False
+        # Any table that a candidate's ids reach, since those also decide which items of a catalogue are skipped.
+        tables = {lookup.table for block in self._plan.blocks if block.side != "users" for lookup in block.lookups}
+        tables.update(table for name in side.inputs for table in self._plan.keyed_tables.get(name, ()))
+        changed = {*delta.rows, *delta.weights, *(table for name in delta.keys for table in self._keyed[name][1])}
+        pairs = ((version.weights[name], parent.weights[name]) for name in side.item.dense.weights)
+        return bool(tables & changed) or not all(new is old or np.array_equal(new, old) for new, old in pairs)
 
     def _check(self, parent: Version, delta: Delta) -> None:
         types = self.types(parent)

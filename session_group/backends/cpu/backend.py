@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from session_group.backends.cpu.instruction_sets import best_instruction_set
-from session_group.backends.interface import Executor, Feeds
+from session_group.backends.interface import Executor, Feeds, PartExecutor
 from session_group.backends.runtime import CpuGraph, as_tensors
 from session_group.machine import allowed_cpus
-from session_group.plan import DenseGraph, Plan
+from session_group.plan import DenseGraph, Part, Plan
 from session_group.scheduling.placement import Placement
 from session_group.tables.store import Table
 from session_group.tables.version import Version
@@ -22,33 +22,50 @@ class CpuBackend:
     tolerance = 1e-5
 
     def __init__(self, plan: Plan, placements: Sequence[Placement], max_bytes: int) -> None:
-        self._model = plan.dense_supplied
-        self._placements, self._max_bytes = placements, max_bytes
-        self._fused = None
-        if plan.lowering and plan.lowering.fusion and (instructions := best_instruction_set()):
-            from session_group.backends.cpu.fused import FusedModel  # other models do not load the kernel
-
-            unfused = Reference(plan.dense, max_bytes).compute
-            self._fused = FusedModel(plan.lowering.fusion, instructions, unfused, max_bytes)
+        self._placements, self._items = placements, plan.items
+        parts = [Part(plan.dense, plan.dense_supplied, (), plan.lowering.fusion if plan.lowering else None)]
+        if plan.items:
+            parts = [part for part in (plan.items.item, plan.items.rest, plan.items.one_user) if part]
+        self._graphs = [_Graph(part, max_bytes) for part in parts]
 
     def free_device_bytes(self) -> None:
         return None
 
     def prepare(self, weights: Mapping[str, Array]) -> list[Any]:
+        """Each graph's form for each session, one graph after another."""
+        return [form for graph in self._graphs for form in graph.prepare(weights, self._placements)]
+
+    def open(self, session: int, tables: Mapping[str, Table]) -> Executor:
+        sessions, threads = len(self._placements), self._placements[session].threads
+        executors = [graph.open(number * sessions + session, threads) for number, graph in enumerate(self._graphs)]
+        return PartExecutor(self._items, *executors) if self._items else executors[0]
+
+
+class _Graph:
+    def __init__(self, part: Part, max_bytes: int) -> None:
+        self._part, self._max_bytes, self._fused = part, max_bytes, None
+        if part.fusion and (instructions := best_instruction_set()):
+            from session_group.backends.cpu.fused import FusedModel  # other models do not load the kernel
+
+            self._fused = FusedModel(part.fusion, instructions, Reference(part.dense, max_bytes).compute, max_bytes)
+
+    def prepare(self, weights: Mapping[str, Array], placements: Sequence[Placement]) -> list[Any]:
         """Sessions of one thread have no pool to keep apart, so they share one copy of the packed weights."""
-        graph: _OpenGraph = self._fused.pack(weights) if self._fused else partial(CpuGraph, self._model, weights)
-        sharing = sum(placement.threads == 1 for placement in self._placements)
+        own = {name: weights[name] for name in self._part.dense.weights}
+        graph: _OpenGraph = self._fused.pack(own) if self._fused else partial(CpuGraph, self._part.supplied, own)
+        sharing = sum(placement.threads == 1 for placement in placements)
         room = self._max_bytes + (sharing - 1) * (self._max_bytes // 16)  # for the others' ordinary batches
         common = graph(max_bytes=room) if sharing else None
         return [
             common
             if placement.threads == 1
             else graph(placement.threads, placement.cpus or allowed_cpus(), max_bytes=self._max_bytes)
-            for placement in self._placements
+            for placement in placements
         ]
 
-    def open(self, session: int, tables: Mapping[str, Table]) -> Executor:
-        return self._fused.open(session, self._placements[session].threads) if self._fused else _Executor(session)
+    def open(self, form: int, threads: int) -> Executor:
+        """`form` is its place among a version's prepared forms."""
+        return self._fused.open(form, threads) if self._fused else _Executor(form)
 
 
 class _Executor:

@@ -1,6 +1,6 @@
 """Splits a matrix product over the Concat in front of it: `[u, x]·W = u·Wu + x·Wx`.
 
-Stock rankers concatenate first, so without this almost nothing depends on the user alone.
+Stock rankers concatenate first, so without this almost nothing depends on the user alone, or on the item alone.
 """
 
 import math
@@ -14,9 +14,12 @@ from session_group.graph.facts import Facts, flat_parts
 from session_group.graph.graph import Graph, attribute, operator
 
 
-def split_products(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[Graph, int]:
-    """The same function of the same inputs, and how many products were split."""
-    editor, count = Editor(graph, "split"), 0
+def split_products(graph: Graph, facts: Facts, apart: Set[str], *, again: bool = False) -> tuple[Graph, int]:
+    """The same function of the same inputs, with the values in `apart` multiplied first, and how many were split.
+
+    With `again`, a product is also split from a value that it adds, such as the user's part from an earlier split.
+    """
+    editor, count = Editor(graph, "split again" if again else "split"), 0
     joined: dict[tuple[str, ...], str] = {}
 
     def half(node: NodeProto, parts: list[tuple[str, int, int]]) -> tuple[str, str]:
@@ -27,6 +30,8 @@ def split_products(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[G
             joined[names] = editor.join(flat, 1)
         weight, axis = graph.origin(node.input[1]), attribute(node, "transB", 0)
         (dtype, shape), size = graph.weights[weight], sum(stop - start for start, stop in spans)
+        if size == shape[axis]:
+            return node.input[0], node.input[1]
         return joined[names], editor.derive(
             weight, dtype, (shape[0], size) if axis else (size, shape[1]), Cut(axis, spans)
         )
@@ -34,18 +39,26 @@ def split_products(graph: Graph, facts: Facts, user_values: Set[str]) -> tuple[G
     for node in graph.nodes:
         data = facts.get(node.input[0]) if is_linear_layer(graph, node) else None
         parts = flat_parts(graph, facts, node.input[0]) if data and data.static and len(data.shape) == 2 else []
-        if len({part in user_values for part in parts}) < 2 or any(bias in graph.sources for bias in node.input[2:]):
+        added = [bias for bias in node.input[2:] if bias in graph.sources]
+        mixed = len({part in apart for part in (*parts, *added)}) == 2 and not apart.isdisjoint(parts)
+        if not mixed or (added and not (again and is_plain(node))):
             editor.keep(node)
             continue
         sides: dict[bool, list[tuple[str, int, int]]] = {True: [], False: []}
         start = 0
         for part in parts:
             stop = start + math.prod(facts[part].shape[1:])
-            sides[part in user_values].append((part, start, stop))
+            sides[part in apart].append((part, start, stop))
             start = stop
         given = {entry.name: attribute(node, entry.name) for entry in node.attribute}
-        user_part = editor.add(node.op_type, *half(node, sides[True]), *node.input[2:], **given)
-        editor.add("Gemm", *half(node, sides[False]), user_part, output=node.output[0], **given | {"beta": 1.0})
+        bias = node.input[2:]
+        if added:  # before operator set 11, a Gemm must have a third input
+            bias = [editor.constant(0, facts[node.output[0]].dtype)] * (graph.opset < 11)
+        first = editor.add(node.op_type, *half(node, sides[True]), *bias, **given)
+        if added:
+            first = editor.add("Add", first, *added, output=None if sides[False] else node.output[0])
+        if sides[False]:
+            editor.add("Gemm", *half(node, sides[False]), first, output=node.output[0], **given | {"beta": 1.0})
         count += 1
     return editor.finish(), count
 

@@ -13,17 +13,23 @@ from session_group.tensors import Array
 
 
 def plan_stages(
-    exact: Graph, lowered: Graph, int8: Mapping[str, Int8Layer], samples: Samples, parameters: Mapping[str, Array]
+    exact: Graph,
+    lowered: Graph,
+    int8: Mapping[str, Int8Layer],
+    samples: Samples,
+    parameters: Mapping[str, Array],
+    quantised: Collection[str],
 ) -> Fusion | None:
     """None if no layer suits the kernel.
 
     `lowered` has a node in place of each of `exact`'s, and `parameters` has the values of its `computed_parameters`.
+    `quantised` are the INT8 layers and all that they are computed from, in the graph that `exact` may be a part of.
     """
     reader = StepReader(exact, samples, int8, parameters)
     nodes = {_name(node): node for node in exact.nodes if _name(node) in exact.sources}
     steps = {name: found for name, node in nodes.items() if (found := reader.read(node))}
     # ONNX Runtime rounds a product of one row otherwise than one of many, and quantising would magnify that last bit.
-    layers = exact.upstream(int8) & find_layers(exact).keys()
+    layers = find_layers(exact).keys() & quantised
     while True:
         levels = _levels(nodes, steps)
         useful = _joined_to(layers & steps.keys(), nodes, levels)
