@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
+from freshrank.api.ranking_parameters import read_filter, read_weights
 from freshrank.service.interface import MAX_TRACE_HEADER_BYTES, MIN_VERSION_OF, Call, TraceHeaders
 from freshrank.service.top_k import TopK
 from session_group.errors import InvalidRequestError
@@ -22,6 +25,9 @@ _READ_HERE = {
     "top_k",
     "top_k_output",
     "top_k_column",
+    "top_k_weights",
+    "candidates",
+    "candidates_filter",
     "binary_data_output",
 }
 
@@ -35,6 +41,11 @@ class Parameters(NamedTuple):
     binary_output: bool = False  # HTTP only
     others: dict[str, str] | None = None
 
+    @property
+    def defers_layout(self) -> bool:
+        """Whether inputs that the model would refuse by themselves may still be right."""
+        return self.min_version > 0 or bool(self.top and self.top.candidates)
+
     def apply(self, call: Call) -> None:
         call.deadline = min(call.deadline, call.received + self.timeout_s)
         call.priority, call.min_version, call.benchmark = self.priority, self.min_version, self.benchmark
@@ -42,16 +53,12 @@ class Parameters(NamedTuple):
         if call.version is not None and call.version < self.min_version:
             raise InvalidRequestError(f"parameter min_version: {self.min_version} is above the version asked for")
         if (top := self.top) is not None:
-            call.top = TopK(top.k, top.output, top.column, call.outputs)
+            call.top = structs.replace(top, chosen=call.outputs)
             call.outputs = call.top.outputs_to_run()
 
 
 def read_parameters(values: Mapping[str, Any]) -> Parameters:
-    k, column, output = _whole(values, "top_k", 1), _whole(values, "top_k_column", 0), values.get("top_k_output")
-    if not isinstance(output, str | None):
-        raise _wrong("top_k_output", output, "the name of an output")
-    if k is None and (output or column is not None):
-        raise InvalidRequestError(f"parameter top_k_{'output' if output else 'column'} needs the parameter top_k")
+    top = _top(values)
     traffic = values.get("traffic")
     if traffic is not None and (traffic := str(traffic).strip().lower()) not in ("benchmark", "live", ""):
         raise _wrong("traffic", traffic, '"benchmark" or "live"')
@@ -63,7 +70,7 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
         _whole(values, "priority", 0) or 0,
         _whole(values, "min_version", 0) or 0,
         traffic == "benchmark",
-        None if k is None else TopK(k, output or None, column),
+        top,
         binary in ("true", "1"),
         others=_others(values) or None,
     )
@@ -74,6 +81,26 @@ def trace_headers(headers: Mapping[bytes, bytes]) -> TraceHeaders | None:
     given = headers.get(b"traceparent", b""), headers.get(b"tracestate", b"")
     parent, state = (value if len(value) <= MAX_TRACE_HEADER_BYTES else b"" for value in given)
     return (parent, state) if parent else None
+
+
+def _top(values: Mapping[str, Any]) -> TopK | None:
+    k, column = _whole(values, "top_k", 1), _whole(values, "top_k_column", 0)
+    output, key = values.get("top_k_output"), values.get("candidates")
+    if not isinstance(output, str | None):
+        raise _wrong("top_k_output", output, "the name of an output")
+    if not isinstance(key, str | None):
+        raise _wrong("candidates", key, 'the name of a feature set\'s key, such as "item_id"')
+    weights, conditions = read_weights(values.get("top_k_weights")), read_filter(values.get("candidates_filter"))
+    if conditions and not key:
+        raise InvalidRequestError("parameter candidates_filter needs the parameter candidates")
+    given = {"top_k_output": output, "top_k_column": column is not None, "top_k_weights": weights, "candidates": key}
+    if k is None and (name := next(filter(given.get, given), None)):
+        raise InvalidRequestError(f"parameter {name} needs the parameter top_k")
+    if weights and (output or column is not None):
+        raise InvalidRequestError(
+            "parameter top_k_weights ranks by a blend, so leave out top_k_output and top_k_column"
+        )
+    return None if k is None else TopK(k, output or None, column, (), weights, key or "", conditions)
 
 
 def _others(values: Mapping[str, Any]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from freshrank.checkpoints.reading.features import read_schemas
 from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder, find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.store import Store
@@ -42,7 +43,7 @@ def open_newest(path: str, model: str | None, builder: Builder, scratch: Path) -
     folder = ModelFolder(store)
     with ExitStack() as stack:
         listing, base = folder.read(partial(_open_sound, folder, scratch / "original", stack))
-        setup = builder.read_setup(store, listing)
+        setup = replace(builder.read_setup(store, listing), schemas=tuple(read_schemas(store)))
         yield Opened(name, str(store), store, base, setup, builder.plan(base, setup))
 
 

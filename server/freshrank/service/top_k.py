@@ -1,6 +1,7 @@
 """The `top_k` parameter: each output's best rows, and where they were."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from msgspec import Struct
@@ -8,8 +9,18 @@ from msgspec import Struct
 from session_group.errors import InvalidRequestError
 from session_group.tensors import Array, Tensor, encode, quote
 
-POSITIONS = "top_k_positions"
+POSITIONS, KEYS, SCORES = _ADDED = "top_k_positions", "top_k_keys", "top_k_scores"  # outputs that the server adds
+EXCLUDE = "candidates_exclude"  # an input with the keys that a ranking of the whole catalogue leaves out
 _SORTED_WHOLE = 256  # up to this many rows, one sort is quicker than choosing first
+
+
+class Condition(Struct, array_like=True, frozen=True, gc=False):
+    """On a stored column: its value is one of some, or lies in a range."""
+
+    column: str
+    among: tuple[int | float | bool | str, ...] | None
+    least: int | float | bool | str | None = None
+    most: int | float | bool | str | None = None
 
 
 class TopK(Struct, array_like=True, frozen=True, gc=False):
@@ -17,15 +28,19 @@ class TopK(Struct, array_like=True, frozen=True, gc=False):
     output: str | None = None  # None for the first float output
     column: int | None = None  # None for the last
     chosen: tuple[str, ...] = ()  # the outputs that the caller asked for, if any
+    weights: tuple[tuple[str, float], ...] = ()  # of heads, over the model's own
+    candidates: str = ""  # the key of a feature set, to rank all of it. The answer then holds only the best rows
+    conditions: tuple[Condition, ...] = ()
 
     def outputs_to_run(self) -> tuple[str, ...]:
-        names = tuple(name for name in self.chosen if name != POSITIONS)
+        names = tuple(name for name in self.chosen if name not in _ADDED)
         return (*names, self.output) if names and self.output and self.output not in names else names
 
 
 def ranked_output(top: TopK, results: list[Tensor]) -> Tensor:
     """Raises if these results cannot be ranked as asked. It reads only names and shapes."""
-    for ranked in results:
+    blended = top.output is None and top.column is None and results[-1].name == SCORES
+    for ranked in results[-1:] if blended else results:
         if ranked.name == top.output or (top.output is None and ranked.datatype[0] == "F"):
             break
     else:
@@ -53,16 +68,21 @@ def ranked_output(top: TopK, results: list[Tensor]) -> Tensor:
     return ranked
 
 
-def best_rows(top: TopK, results: list[Tensor]) -> list[Tensor]:
+def ranked_column(top: TopK, results: list[Tensor], values: Callable[[Tensor], Array] = Tensor.array) -> Array:
     ranked = ranked_output(top, results)
-    positions = np.empty(0, np.int64)
-    if rows := ranked.shape[0]:
-        positions = best_positions(ranked.array().reshape(rows, -1)[:, -1 if top.column is None else top.column], top.k)
+    rows = ranked.shape[0]
+    return values(ranked).reshape(rows, -1)[:, -1 if top.column is None else top.column] if rows else np.empty(0)
+
+
+def best_rows(top: TopK, results: list[Tensor]) -> list[Tensor]:
+    if top.candidates:
+        return [tensor for tensor in results if not top.chosen or tensor.name in (*top.chosen, KEYS, SCORES)]
+    positions = best_positions(ranked_column(top, results), top.k)
     count = len(positions)
     kept = [
         Tensor(tensor.name, tensor.datatype, (count, *tensor.shape[1:]), encode(tensor.array().take(positions, 0)))
         for tensor in results
-        if not top.chosen or tensor.name in top.chosen
+        if not top.chosen or tensor.name in top.chosen or tensor.name == SCORES
     ]
     return [*kept, Tensor(POSITIONS, "INT64", (count,), positions.tobytes())]
 

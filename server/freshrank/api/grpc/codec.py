@@ -144,7 +144,7 @@ def _check_outline(outline: Outline, checked: bool) -> None:
     header = _read_header(request)
     if not checked:
         entries = tuple(parse(messages.RequestEnvelope, outline.rest).parameters)
-        raise UncheckedLayoutError(header, request.id, _read_parameters(entries).min_version > 0)
+        raise UncheckedLayoutError(header, request.id, _read_parameters(entries).defers_layout)
     outline.check_counts(header.layout)
 
 

@@ -99,7 +99,7 @@ class InferRoute:
         try:
             await self._service.check_layout(model, version, header.layout.key)
         except (InvalidRequestError, UnavailableError):
-            if parameters is None or not parameters.min_version:  # else it may fit the version that it waits for
+            if parameters is None or not parameters.defers_layout:
                 raise
         hold(len(body) + fixed_bytes(header.layout))
         data = await run_for_size(len(body), decoder.read_data, header, body, json_bytes)

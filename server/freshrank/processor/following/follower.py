@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.reading.polling import IncrementalLister
@@ -54,15 +55,17 @@ class Follower:
         self._model.report(self._problem(listing, serving))
 
     def _read_setup(self, listing: Listing) -> None:
-        stamp = self._builder.setup_stamp(listing, self._wanted)
+        schemas = features.schemas if (features := self._model.features) else ()
+        files = self._builder.setup_stamp(listing, self._wanted)
+        stamp = files, schemas
         if stamp == self._stamp and time.monotonic() < self._read_again_at:
             return
         if stamp != self._stamp and self._model.serving:
             self._stop.wait(_SETTLE_S)
-            if self._builder.setup_stamp(self._folder.list(), self._wanted) != stamp:
+            if self._builder.setup_stamp(self._folder.list(), self._wanted) != files:
                 return
         try:
-            setup = self._builder.read_setup(self._folder.store, listing)
+            setup = replace(self._builder.read_setup(self._folder.store, listing), schemas=schemas)
         except FreshrankError as error:
             if isinstance(error, StoreError) and not self._model.serving:
                 raise
@@ -108,6 +111,11 @@ class Follower:
         return ""
 
 
+def _columns(setup: Setup) -> list[list[str]]:
+    """Their names are all that a plan takes from the feature sets."""
+    return [list(schema.by_name) for schema in setup.schemas]
+
+
 def _same(one: Setup, other: Setup) -> bool:
-    alike = (one.settings, one.reshapes) == (other.settings, other.reshapes)
+    alike = (one.settings, one.reshapes, _columns(one)) == (other.settings, other.reshapes, _columns(other))
     return alike and [*map(Packed.of, one.warmup)] == [*map(Packed.of, other.warmup)]

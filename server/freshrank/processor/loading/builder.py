@@ -20,10 +20,12 @@ from freshrank.processor.loading.device import choose_device
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.loading.plan_cache import default_cache_dir
 from freshrank.processor.loading.warmup_file import for_inputs, read_warmup
+from freshrank.processor.ranking import check_blend
 from session_group.accuracy.precision_gate import describe
 from session_group.backends.select import why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
+from session_group.features.schema import FeatureSchema
 from session_group.group import SessionGroup, Source
 from session_group.machine import allowed_cpus, usable_cores
 from session_group.options import BackendName, GroupOptions
@@ -46,6 +48,7 @@ class Setup:
     labels: Sequence[Array] = ()  # for each warm-up request, or for none
     reshapes: Reshapes | None = None
     warmup_is_log: bool = False
+    schemas: tuple[FeatureSchema, ...] = ()  # of its feature sets, which decide what the item's side is
 
     def for_export(self, base: Base) -> "Setup":
         if not self.warmup_is_log:
@@ -99,9 +102,17 @@ class Builder:
     def plan(self, base: Base, setup: Setup) -> Plan:
         settings, setup = setup.settings, setup.for_export(base)
         keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
+        item_key, item_inputs = "", tuple[str, ...]()
+        if setup.schemas:
+            from freshrank.processor.loading.item_inputs import find_item_inputs
+
+            kinds = {name: vocabulary.kind for name, vocabulary in keyed.items()}
+            item_key, item_inputs = find_item_inputs(base.export, kinds, setup.schemas, settings, setup.warmup)
         brief = Brief(
             shared_inputs=settings.shared_inputs,
             keyed_inputs=tuple(keyed),
+            item_key=item_key,
+            item_inputs=item_inputs,
             examples=tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed))),
             example_keys=tuple(Packed.of({n: key_codes(r[n]) for n in keyed if n in r}) for r in setup.warmup if keyed),
             labels=tuple(Packed.of({"": labels}) for labels in setup.labels),
@@ -120,6 +131,7 @@ class Builder:
         """With the reason, if the model is on the CPU and nobody asked for that."""
         backend, why_cpu = choose_device(plan, settings, self._server.device)
         options = self.group_options(settings, backend)
+        check_blend(plan, options)
         if backend == "cpu" and not settings.max_batch_rows:
             options = replace(options, max_batch_rows=rows_in_cache(plan.widest_row_bytes, options))
         return options, why_cpu
