@@ -39,6 +39,10 @@ def _by_pattern(value: Any) -> dict[str, Any]:
     return {} if value is None else {"*": value}
 
 
+def _by_head(value: Any) -> Any:
+    return {str(head): weight for head, weight in value.items()} if isinstance(value, dict) else value
+
+
 class ModelSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -138,6 +142,21 @@ class ModelSettings(BaseModel):
         {},
         description="For inputs that are not named after their [feature](features.md) column, where each comes from, "
         "such as `{watched_genres: {key: item_id, column: genre, by: watched}}`.",
+    )
+    item_store_bytes: Annotated[int, BeforeValidator(notation.byte_count)] = Field(
+        2**28,
+        ge=0,
+        le=2**40,
+        description="The most memory for [what is computed from each item alone](recommending.md), such as `1GiB`. "
+        "0 keeps nothing.",
+    )
+    top_k_weights: Annotated[dict[str, float], BeforeValidator(_by_head)] = Field(
+        {},
+        max_length=64,
+        description="Makes `top_k` rank by a [blend](recommending.md) of outputs, such as `{click: 1, buy: 5}`.",
+    )
+    top_k_blend: Annotated[Literal["sum", "product"], _Word] = Field(
+        "sum", description="That blend is a weighted `sum`, or the `product` of the outputs to the power of the weights."
     )
     max_score_drift: float | None = Field(
         None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."

@@ -53,6 +53,7 @@ class Dispatcher:
         context = Context(call, handle, call.model)
         request = Request(call.layout_key, call.data, sink, context, call.outputs, call.version, connection)
         request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
+        request.top = call.top
         try:
             if not (call.min_version and self._version_wait.holds(request)):
                 self._start(request)
@@ -77,7 +78,7 @@ class Dispatcher:
         for request in requests:
             context: Context = request.context
             call = context.call
-            if call.top is not None and request.error is None:
+            if call.top is not None and request.error is None and not call.top.candidates:
                 request.error = _why_not_rankable(call.top, request.results)
             if log:
                 give_id(context)

@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from freshrank.processor.item_status import why_no_store
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.opening import Opened
 from freshrank.processor.processor import as_text
@@ -15,7 +16,8 @@ from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
 from session_group.execution.binding import Signature
 from session_group.machine import allowed_cpus
-from session_group.plan import Sharing, Verdict
+from session_group.options import GroupOptions
+from session_group.plan import Plan, Sharing, Verdict
 from session_group.scheduling.placement import place_sessions
 from session_group.tables.budget import Budget
 from session_group.tables.layout import lay_out_tables
@@ -51,6 +53,17 @@ class PrecisionReport(Struct):
     instruction_set: str | None  # of that kernel
 
 
+class ItemReport(Struct):
+    why_off: str  # why nothing is kept; else empty
+    key: str = ""
+    inputs: tuple[str, ...] = ()  # that the kept values are computed from
+    kept: dict[str, Shape] = {}  # for each item
+    multiplies: int = 0  # that keeping them saves, for each candidate
+    bytes_each: int = 0
+    capacity: int = 0  # in items
+    one_product: bool = False  # whether a whole catalogue is ranked by a product with the kept values
+
+
 class SessionReport(Struct):
     device: str
     threads: int
@@ -81,6 +94,15 @@ class Report(Struct):
     placement: PlacementReport
     tensorrt: Partitions | None
     notes: list[str]
+    items: ItemReport | None = None  # if it has features
+
+
+def _item_report(plan: Plan, options: GroupOptions) -> ItemReport:
+    if not (side := plan.items):
+        return ItemReport(why_no_store(plan, options))
+    capacity = options.item_store_bytes // side.entry_bytes
+    described = side.key, side.inputs, side.kept, side.multiplies, side.entry_bytes, capacity, bool(side.one_user)
+    return ItemReport(why_no_store(plan, options), *described)
 
 
 def inspect_model(opened: Opened, builder: Builder) -> Report:
@@ -148,4 +170,5 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         ),
         tensorrt=partitions,
         notes=notes,
+        items=_item_report(plan, options) if opened.setup.schemas else None,
     )

@@ -11,9 +11,12 @@ from msgspec.structs import replace
 
 from freshrank.config.model import ModelSettings
 from freshrank.prediction_log.model_log import ModelLog
+from freshrank.processor.item_status import item_status, lasting_counts
+from freshrank.processor.ranking import prepare_ranking
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.status import (
     FeatureStatus,
+    ItemStatus,
     ModelMetadata,
     ModelStatus,
     Refusal,
@@ -61,6 +64,7 @@ class Model:
         self._refused: deque[int] = deque(maxlen=_REMEMBERED_REFUSED)
         self._refused_versions = 0
         self._unknown_ids: Counter[str] = Counter()  # as counted by groups that have closed
+        self._items = ItemStatus()  # likewise
         self._closing: frozenset[SessionGroup] = frozenset()  # they still count, until they have closed
 
     @property
@@ -70,7 +74,9 @@ class Model:
     def submit(self, request: Request) -> None:
         with self._lock:
             entry = self._find(request.version)
-            if self.features:
+            if request.top is not None:
+                prepare_ranking(request, request.top, entry.group, self.features)
+            if self.features and request.catalogue is None:
                 entry.group.join(request, self.features)
             entry.group.submit(request, entry.version)
             del entry  # before the lock is released
@@ -119,6 +125,7 @@ class Model:
             group.close()
         with self._lock:
             self._unknown_ids = sum((group.unknown_ids() for group in self._closing), self._unknown_ids)
+            self._items = lasting_counts(self._closing, self._items)
             self._closing = frozenset()
 
     def close(self) -> None:
@@ -198,6 +205,7 @@ class Model:
             outputs=_tensors(newest.outputs),
             shared_inputs=tuple(newest.plan.shared_inputs()),
             features=tuple(status() for status in self.feature_statuses),
+            item_store=item_status(newest, versions.groups | self._closing, self._items) if self.features else None,
             keyed_inputs=tuple(newest.plan.keyed_tables),
             prediction_log=self.log.status(),
             unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),

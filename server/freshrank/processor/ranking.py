@@ -121,12 +121,11 @@ def _test_for(condition: Condition, catalogue: "FeatureVersion") -> Callable[[Ar
 
     among = None if condition.among is None else np.array(list(map(stored, condition.among)))
     least, most = (None if bound is None else stored(bound) for bound in (condition.least, condition.most))
-    padded = column.shape and column.dtype.kind not in "fb"
-    padding = stored(column.padding or "" if column.is_text else column.padding)
+    padding = stored(column.padding) if column.shape and column.padding is not None else None
 
     def test(rows: Array) -> Array:
         values = catalogue.column(name, rows).reshape(len(rows), -1)
-        met = values != padding if padded else np.ones(values.shape, bool)
+        met = np.ones(values.shape, bool) if padding is None else values != padding
         if among is not None:
             met &= np.isin(values, among) if len(among) else False
         if least is not None:

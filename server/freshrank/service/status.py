@@ -80,6 +80,18 @@ class FeatureStatus(Struct, frozen=True):
     refusal_counts: dict[str, int]
 
 
+class ItemStatus(Struct, frozen=True):
+    """The item stores of a model's retained exports. The counts of items are since the start."""
+
+    hits: int = 0
+    misses: int = 0
+    entries: int = 0
+    bytes: int = 0
+    limit_bytes: int = 0  # of the newest export's store
+    why_off: str = ""  # if the newest export has none
+    skipped: int = 0  # in rankings of a whole catalogue, since they could not be looked up
+
+
 class ModelStatus(Struct, frozen=True):
     name: str
     state: Literal["loading", "ready", "failed"]
@@ -103,4 +115,5 @@ class ModelStatus(Struct, frozen=True):
     shared_inputs: tuple[str, ...] = ()  # computed once for each user
     keyed_inputs: tuple[str, ...] = ()
     features: tuple[FeatureStatus, ...] = ()
+    item_store: ItemStatus | None = None  # if it has features
     prediction_log: LogStatus | None = None

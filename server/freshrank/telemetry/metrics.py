@@ -86,6 +86,7 @@ class Metrics(Collector):
         yield from _session_families(models)
         yield from _table_families(models)
         yield from _feature_families(models)
+        yield from _item_families(models)
         yield from _log_families(models)
 
 
@@ -191,6 +192,18 @@ def _feature_families(models: list[ModelStatus]) -> Iterator[Metric]:
         yield family(name, text, "model key", [(labels, getattr(one, field)) for labels, one in sets])
     refusals = [((*labels, cause), count) for labels, one in sets for cause, count in one.refusal_counts.items()]
     yield _counter("feature_refusals", "Versions of the set that were refused.", "model key cause", refusals)
+
+
+def _item_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    for family, name, field, text in (
+        (_counter, "item_store_hits", "hits", "Items whose side of the model was found in the store."),
+        (_counter, "item_store_misses", "misses", "Items whose side was looked for there, and had to be computed."),
+        (_gauge, "item_store_entries", "entries", "Items in the store."),
+        (_gauge, "item_store_bytes", "bytes", "Bytes that they take."),
+        (_gauge, "item_store_limit_bytes", "limit_bytes", "The most that one export's may take; 0 if it has no store."),
+        (_counter, "catalogue_skipped_items", "skipped", "Items left out of a ranking for an id that is unknown."),
+    ):
+        yield family(name, text, "model", [((m.name,), getattr(m.item_store, field)) for m in models if m.item_store])
 
 
 def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:

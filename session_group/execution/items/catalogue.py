@@ -18,6 +18,7 @@ from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
 from session_group.execution.items.best import Best
 from session_group.execution.items.store import PRESENT, SKIPPED
+from session_group.execution.join import Joined
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
 from session_group.features.sets import FeatureSets, FeatureVersion
@@ -42,6 +43,13 @@ class Query(NamedTuple):
     exclude_input: str  # the request's input, if it has one of this name, whose keys may not
     keys_output: str
     scores_output: str | None  # if the scores are not one of the outputs already
+
+
+class _SetsRead(Joined):
+    """Names the versions of the feature sets in the reply. The request itself stays as it was sent."""
+
+    def __init__(self, numbers: set[tuple[str, int]]) -> None:
+        self.filled, self.numbers = {}, tuple(sorted(numbers))
 
 
 class _Turn(NamedTuple):
@@ -104,7 +112,8 @@ class CatalogueRanking:
                 )
         self._sent = pack(sent)
         self._outputs = request.outputs or tuple(port.name for port in plan.outputs)
-        request.features = joined = self._piece(_NO_ROWS).features
+        joined = self._piece(_NO_ROWS).features
+        request.features = _SetsRead({(key, self._catalogue.number), *(joined.numbers if joined else ())})
         self._varying, keys = {key}, {key}  # the inputs that follow from an item's key, and the sets that fill them
         for name, fill in joined.filled.items() if joined else ():
             if fill.by in self._varying:

@@ -97,4 +97,4 @@ def _blocks_for(plan: Plan, inputs: Collection[str]) -> list[Block]:
 
 
 def _item_rows(request: Request) -> Array:
-    return np.full(request.binding.rows, -1) if request.item_rows is None else request.item_rows  # type: ignore[no-any-return]
+    return np.full(request.binding.rows, -1) if request.item_rows is None else request.item_rows
