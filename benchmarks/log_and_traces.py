@@ -1,7 +1,7 @@
 """What the prediction log and traces add to the server's CPU for each gRPC request of `rank`, at 16 in flight.
 
-Two servers take turns, round by round: a plain one, and one with the variant. A logged round lasts until its last row is
-in a file. `traces-off` sets the variables and `OTEL_SDK_DISABLED`, so its ratio also shows the noise of the method.
+Two servers take turns, round by round: a plain one, and one with the variant. A logged round lasts until its last row
+is in a file. `traces-off` sets the variables and `OTEL_SDK_DISABLED`, so its ratio also shows the noise of the method.
 """
 
 import argparse

@@ -21,7 +21,7 @@ Protocol = Annotated[str | None, option(RUN, "grpc (default), http, http-json or
 Model = Annotated[str | None, option(RUN, "The model's name, in a repository or on a server.")]
 Concurrency = Annotated[int | None, option(RUN, "Requests in flight when offline. Default: 64.")]
 Processes = Annotated[int | None, option(RUN, "Processes that send. Default: as the rate needs.")]
-Requests = Annotated[str | None, option(REQUESTS, "NPZ, JSON Lines, CSV, Parquet or a prediction log's folder.", metavar="FILE")]
+Requests = Annotated[str | None, option(REQUESTS, "NPZ, JSON Lines, CSV, Parquet, or a log's folder.", metavar="FILE")]
 GroupBy = Annotated[str | None, option(REQUESTS, "What tells its requests apart.", metavar="COLUMN")]
 Samples = Annotated[int | None, option(REQUESTS, "How many different requests to use.")]
 Ids = Annotated[str | None, option(REQUESTS, "How ids are drawn: uniform (default) or zipf.")]

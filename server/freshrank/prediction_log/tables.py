@@ -1,6 +1,6 @@
 """The log's columns: from rows to Arrow tables, and from those to the bytes of a Parquet file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeAlias
@@ -36,8 +36,8 @@ def _layout(key: bytes | tuple[tuple[str, str, Shape], ...]) -> _Layout:
     return _Layout(form, np.array([size for _, _, shape in entries for size in shape], np.int64).tobytes())
 
 
-def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> Iterator[Table]:
-    """One table for each form of request. They share a schema where the model declares its ranks."""
+def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> list[Table]:
+    """One table for each schema. There is only one where the model declares its ranks."""
     groups: dict[tuple[bytes, bytes], tuple[list[Row], list[bytes], list[bytes]]] = {}
     for row in rows:
         results = row.results if row.top is None else best_rows(row.top, row.results)
@@ -46,6 +46,7 @@ def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> Iterator[Tabl
         members.append(row)
         sizes += inputs.sizes, outputs.sizes
         data += row.data, *[tensor.data for tensor in results]
+    tables: dict[Any, list[Table]] = {}
     for forms, (members, sizes, data) in groups.items():
         axes = np.frombuffer(b"".join(sizes), np.int64).reshape(len(members), -1)
         seen, told = _tensor_columns(setup, forms, axes, b"".join(data))
@@ -53,20 +54,42 @@ def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> Iterator[Tabl
         columns = _request_columns(model, members)
         columns.update(zip([*input_names, *output_names], [*seen.values(), *told.values()], strict=True))
         metadata = {OUTPUTS_KEY: msgspec.json.encode(output_names)}
-        yield pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata)
+        table = pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata)
+        tables.setdefault(table.schema, []).append(table)
+    return list(map(pa.concat_tables, tables.values()))
 
 
-def parquet_bytes(tables: Sequence[Table]) -> memoryview:
-    """Dictionaries and statistics for the tensors would cost more than all the rest."""
-    sink = pa.BufferOutputStream()
-    parquet.write_table(
-        pa.concat_tables(tables),
-        sink,
-        compression="snappy",
-        use_dictionary=["model", "route"],
-        write_statistics=["time", "version"],
-    )
-    return memoryview(sink.getvalue())
+class ParquetBuffer:
+    """A Parquet file that grows in memory. Each table is compressed as it comes, so its own memory is used again."""
+
+    def __init__(self, schema: Any) -> None:
+        self._sink = pa.BufferOutputStream()
+        leaves = dict(_leaf(field) for field in schema)
+        # Packing the bits of ids makes them smaller than a compressor does, and costs far less. Floats barely shrink.
+        # Dictionaries and statistics for the tensors would cost more than all the rest.
+        self._writer = parquet.ParquetWriter(
+            self._sink,
+            schema,
+            column_encoding={path: "DELTA_BINARY_PACKED" for path, kind in leaves.items() if pa.types.is_integer(kind)},
+            compression={path: "snappy" if pa.types.is_string(kind) else "none" for path, kind in leaves.items()},
+            use_dictionary=["model", "route"],
+            write_statistics=["time", "version"],
+        )
+
+    def add(self, table: Table) -> None:
+        self._writer.write_table(table)
+
+    def finish(self) -> memoryview:
+        self._writer.close()
+        return memoryview(self._sink.getvalue())
+
+
+def _leaf(field: Any) -> tuple[str, Any]:
+    """Parquet's name for a column's innermost values, and their type."""
+    path, kind = field.name, field.type
+    while pa.types.is_list(kind):
+        path, kind = f"{path}.list.element", kind.value_type
+    return path, kind
 
 
 def _request_columns(model: str, rows: Sequence[Row]) -> dict[str, Column]:

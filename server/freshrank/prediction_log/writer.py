@@ -5,13 +5,13 @@ import threading
 import time
 import uuid
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from freshrank.checkpoints.storage.store import Store
 from freshrank.prediction_log.rows import LogSetup, Row
-from freshrank.prediction_log.tables import Table, parquet_bytes, tables_of
+from freshrank.prediction_log.tables import ParquetBuffer, tables_of
 from freshrank.service.status import LogStatus
 from session_group.tensors import quote
 
@@ -28,8 +28,8 @@ class _File:
     """Rows of one hour and one schema, not yet written."""
 
     store: Store
-    started: datetime
-    tables: list[Table] = field(default_factory=list)
+    folder: str
+    content: ParquetBuffer
     rows: int = 0
     size: int = 0
 
@@ -104,19 +104,19 @@ class Writer:
         for row in chunk:
             groups.setdefault((row.setup, int(row.time // _HOUR_S)), []).append(row)
         for (setup, hour), rows in groups.items():
-            size = sum([row.size for row in rows])
+            left, size = len(rows), sum([row.size for row in rows])
             try:
-                tables = list(tables_of(self._model, setup, rows))
+                for table in tables_of(self._model, setup, rows):
+                    if (key := (str(setup.store), hour, table.schema)) not in self._files:
+                        folder = f"{datetime.fromtimestamp(hour * _HOUR_S, UTC):%Y-%m-%dT%H}"
+                        self._files[key] = _File(setup.store, folder, ParquetBuffer(table.schema))
+                    file, share = self._files[key], size * table.num_rows // left
+                    file.content.add(table)
+                    file.rows, file.size = file.rows + table.num_rows, file.size + share
+                    left, size = left - table.num_rows, size - share
             except Exception as error:  # the thread must outlive any rows
-                self._drop(len(rows), "encoding", error)
+                self._drop(left, "encoding", error)
                 self._freed_bytes += size
-                continue
-            started = datetime.fromtimestamp(int(rows[0].time), UTC)
-            for table in tables:
-                file = self._files.setdefault((str(setup.store), hour, table.schema), _File(setup.store, started))
-                file.tables.append(table)
-                share = min(size, table.nbytes) if table is not tables[-1] else size
-                file.rows, file.size, size = file.rows + table.num_rows, file.size + share, size - share
 
     def _write_files(self, least_bytes: int) -> None:
         for key in [key for key, file in self._files.items() if file.size >= least_bytes]:
@@ -133,7 +133,7 @@ class Writer:
     def _write(self, file: _File) -> None:
         """Names sort by time. Their random part sets replicas apart."""
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex}.parquet"
-        if not file.store.child(f"{file.started:%Y-%m-%dT%H}").create(name, [parquet_bytes(file.tables)]):
+        if not file.store.child(file.folder).create(name, [file.content.finish()]):
             raise FileExistsError(name)
 
     def _drop(self, rows: int, cause: str, error: Exception) -> None:
