@@ -1,5 +1,6 @@
 """From rows to files and back to requests, with no server."""
 
+import resource
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
@@ -82,7 +83,11 @@ def test_requests_of_every_type_and_shape_come_back_as_they_were_sent(tmp_path):
         for name, array in sent[int(number)].items():
             assert request[name].shape == array.shape
             assert encode(request[name].astype(array.dtype)) == encode(array)
-    assert len(pd.read_parquet(tmp_path)) == len(duckdb.sql(f"from '{tmp_path}/*/*.parquet'").fetchall()) == 200
+    assert len(pd.read_parquet(tmp_path)) == 200
+    tensors = parquet.read_table(tmp_path, columns=list(DTYPES))
+    assert duckdb.read_parquet(f"{tmp_path}/*/*.parquet").select(*DTYPES).fetchall() == [
+        tuple(logged.values()) for logged in tensors.to_pylist()
+    ]
 
 
 def test_pyarrow_pandas_and_duckdb_read_what_the_caller_was_told(tmp_path):
@@ -183,7 +188,7 @@ def test_a_failing_store_drops_and_counts_rows_until_it_is_back(tmp_path):
     setup, writer = setup_for(tmp_path / "log"), writing.Writer("ctr", 0.01)
     writer.add([row(setup), row(setup)])
     wait_until(lambda: writer.status("").dropped_rows["store"] == 2)
-    assert "Not a directory" in writer.status("").problem
+    assert "File exists" in writer.status("").problem
     (tmp_path / "log").unlink()
     writer.add([row(setup)])
     writer.close()
@@ -192,25 +197,40 @@ def test_a_failing_store_drops_and_counts_rows_until_it_is_back(tmp_path):
     assert (status.written_rows, status.pending_rows, status.problem) == (1, 0, "")
 
 
-def test_while_the_store_hangs_the_queue_stays_within_its_limit(tmp_path):
+def test_while_the_store_hangs_the_queue_stays_within_its_limit(tmp_path, monkeypatch):
     entered, released = threading.Event(), threading.Event()
 
     class Hanging(LocalStore):
-        def child(self, name):
+        def put_file(self, name, source):
             entered.set()
             released.wait(60)
-            return super().child(name)
+            super().put_file(name, source)
 
-    setup, writer = setup_for(Hanging(tmp_path)), writing.Writer("ctr", 3600)
-    room = writing.MAX_PENDING_BYTES // writing.MAX_FILE_BYTES
-    writer.add([row(setup, size=writing.MAX_FILE_BYTES)])
+    monkeypatch.setattr(writing, "MAX_FILE_BYTES", 1)
+    quarter, writer = row(setup_for(Hanging(tmp_path)), size=writing.MAX_QUEUED_BYTES // 4), writing.Writer("ctr", 3600)
+    writer.add([quarter])
     assert entered.wait(60)  # a full file does not wait for the interval
-    writer.add([row(setup, size=writing.MAX_FILE_BYTES)] * 10)
-    assert (writer.status("").pending_rows, writer.status("").dropped_rows["queue_full"]) == (room, 11 - room)
+    writer.add([quarter] * 10)
+    assert (writer.status("").pending_rows, writer.status("").dropped_rows["queue_full"]) == (5, 6)
+    assert files_in(tmp_path) == []
     released.set()
     writer.close()
     writer.join(60)
-    assert parquet.read_table(tmp_path).num_rows == len(files_in(tmp_path)) == room
+    assert parquet.read_table(tmp_path).num_rows == len(files_in(tmp_path)) == 5
+
+
+def test_a_disk_that_fills_within_a_file_loses_that_file_alone_and_leaves_nothing_behind(tmp_path):
+    """A limit on the size of files stands in for the disk's."""
+    large = {"item": np.random.default_rng(0).integers(0, 2**62, 2**17)}
+    setup, limits = setup_for(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5 * 2**19, limits[1]))
+    try:
+        status = write([row(setup, large, size=writing.MAX_QUEUED_BYTES // 4)] * 4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status.dropped_rows["store"], status.written_rows) == (3, 1)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == files_in(tmp_path)
+    assert parquet.read_table(tmp_path)["item"].to_pylist() == [large["item"].tolist()]
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""The log's columns: from rows to Arrow tables, and from those to the bytes of a Parquet file."""
+"""The log's columns: from rows to Arrow tables."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute  # which `take` would import on first use, beside requests
-from pyarrow import parquet
 
 from freshrank.files.prediction_log import OUTPUTS_KEY, column_names
 from freshrank.prediction_log.rows import LogSetup, Row
@@ -57,39 +56,6 @@ def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> list[Table]:
         table = pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata)
         tables.setdefault(table.schema, []).append(table)
     return list(map(pa.concat_tables, tables.values()))
-
-
-class ParquetBuffer:
-    """A Parquet file that grows in memory. Each table is compressed as it comes, so its own memory is used again."""
-
-    def __init__(self, schema: Any) -> None:
-        self._sink = pa.BufferOutputStream()
-        leaves = dict(_leaf(field) for field in schema)
-        # Packing the bits of ids makes them smaller than a compressor does, and costs far less. Floats barely shrink.
-        # Dictionaries and statistics for the tensors would cost more than all the rest.
-        self._writer = parquet.ParquetWriter(
-            self._sink,
-            schema,
-            column_encoding={path: "DELTA_BINARY_PACKED" for path, kind in leaves.items() if pa.types.is_integer(kind)},
-            compression={path: "snappy" if pa.types.is_string(kind) else "none" for path, kind in leaves.items()},
-            use_dictionary=["model", "route"],
-            write_statistics=["time", "version"],
-        )
-
-    def add(self, table: Table) -> None:
-        self._writer.write_table(table)
-
-    def finish(self) -> memoryview:
-        self._writer.close()
-        return memoryview(self._sink.getvalue())
-
-
-def _leaf(field: Any) -> tuple[str, Any]:
-    """Parquet's name for a column's innermost values, and their type."""
-    path, kind = field.name, field.type
-    while pa.types.is_list(kind):
-        path, kind = f"{path}.list.element", kind.value_type
-    return path, kind
 
 
 def _request_columns(model: str, rows: Sequence[Row]) -> dict[str, Column]:

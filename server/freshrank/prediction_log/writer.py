@@ -1,37 +1,26 @@
 """One model's queue of rows, and the thread that makes files of them."""
 
+import contextlib
 import logging
 import threading
 import time
-import uuid
 from collections import deque
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from freshrank.checkpoints.storage.store import Store
+from freshrank.prediction_log.open_file import OpenFile
 from freshrank.prediction_log.rows import LogSetup, Row
-from freshrank.prediction_log.tables import ParquetBuffer, tables_of
+from freshrank.prediction_log.tables import Table, tables_of
 from freshrank.service.status import LogStatus
 from session_group.tensors import quote
 
-MAX_PENDING_BYTES = 128 * 2**20  # of rows that are not in the store yet
-MAX_FILE_BYTES = 32 * 2**20  # of rows in one file, before compression
-_CHUNK_BYTES = 4 * 2**20  # converted at once. It bounds how long any one step holds the GIL
+MAX_QUEUED_BYTES = 128 * 2**20
+MAX_FILE_BYTES = 64 * 2**20  # before compression
+_CHUNK_BYTES = 8 * 2**20  # converted at once, into one row group
 _HOUR_S = 3600
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class _File:
-    """Rows of one hour and one schema, not yet written."""
-
-    store: Store
-    folder: str
-    content: ParquetBuffer
-    rows: int = 0
-    size: int = 0
 
 
 class Writer:
@@ -41,8 +30,8 @@ class Writer:
         self.interval_s = interval_s
         self._model = model
         self._queue: deque[Row] = deque()
-        self._files: dict[tuple[str, int, Any], _File] = {}
-        self._added_rows = self._added_bytes = self._taken_bytes = self._freed_bytes = 0
+        self._files: dict[tuple[str, datetime, Any], OpenFile] = {}  # by store, hour and schema
+        self._added_rows = self._added_bytes = self._taken_bytes = 0
         self._written_rows = self._written_files = 0
         self._dropped = {"queue_full": 0, "store": 0, "encoding": 0}
         self._problem, self._reported_full = "", 0
@@ -53,7 +42,7 @@ class Writer:
     def add(self, rows: list[Row]) -> None:
         self._added_rows += len(rows)
         for row in rows:
-            if self._added_bytes - self._freed_bytes + row.size > MAX_PENDING_BYTES:
+            if self._added_bytes - self._taken_bytes + row.size > MAX_QUEUED_BYTES:
                 self._dropped["queue_full"] += 1
             else:
                 self._added_bytes += row.size
@@ -84,57 +73,53 @@ class Writer:
             closing, added = self._closing, self._added_bytes  # rows that come later cannot put the flush off
             due = closing or time.monotonic() >= flushed + self.interval_s
             while added - self._taken_bytes >= (1 if due else _CHUNK_BYTES):
-                self._convert(self._take_chunk())
-                self._write_files(MAX_FILE_BYTES)
+                self._write_chunk()
+                self._publish(MAX_FILE_BYTES)
             if due:
                 flushed = time.monotonic()
-                self._write_files(0)
+                self._publish(0)
                 self._report_full_queue()
 
-    def _take_chunk(self) -> list[Row]:
-        rows, size = [], 0
-        while self._queue and size < _CHUNK_BYTES:
-            rows.append(row := self._queue.popleft())
-            size += row.size
-        self._taken_bytes += size
-        return rows
-
-    def _convert(self, chunk: list[Row]) -> None:
+    def _write_chunk(self) -> None:
         groups: dict[tuple[LogSetup, int], list[Row]] = {}
-        for row in chunk:
+        size = 0
+        while self._queue and size < _CHUNK_BYTES:
+            row = self._queue.popleft()
             groups.setdefault((row.setup, int(row.time // _HOUR_S)), []).append(row)
+            size += row.size
         for (setup, hour), rows in groups.items():
-            left, size = len(rows), sum([row.size for row in rows])
             try:
-                for table in tables_of(self._model, setup, rows):
-                    if (key := (str(setup.store), hour, table.schema)) not in self._files:
-                        folder = f"{datetime.fromtimestamp(hour * _HOUR_S, UTC):%Y-%m-%dT%H}"
-                        self._files[key] = _File(setup.store, folder, ParquetBuffer(table.schema))
-                    file, share = self._files[key], size * table.num_rows // left
-                    file.content.add(table)
-                    file.rows, file.size = file.rows + table.num_rows, file.size + share
-                    left, size = left - table.num_rows, size - share
+                tables = tables_of(self._model, setup, rows)
             except Exception as error:  # the thread must outlive any rows
-                self._drop(left, "encoding", error)
-                self._freed_bytes += size
+                self._drop(len(rows), "encoding", error)
+                continue
+            for table in tables:
+                self._append(setup.store, datetime.fromtimestamp(hour * _HOUR_S, UTC), table)
+        self._taken_bytes += size
 
-    def _write_files(self, least_bytes: int) -> None:
+    def _append(self, store: Store, hour: datetime, table: Table) -> None:
+        file = self._files.pop(key := (str(store), hour, table.schema), None)
+        try:
+            file = file or OpenFile(store, hour, table.schema)
+            file.add(table)
+        except Exception as error:
+            if file:
+                file.close()
+            self._drop(table.num_rows + (file.rows if file else 0), "store", error)
+        else:
+            self._files[key] = file
+
+    def _publish(self, least_bytes: int) -> None:
         for key in [key for key, file in self._files.items() if file.size >= least_bytes]:
             file = self._files.pop(key)
             try:
-                self._write(file)
+                with contextlib.closing(file):
+                    file.publish()
             except Exception as error:
                 self._drop(file.rows, "store", error)
             else:
-                self._written_rows, self._written_files = self._written_rows + file.rows, self._written_files + 1
                 self._problem = ""
-            self._freed_bytes += file.size
-
-    def _write(self, file: _File) -> None:
-        """Names sort by time. Their random part sets replicas apart."""
-        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex}.parquet"
-        if not file.store.child(file.folder).create(name, [file.content.finish()]):
-            raise FileExistsError(name)
+                self._written_rows, self._written_files = self._written_rows + file.rows, self._written_files + 1
 
     def _drop(self, rows: int, cause: str, error: Exception) -> None:
         self._problem = (str(error) or repr(error)).encode(errors="replace").decode()
@@ -149,5 +134,5 @@ class Writer:
                 "check the store, or lower prediction_log_sample",
                 quote(self._model),
                 rows,
-                MAX_PENDING_BYTES,
+                MAX_QUEUED_BYTES,
             )

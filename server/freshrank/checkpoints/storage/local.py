@@ -77,6 +77,14 @@ class LocalStore(Store):
             self._path.mkdir(parents=True, exist_ok=True)
         return self._path
 
+    def put_file(self, name: str, source: Path) -> None:
+        with file_errors(target := self._path / name):
+            with source.open("rb+") as file:
+                os.fsync(file.fileno())
+            target.parent.mkdir(exist_ok=True)
+            source.replace(target)
+        _sync_folder(target.parent)
+
     def put_folder(self, name: str, source: Path, last: str) -> None:
         with file_errors(target := self._path / name):
             for path in source.iterdir():

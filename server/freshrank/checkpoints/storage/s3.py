@@ -83,15 +83,17 @@ class S3Store(Store):
     def scratch(self) -> None:
         return None
 
+    def put_file(self, name: str, source: Path) -> None:
+        with self._errors(name):
+            size = source.stat().st_size
+            part_bytes = max(BLOCK_BYTES, size // _MAX_PARTS)
+            client = self._bucket.client(min(size, part_bytes * _PARALLEL_REQUESTS))
+            client.put(self._prefix + name, source, chunk_size=part_bytes, max_concurrency=_PARALLEL_REQUESTS)
+
     def put_folder(self, name: str, source: Path, last: str) -> None:
         self._require_exclusive_creation()  # before a snapshot is uploaded in vain
         for path in sorted(source.iterdir(), key=lambda path: path.name == last):
-            with self._errors(f"{name}/{path.name}"):
-                size = path.stat().st_size
-                part_bytes = max(BLOCK_BYTES, size // _MAX_PARTS)
-                client = self._bucket.client(min(size, part_bytes * _PARALLEL_REQUESTS))
-                key = f"{self._prefix}{name}/{path.name}"
-                client.put(key, path, chunk_size=part_bytes, max_concurrency=_PARALLEL_REQUESTS)
+            self.put_file(f"{name}/{path.name}", path)
 
     def delete(self, names: Iterable[str]) -> None:
         view = self.view()

@@ -61,7 +61,11 @@ class Store(ABC):
 
     @abstractmethod
     def scratch(self) -> Path | None:
-        """Where to build a folder for `put_folder`; None for the system's temporary folder."""
+        """Where to build what is for `put_file` or `put_folder`; None for the system's temporary folder."""
+
+    @abstractmethod
+    def put_file(self, name: str, source: Path) -> None:
+        """Makes a file that was built in `scratch` appear whole, in place of any of that name. `source` may be gone."""
 
     @abstractmethod
     def put_folder(self, name: str, source: Path, last: str) -> None:
