@@ -345,6 +345,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     unbatched: str | None  # why requests cannot be batched, padded or split
     aligned: tuple[tuple[str, ...], ...] = ()  # if `unbatched`, groups of row inputs within which one row is broadcast
     lengths: tuple[Length, ...] = ()  # of the row inputs. Rewrites rely on them, so every request is checked
+    non_empty: tuple[Axis, ...] = ()  # axes that the export refuses to have empty, though a rewrite would not
     min_rows: int  # some exports squeeze the batch axis away when it has one row
 
     bags: tuple[Bag, ...]
@@ -364,6 +365,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     dense: DenseGraph
     dense_supplied: bytes  # the same graph, with its weights as external initializers
     dense_inputs: tuple[str, ...]  # besides the blocks' views and the weights
+    concat_check: DenseGraph | None = None  # is run too for a request with an empty input, and may refuse it
     weights: dict[str, Derived]  # of every dense graph here
     lowering: Lowering | None
     engine: Engine | None = None

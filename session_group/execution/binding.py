@@ -10,7 +10,7 @@ import numpy as np
 from session_group.delta import nearest
 from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.execution.string_keys import KeyHasher
-from session_group.plan import Length, Port
+from session_group.plan import Axis, Length, Port
 from session_group.request import Request
 from session_group.tensors import DTYPES, MAX_ELEMENTS, Array, Entry, Layout, Shape, quote, unpack
 
@@ -36,6 +36,7 @@ class Binding:
     size: int
     converts: bool  # the bytes as sent will not do
     hasher: KeyHasher | None  # if there are string keys. The rest then describes the bytes that it gives
+    has_empty_input: bool
 
 
 class Signature:
@@ -49,11 +50,12 @@ class Signature:
         unread: Collection[str] = (),
         aligned: Sequence[Sequence[str]] = (),
         lengths: Sequence[Length] = (),
+        non_empty: Sequence[Axis] = (),
     ) -> None:
         """`keyed` gives the kind of key for each input that takes keys in place of row numbers.
 
         `unread` inputs are checked and then left out of the batch, so they may have any number of rows.
-        `aligned` and `lengths` are the plan's.
+        `aligned`, `lengths` and `non_empty` are the plan's.
         """
         wire_types = {name: "BYTES" if kind == "string" else "INT64" for name, kind in keyed.items()}
         self.inputs = tuple(Port(p.name, wire_types.get(p.name, p.datatype), p.shape) for p in inputs)
@@ -62,7 +64,7 @@ class Signature:
         self._coded = tuple(Port(p.name, "INT64", p.shape) if p.name in keyed else p for p in inputs)
         self._batchable, self._max_rows, self._unread = batchable, max_rows, unread
         self._packed = [DTYPES[port.datatype] for port in self._coded]
-        self._aligned, self._lengths = aligned, lengths
+        self._aligned, self._lengths, self._non_empty = aligned, lengths, non_empty
         self._bindings: dict[bytes, Binding] = {}
         self._cached_bytes = 0
         self.aliases: Mapping[str, str] = {}  # what the caller calls an input that was made from another
@@ -151,7 +153,8 @@ class Signature:
         places = [number for p, count in zip(self.inputs, counts, strict=True) for number in (offsets[p.name], count)]
         recipe = np.array([size, rows, *places], np.int64).tobytes()
         coded, widths = hasher.layout if hasher else layout, np.array(row_bytes, np.int64)
-        return Binding(coded, shapes, rows, row_shapes, widths, sum(row_bytes), recipe, size, converts, hasher)
+        empty = any(0 in shape for name, shape in sent.items() if name not in self._unread)
+        return Binding(coded, shapes, rows, row_shapes, widths, sum(row_bytes), recipe, size, converts, hasher, empty)
 
     def _entries(self, layout: Layout) -> dict[str, Entry]:
         known, entries = dict.fromkeys(port.name for port in self.inputs), {}
@@ -167,6 +170,12 @@ class Signature:
         return entries
 
     def _check_lengths(self, shapes: Mapping[str, Shape]) -> None:
+        for name, axis in self._non_empty:
+            if not shapes[name][axis]:
+                raise InvalidRequestError(
+                    f"input {quote(name)} has shape {list(shapes[name])}, "
+                    f"but the model's EmbeddingBag needs at least 1 on axis {axis}; pad the list"
+                )
         for length in self._lengths:
             (name, axis), other = length.axis, length.equals
             wanted = other if isinstance(other, int) else shapes[other.input][other.number]

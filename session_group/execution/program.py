@@ -1,6 +1,7 @@
 """What all of a group's runners have in common, and how a request is made ready for them."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,6 +43,11 @@ class Program:
         # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
         self._binders = {False: _Binder(plan, rules.kinds), True: _Binder(plan, dict.fromkeys(rules.kinds, "int64"))}
 
+    @cached_property
+    def concat_check(self) -> CpuGraph | None:
+        """Opened when it is first needed, since most servers never get an empty input."""
+        return CpuGraph(check.model, max_bytes=self.max_batch_bytes) if (check := self.plan.concat_check) else None
+
     def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:
         """A bound request that nobody waits for."""
         request = _unheeded(arrays)
@@ -77,6 +83,7 @@ class _Binder:
             unread=plan.unread_inputs(),
             aligned=plan.aligned,
             lengths=plan.lengths,
+            non_empty=plan.non_empty,
         )
         self.bind = self.rows.bind
         if plan.bags or plan.columns:

@@ -27,6 +27,7 @@ class Runner:
         """If `limited`, rows outside the range in which low precision was judged are answered in FP32."""
         self._program, self._plan, self.executor = program, program.plan, executor
         self._feeder = Feeder(program, executor.place)
+        self._check_feeder: Feeder | None = None  # gives every looked-up row, which the executor may not be fed
         self._limits = self._plan.lowering.input_limits.arrays() if self._plan.lowering and limited else {}
         self._exact = Runner(program, program.exact, limited=False) if self._limits and program.exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
@@ -99,6 +100,8 @@ class Runner:
             self._feeder.trim()
             for name, count in self._feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
+        if batch[0].binding.has_empty_input:
+            self._check_concats([*batch] * copies, rows * copies, version, keys)
         if self._plan.unbatched is None:
             for port, output in zip(self._plan.outputs, outputs, strict=True):
                 if output.shape[:1] != (rows * copies,):
@@ -120,6 +123,14 @@ class Runner:
                         output[start:stop][own] = values[own]
                 start = stop
         return outputs
+
+    def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> None:
+        """Raises if ONNX Runtime has filled a gap in some Concat's result with whatever its memory held."""
+        if check := self._program.concat_check:
+            feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
+            given = {**feeder.feed(batch, rows, version.view, keys).arrays, **version.weights}
+            feeder.trim()
+            check.run({name: given[name] for name in check.inputs})
 
     def _beyond_limits(self, feeds: Feeds) -> Array | None:
         beyond = None

@@ -9,9 +9,10 @@ from msgspec import structs
 from session_group.errors import SettingsError
 from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph
+from session_group.graph.rewrites.empty_values import concat_check
 from session_group.graph.rewrites.id_arithmetic import translate_index
 from session_group.graph.rewrites.lift import Lifted
-from session_group.plan import Block, Brief, Engine, IdSteps, ItemSide, Lowering, Plan, Port, Sharing
+from session_group.plan import Block, Brief, DenseGraph, Engine, IdSteps, ItemSide, Lowering, Plan, Port, Sharing
 from session_group.planning.evaluate import Evaluator, check_id_steps, observe
 from session_group.planning.items import ItemPlanner
 from session_group.planning.lowering import Lowerer
@@ -59,6 +60,7 @@ class Finisher:
             unbatched=self._probed.unbatched,
             aligned=self._probed.aligned,
             lengths=self._probed.lengths or self._probed.required_lengths,
+            non_empty=model.form.non_empty,
             min_rows=self._probed.min_rows,
             bags=bags,
             columns=model.form.columns,
@@ -78,6 +80,7 @@ class Finisher:
             dense=dense.as_dense(),
             dense_supplied=dense.serialised(weights_as_inputs=False),
             dense_inputs=tuple(name for name in dense.inputs if name not in views),
+            concat_check=self._concat_check(exact),
             weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | switches,
             lowering=lowering,
             engine=self._engine(draft, dense),
@@ -93,6 +96,13 @@ class Finisher:
             position_tables=tuple(site.table for site in model.lookups.sites if site.by_position),
             notes=tuple(self._notes),
         )
+
+    def _concat_check(self, exact: Graph) -> DenseGraph | None:
+        """None if no input can be empty. A batch always has rows."""
+        first = 0 if self._probed.unbatched else 1
+        if all(port.shape is not None and -1 not in port.shape[first:] for port in self._model.ports):
+            return None
+        return check.as_dense() if (check := concat_check(exact)).outputs else None
 
     def _engine(self, draft: Draft, served: Graph) -> Engine | None:
         if not (self._brief.tensorrt_rows and self._probed.checks):

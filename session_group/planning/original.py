@@ -13,7 +13,7 @@ from session_group.graph.export import read_export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
-from session_group.graph.rewrites.recurrent import with_guarded_recurrence
+from session_group.graph.rewrites.empty_values import with_guarded_recurrence
 from session_group.plan import Brief, Packed, Sample
 from session_group.planning.evaluate import Evaluator, Weights
 from session_group.planning.probe import Prober

@@ -15,7 +15,7 @@ from session_group.errors import SettingsError
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites.columns import cut_inputs
 from session_group.options import matches
-from session_group.plan import Bag, Columns, Port
+from session_group.plan import Axis, Bag, Columns, Port
 from session_group.planning.bags.replace import pool, pool_bags
 from session_group.planning.evaluate import Weights
 from session_group.planning.samples import Arrays, Batch
@@ -81,6 +81,7 @@ class RowForm:
     user_columns: frozenset[str] = frozenset()
     rectangular_bags: int = 0
     relied_on: frozenset[str] = frozenset()
+    non_empty: tuple[Axis, ...] = ()
 
     @classmethod
     def of(cls, graph: Graph, weights: Weights, ports: Sequence[Port], wishes: Wishes) -> "RowForm":
@@ -91,8 +92,8 @@ class RowForm:
                 columns.append(Columns(f"{port.name}[:, {start}:{last + 1}]", port.name, start, last + 1))
                 user_columns.update([columns[-1].name] * shared)
         graph = cut_inputs(pooled.graph, columns) if columns else pooled.graph
-        bags, pieces = pooled.bags, tuple(columns)
-        return cls(graph, weights, ports, bags, pieces, frozenset(user_columns), pooled.rectangular, pooled.relied_on)
+        bags, pieces, users = pooled.bags, tuple(columns), frozenset(user_columns)
+        return cls(graph, weights, ports, bags, pieces, users, pooled.rectangular, pooled.relied_on, pooled.non_empty)
 
     @property
     def is_rewritten(self) -> bool:

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from session_group.graph.editor import Editor
 from session_group.graph.graph import Graph, operator, value_info
 from session_group.graph.ports import axis_names, port
-from session_group.plan import Bag
+from session_group.plan import Axis, Bag
 from session_group.planning.bags.reading import Scope, with_types
 from session_group.planning.bags.recognise import Pooling, recognise
 from session_group.planning.bags.terms import as_product
@@ -28,6 +28,7 @@ class Pooled:
     bags: tuple[Bag, ...] = ()  # with offsets: each is now an input of the graph
     rectangular: int = 0  # without offsets: each is now a Gather and a reduction
     relied_on: frozenset[str] = frozenset()  # weights whose values were taken as constants
+    non_empty: tuple[Axis, ...] = ()  # the export refuses bags of length 0, which a reduction would take
 
 
 def pool(bag: Bag, table: Array, arrays: Mapping[str, Array]) -> Array:
@@ -45,7 +46,7 @@ def pool_bags(graph: Graph, weights: Weights) -> Pooled:
     if not any(operator(node) == "Loop" for node in graph.nodes):
         return Pooled(graph)
     editor, inputs, typed = Editor(graph, "bags"), dict(graph.inputs), with_types(graph)
-    bags, rectangular, relied_on = list[Bag](), 0, set[str]()
+    bags, rectangular, relied_on, non_empty = list[Bag](), 0, set[str](), set[Axis]()
     for node in graph.nodes:
         name, read, found = node.output[0], set[str](), None
         if operator(node) in ("Loop", "ConcatFromSequence") and len(node.output) == 1:
@@ -65,6 +66,7 @@ def pool_bags(graph: Graph, weights: Weights) -> Pooled:
         elif matrix := _as_matrix(editor, scope, found):
             editor.add("Identity", _reduce_rows(editor, graph.opset, found, matrix), output=name)
             rectangular += 1
+            non_empty.update(_length_axes(graph, scope, found.ids[1]))
         else:
             editor.keep(node)
             continue
@@ -73,7 +75,8 @@ def pool_bags(graph: Graph, weights: Weights) -> Pooled:
     used = rewritten.upstream(rewritten.outputs)
     gone = {name for bag in bags for name in (bag.ids, bag.offsets, bag.scales)} - used
     inputs = {name: value for name, value in inputs.items() if name not in gone}
-    return Pooled(replace(rewritten, inputs=inputs), tuple(bags), rectangular, frozenset(relied_on))
+    rewritten = replace(rewritten, inputs=inputs)
+    return Pooled(rewritten, tuple(bags), rectangular, frozenset(relied_on), tuple(sorted(non_empty)))
 
 
 def _one_row_weight(graph: Graph, weights: Weights, read: set[str], name: str) -> Array | None:
@@ -120,6 +123,13 @@ def _as_matrix(editor: Editor, scope: Scope, found: Pooling) -> str | None:
             if isinstance(step, int) and step > 0 and as_product(*sizes[1:])[0] % step == 0:
                 return editor.add("Reshape", ids, editor.constant([-1, step]))
     return None
+
+
+def _length_axes(graph: Graph, scope: Scope, ids: str) -> list[Axis]:
+    """The free axes of inputs that are the last axis of these ids."""
+    length = as_product(scope.sizes(ids)[-1])
+    sizes = ((name, *pair) for name in graph.sources.get(ids, ()) for pair in enumerate(scope.sizes(name)))
+    return [Axis(name, axis) for name, axis, size in sizes if not isinstance(size, int) and as_product(size) == length]
 
 
 def _reduce_rows(editor: Editor, opset: int, found: Pooling, ids: str) -> str:

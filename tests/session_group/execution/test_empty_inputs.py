@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 from session_group.errors import InvalidRequestError, TooLargeError
 from tests.support.calls import call
+from tests.support.host_device import Machine
 from tests.support.models import Net, assert_close, reference
 
 
@@ -57,3 +58,49 @@ def test_an_empty_input_cannot_ask_for_a_huge_result(serve):
     assert call(group.submit, {"history": np.zeros((3, 0), np.int64)})["y"].shape == (3, 4)
     with pytest.raises(TooLargeError, match='input "history" is empty'):
         call(group.submit, {"history": np.zeros((2**21, 0), np.int64)})
+
+
+def pooled_history(reshaped):
+    """PyTorch's `view(-1, length, 4)` copies a size in place of a length of 0, which leaves the result with no rows."""
+    net = Net()
+    table, history = net.weight("table", 20, 4), net.input("history", np.int64, "batch", "length")
+    rows, item = net.Gather(table, history), net.Gather(table, net.input("item", np.int64, "batch"))
+    if reshaped:
+        shape = net.Concat(net.constant([-1]), net.Shape(history, start=1), net.constant([4]), axis=0)
+        rows = net.Reshape(net.Tanh(net.Flatten(rows, axis=2)), shape)
+    pooled = net.ReduceSum(rows, net.constant([1]), keepdims=0)
+    return net.model(y=net.linear("head", net.Concat(item, pooled, axis=1), 8, 1))
+
+
+@pytest.mark.parametrize("how", ["batched", "alone", "on a GPU"])
+@pytest.mark.parametrize("reshaped", [False, True])
+def test_an_empty_history_is_scored_unless_the_score_would_come_from_unwritten_memory(serve, reshaped, how):
+    model = pooled_history(reshaped)
+    group = serve(model, Machine() if how == "on a GPU" else None, batching=how != "alone")
+    usual, empty = ({"history": np.arange(length)[None], "item": np.array([7])} for length in (3, 0))
+    if reshaped:
+        with pytest.raises(InvalidRequestError, match="Concat cannot join an empty value to a longer one"):
+            call(group.submit, empty)
+    else:
+        assert_close(call(group.submit, empty), reference(model, empty))
+    assert_close(call(group.submit, usual), reference(model, usual))
+
+
+JOINS = {
+    "in a branch": """n = Size(a)  m = Size(b)  fits = LessOrEqual(n, m)
+        y = If<then_branch = p () => (float[] j) { j = Concat<axis = 2>(a, b) },
+               else_branch = q () => (float[] k) { k = Identity(a) }>(fits)""",
+    "in a function of another opset": "y = local.Join(a, b)",
+}
+
+
+@pytest.mark.parametrize("place", JOINS)
+def test_a_concat_is_checked_wherever_it_is(serve, place):
+    model = parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17, "local" : 1]>
+        g (float[N, L, 4] a, float[N, M, 4] b) => (float[] y) {{ {JOINS[place]} }}
+        <domain: "local", opset_import: ["" : 16]> Join (c, d) => (e) {{ e = Concat<axis = 2>(c, d) }}""")
+    group, empty = serve(model), np.ones((3, 0, 4), np.float32)
+    assert call(group.submit, {"a": empty, "b": empty})["y"].shape == (3, 0, 8)
+    with pytest.raises(InvalidRequestError, match="Concat cannot join an empty value to a longer one"):
+        call(group.submit, {"a": empty, "b": np.ones((3, 2, 4), np.float32)})

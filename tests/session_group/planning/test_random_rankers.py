@@ -7,6 +7,7 @@ import os
 
 import numpy as np
 import pytest
+from onnx import ModelProto, ValueInfoProto
 
 from session_group.delta import Delta
 from session_group.errors import InvalidRequestError
@@ -24,8 +25,8 @@ LONG = range(*map(int, os.environ.get("FRESHRANK_RANKER_SEEDS", "40:400").split(
 
 def mixed_requests(random):
     """Lists of several sizes for each pair of lengths, since only requests with equal lengths share a batch."""
-    # No sequence is empty: ONNX Runtime's own answers then vary from run to run, wherever shapes do not fit.
-    for lengths in ((5, 5), (int(random.choice([1, 2, 10])),) * 2, random.choice([1, 2, 4, 5], 2)):
+    empty = random.permutation([0, random.choice([0, 0, 1, 4])])
+    for lengths in ((5, 5), (int(random.choice([1, 2, 10])),) * 2, random.choice([1, 2, 4, 5], 2), empty):
         for rows in (1, *random.choice([2, 3, 4, 5, 7, 23], 2)):
             yield random_request(random, rows, *lengths, users=random.choice([1, rows]))
 
@@ -38,6 +39,33 @@ def plain_answer(model, request, min_rows):
     except Exception:
         return None
     return {name: array[:1] for name, array in answer.items()} if padded else answer
+
+
+def allowed_answers(model, request, plan):
+    """With None for a refusal. An empty input needs a second look, at a graph that gives every value."""
+    answer = plain_answer(model, request, plan.min_rows)
+    if all(array.size for array in request.values()):
+        return [answer]
+    opened = ModelProto.FromString(model.SerializeToString())
+    nodes = [node for node in opened.graph.node if node.output[0] not in ("score", "extra")]
+    opened.graph.output.extend(ValueInfoProto(name=node.output[0]) for node in nodes)
+    rows = max(plan.min_rows, len(request["item_id"]))
+    whole = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in request.items()}
+    if (values := plain_answer(opened, whole, 1)) is None:
+        return [answer, None]  # ONNX Runtime answers, if at all, only by fusing away the node that refuses
+    values |= whole | weights_of(model)
+    concats = (node for node in nodes if node.op_type == "Concat")
+    if any(values[node.output[0]].size > sum(values[name].size for name in node.input) for node in concats):
+        return [None]  # the rest of that result is whatever the memory held
+    # A Reshape reads a length of 0 as "keep this size", so it can pass a request that lacks a length which it needs.
+    return [answer] if all(has_length(request, length) for length in plan.lengths) else [answer, None]
+
+
+def has_length(request, length):
+    def size(axis):
+        return axis if isinstance(axis, int) else request[axis.input].shape[axis.number]
+
+    return size(length.axis) == size(length.equals)
 
 
 def submitted(group, request):
@@ -66,11 +94,12 @@ def test_lists_sent_together_get_the_answers_that_they_get_alone(serve, seed):
         with held(group, ranker.request):
             answers = [submitted(group, request) for request in requests]
         for request, answer in zip(requests, answers, strict=True):
-            if (wanted := plain_answer(model, request, group.plan.min_rows)) is None:
-                assert answer is None or isinstance(answer.exception(60), InvalidRequestError)
+            allowed = allowed_answers(model, request, group.plan)
+            if answer is None or isinstance(answer.exception(60), InvalidRequestError):
+                assert None in allowed
             else:
-                assert answer is not None
-                assert_close(answer.result(60), wanted, 1e-4)
+                assert allowed[0] is not None
+                assert_close(answer.result(), allowed[0], 1e-4)
 
 
 def test_the_rankers_are_of_both_kinds(tmp_path):

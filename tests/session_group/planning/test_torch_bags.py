@@ -103,6 +103,17 @@ def test_several_bags_for_each_candidate_are_pooled(serve, tmp_path, shape):
     assert_close(call(group.submit, {"ids": ids}), reference(model, {"ids": ids}))
 
 
+@pytest.mark.parametrize("exporter", ["dynamo", "tracing"])
+def test_a_matrix_of_no_ids_is_refused_as_the_export_refuses_it(serve, exported, exporter):
+    arrays = request({}, "matrix", False)
+    group = serve(model := exported(exporter, arrays | {"ids": arrays["ids"] % ROWS}, mode="max"))
+    arrays["ids"] = arrays["ids"][:, :0]
+    with pytest.raises(Exception, match="Range"):
+        reference(model, arrays)
+    with pytest.raises(InvalidRequestError, match=r'"ids" has shape \[6, 0\], .* needs at least 1 on axis 1'):
+        call(group.submit, arrays)
+
+
 def test_a_last_offset_that_the_export_would_not_heed_is_refused(serve, exported):
     form = {"mode": "mean", "include_last_offset": True}
     group = serve(exported("dynamo", (arrays := request(form, "flat", False)) | {"ids": arrays["ids"] % ROWS}, **form))
