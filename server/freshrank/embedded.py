@@ -16,6 +16,7 @@ from freshrank.checkpoints.reading.repository import find_models
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.config.server import ServerSettings
 from freshrank.processor.processor import Processor
+from freshrank.service.interface import Call
 from freshrank_client import ClientError, ModelMetadata, Prediction, TensorMetadata
 from freshrank_client._codec import as_array
 from session_group.errors import DeadlineError, InvalidRequestError, NotFoundError, SettingsError, UnavailableError
@@ -75,7 +76,7 @@ class EmbeddedProcessor:
         done.acquire()
         request = Request(layout.key, data, _wake, done, names, version, _thread_number())
         request.deadline = time.monotonic() + timeout_s
-        self._processor.submit(model, request)
+        served_by = self._submit(model, request)
         try:
             if not done.acquire(timeout=min(max(timeout_s, 0), threading.TIMEOUT_MAX)):
                 raise DeadlineError(f"model {quote(model)} did not answer within timeout_s, {timeout_s:g} s")
@@ -83,7 +84,8 @@ class EmbeddedProcessor:
             request.abandoned = True
         if request.error is not None:
             raise request.error
-        return Prediction({tensor.name: tensor.array().copy() for tensor in request.results}, request.version or 0)
+        arrays = {tensor.name: tensor.array().copy() for tensor in request.results}
+        return Prediction(arrays, request.version or 0, served_by)
 
     def models(self) -> list[str]:
         """The names of the models that serve."""
@@ -129,6 +131,17 @@ class EmbeddedProcessor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _submit(self, name: str, request: Request) -> str | None:
+        """The model that a route chose, if the name is a route's."""
+        if (route := self._processor.routes.get(name)) is None:
+            self._processor.submit(name, request)
+            return None
+        from freshrank.processor.routing.inputs import keep_inputs
+
+        model = route.choose(Call(name, request.version, (), request.layout_key, request.data, 0, 0))
+        self._processor.submit(model, request, keep_inputs)
+        return model
 
     def _check_open(self) -> None:
         if self._closed:

@@ -14,6 +14,8 @@ from freshrank.api.http.web import json_response, new_app
 from freshrank.config.access import Token
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.processor.local_service import LocalService
+from freshrank.service.route_status import RouteStatus
+from freshrank.service.status import ModelStatus
 from freshrank.telemetry.metrics import Metrics, Models
 from session_group.errors import NotFoundError
 from session_group.tensors import quote
@@ -49,9 +51,14 @@ def _status_routes(models: Models, metrics: Metrics) -> APIRouter:
     def all_models() -> Response:
         return json_response(models.status())
 
+    @routes.get("/routes")
+    def all_routes() -> Response:
+        return json_response(models.route_status())
+
     @routes.get("/models/{name}")
     def one_model(name: str) -> Response:
-        for status in models.status():
+        known: list[ModelStatus | RouteStatus] = [*models.route_status(), *models.status()]
+        for status in known:
             if status.name == name:
                 return json_response(status)
         raise NotFoundError(f"there is no model {quote(name)}; /models lists those that there are")

@@ -10,11 +10,12 @@ import typer
 
 if TYPE_CHECKING:
     from freshrank.processor.inspection import Report
+    from freshrank.processor.routing.opening import OpenedRoute
 
 
 def inspect(
     path: Annotated[str, typer.Argument(help="An .onnx file, a model's folder, a repository, or an s3:// URL.")],
-    model: Annotated[str | None, typer.Option(help="Which model of a repository.")] = None,
+    model: Annotated[str | None, typer.Option(help="Which model or route of a repository.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A model setting, over config.yaml. May be repeated."),
@@ -31,7 +32,10 @@ def inspect(
     from freshrank.processor.loading.builder import Builder
     from freshrank.processor.loading.loader import Loader
     from freshrank.processor.opening import open_newest
+    from freshrank.processor.routing.opening import open_route
 
+    if route := open_route(path, model):
+        return _print_route(route, as_json)
     settings = ServerSettings.from_flags(device=device, state_dir=state_dir)
     sweep_scratch()
     with scratch_folder() as scratch, closing(Loader(settings.cache_dir)) as loader:
@@ -39,6 +43,24 @@ def inspect(
         with open_newest(path, model, builder, scratch) as opened:
             report = inspect_model(opened, builder)
     print(msgspec.json.encode(report).decode() if as_json else "\n".join(_lines(report)))
+    return None
+
+
+def _print_route(route: "OpenedRoute", as_json: bool) -> None:
+    settings = route.settings
+    missing = [model for model in dict.fromkeys([*settings.split, *settings.shadow]) if model not in route.models]
+    if as_json:
+        print(msgspec.json.encode({"route": route.name, **settings.model_dump(), "missing": missing}).decode())
+        return
+
+    def row(model: str, percent: float) -> tuple[str, ...]:
+        return model, f"{percent:.4g}%", "is not in the repository" * (model in missing)
+
+    by = f"by {_plain(settings.split_by)}" if settings.split_by else "at random"
+    lines = [*_section(f"Arms, chosen {by}", [row(model, 100 * settings.share(model)) for model in settings.split])]
+    if settings.shadow:
+        lines += _section("Shadows", [row(*shadow) for shadow in settings.shadow.items()])
+    print(f"Route {_plain(route.name)}", *lines, sep="\n")
 
 
 def _lines(report: "Report") -> Iterable[str]:

@@ -79,13 +79,16 @@ def _exit_with_parent(scratch: str) -> None:
 def _with_reference(job: Job) -> Spec:
     from freshrank.checkpoints.reading.repository import find_models
     from freshrank.checkpoints.storage.location import open_store
+    from freshrank.processor.routing.opening import open_route
 
     if job.served_path is None:
         return job.spec
     store, name = open_store(job.served_path), job.spec.model or ""
     if store.local_path and store.local_path.is_file():
         return replace(job.spec, reference=str(store.local_path))
-    if name not in (models := find_models(store)):
+    if name not in (models := find_models(store)) and open_route(job.served_path, name):
+        return replace(job.spec, reference=str(store.child(name)))
+    if name not in models:
         raise NotFoundError(f"the files of model {quote(name)} have gone, and requests are made from them")
     return replace(job.spec, reference=str(models[name]))
 

@@ -1,7 +1,7 @@
 """Finds what a spec points at: a running server, a model on this machine, or a workload that is written first."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from session_group.tensors import DTYPES, quote
 
 if TYPE_CHECKING:
     from freshrank.loadgen.original import Original
+    from freshrank.processor.routing.opening import OpenedRoute
 
 DEFAULT_BOUND_MS = 100
 _METADATA_TIMEOUT_S = 10
@@ -81,20 +82,48 @@ def open_target(spec: Spec, scratch: Path, security: Security | None = None) -> 
     if workload:
         path = str(write_model(text.lower(), scratch / f"{text.lower()}.onnx", spec.table_rows))
     with ExitStack() as stack:
-        original = None
+        original = served = None
         if path:
             from freshrank.loadgen.original import open_original
+            from freshrank.processor.routing.opening import open_route
 
             if not (path.lower().startswith("s3://") or path_exists(path)):
                 raise SettingsError(f"there is no file or folder {quote(path)}")
-            original = stack.enter_context(open_original(path, None if running else spec.model, overrides, scratch))
-        if original and not running:
+            name = None if running else spec.model
+            if served := open_route(path, name):
+                original = _widest_arm(spec, served, overrides, scratch, stack)
+            else:
+                original = stack.enter_context(open_original(path, name, overrides, scratch))
+        if served and not running:
+            protocol, address, model = spec.protocol or "grpc", served.repository, served.name
+        elif original and not running:
             protocol, address, model = spec.protocol or "grpc", original.path, original.name
         else:
             protocol, address, model = parse_url(text, spec.protocol, spec.model)
         route = Route(protocol, address, model, timeout_s, spec.parameters, headers, overrides, spec.device, tls)
         inputs = original.inputs if original and not running else _fetch_inputs(route)
         yield Target(route, inputs, running, original, workload, bound_ms)
+
+
+def _widest_arm(
+    spec: Spec, route: "OpenedRoute", overrides: Sequence[str], scratch: Path, stack: ExitStack
+) -> "Original":
+    """Requests for a route are made from the arm that has the most inputs, since each model takes only its own."""
+    from freshrank.loadgen.original import open_original
+
+    for_one_model = {
+        "--accuracy": spec.accuracy,
+        "--audit": spec.audit,
+        "--updates-per-second": spec.updates_per_second,
+        "--protocol in-process": spec.protocol == "in-process",
+    }
+    if flag := next((flag for flag, value in for_one_model.items() if value), None):
+        raise SettingsError(f"{flag} is for one model, and {quote(route.name)} is a route; name one of its arms")
+    arms = []
+    for number, arm in enumerate([arm for arm in route.settings.arms if arm in route.models] or route.settings.arms):
+        (own := scratch / f"arm-{number}").mkdir()
+        arms.append(stack.enter_context(open_original(route.repository, arm, overrides, own)))
+    return max(arms, key=lambda arm: len(arm.inputs))
 
 
 def parse_url(text: str, protocol: Protocol | None, model: str | None) -> tuple[Protocol, str, str]:

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from freshrank.prediction_log.model_log import give_id
 from freshrank.processor.processor import Processor
@@ -22,7 +22,10 @@ from freshrank.telemetry.timeline import Timeline
 from freshrank.telemetry.tracing import Trace
 from session_group.errors import FreshrankError, UnknownIdError
 from session_group.request import Request, Sink
-from session_group.tensors import Tensor
+from session_group.tensors import Tensor, quote
+
+if TYPE_CHECKING:
+    from freshrank.processor.routing.dispatch import Routing
 
 MAX_KNOWN_PEERS = 2**15
 
@@ -41,6 +44,7 @@ class Dispatcher:
         self._request_log = RequestLog()
         self._version_wait = VersionWait(processor.newest_version, processor.hurry, self._release)
         self._defer: Callable[[Callable[[], None]], object] | None = None
+        self._routing: Routing | None = None  # made for the first request to a route
         self._numbers = itertools.count()
         self._peers: dict[int, int] = {}
         self._older_peers: dict[int, int] = {}
@@ -55,21 +59,18 @@ class Dispatcher:
         request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
         request.top = call.top
         try:
+            if (route := self._processor.routes.get(call.model)) is not None:
+                (self._routing or self._open_routing()).choose(route, context)
             if not (call.min_version and self._version_wait.holds(request)):
                 self._start(request)
         except Exception as error:
-            failure = as_failure(error, call.id)
-            self._count_failure(request, failure)
-            if self._trace:
-                request.error = failure
-                self._trace([request])
-            return failure
+            return self._refuse(request, error)
         return request
 
     def _start(self, request: Request) -> None:
         """The model checks the inputs, pins a version and queues the request. A session runs it and calls its sink."""
         context: Context = request.context
-        self._processor.submit(context.model, request)
+        self._processor.submit(context.model, request, context.keep_inputs)
 
     def _finish(self, requests: list[Request], deliver: Deliver) -> None:
         """The way out, for the requests of one batch or for refused ones: check the answers, count them, reply."""
@@ -84,6 +85,8 @@ class Dispatcher:
                 give_id(context)
             if request.features:
                 context.reply_parameters += request.features.reply_parameters
+            if context.route and request.error is not None:
+                request.error = _naming_model(request.error, context)
             outcome = request.error or Answer(
                 call.ticket, request.version or 0, request.results, context.reply_parameters, context.reply_id
             )
@@ -134,7 +137,34 @@ class Dispatcher:
         self._processor.check_layout(model, version, layout_key)
 
     def summaries(self) -> list[ModelSummary]:
-        return [self._metrics.summary(status) for status in self._processor.status()]
+        return [self._metrics.summary(status) for status in self._processor.status()] + [
+            route.summary() for route in self._processor.routes.values()
+        ]
+
+    def _open_routing(self) -> "Routing":
+        from freshrank.processor.routing.dispatch import Routing
+
+        processor = self._processor
+        self._routing = Routing(lambda name: processor.routes.get(name), self.sink, self._start_copy, processor.is_busy)
+        return self._routing
+
+    def _start_copy(self, request: Request) -> bool:
+        """A shadow's way in. Whether its sink will be called."""
+        try:
+            self._start(request)
+        except Exception as error:
+            self._refuse(request, error)
+            return False
+        return True
+
+    def _refuse(self, request: Request, error: Exception) -> FreshrankError:
+        context: Context = request.context
+        failure = as_failure(error, context.call.id)
+        request.error = failure = _naming_model(failure, context) if context.route else failure
+        self._count_failure(request, failure)
+        if self._trace:
+            self._trace([request])
+        return failure
 
     def _release(self, request: Request) -> None:
         try:
@@ -153,7 +183,10 @@ class Dispatcher:
                 self._count_failure(request, request.error)
         now = time.monotonic()
         for answered in filter(None, (live, benchmark)):
-            self._metrics.traffic(answered[0].context.model, answered is benchmark).answered(answered, now)
+            first: Context = answered[0].context
+            self._metrics.traffic(first.model, answered is benchmark, first.shadow).answered(answered, now)
+            if self._routing and answered is live:
+                self._routing.answered(answered, now)
             for recording in self.timeline.recordings:
                 recording.add(answered, now)
             for request in answered if self._request_log.every_request else ():
@@ -169,7 +202,9 @@ class Dispatcher:
             cause = "abandoned"
         elif isinstance(error, UnknownIdError):
             cause = "unknown_id"
-        self._metrics.traffic(context.model, call.benchmark).failed(error.kind, cause)
+        self._metrics.traffic(context.model, call.benchmark, context.shadow).failed(error.kind, cause)
+        if self._routing and context.route and not call.benchmark:
+            self._routing.failed(request, error.kind, cause)
         self._request_log.failed(context.model, call.id, cause, error)
 
     def _number(self, peer: int) -> int:
@@ -186,6 +221,13 @@ def _why_not_rankable(top: TopK, results: list[Tensor]) -> FreshrankError | None
     except FreshrankError as error:
         return error.with_traceback(None)
     return None
+
+
+def _naming_model(error: FreshrankError, context: Context) -> FreshrankError:
+    """The caller named only the route. It makes a copy, since a batch's requests may share one error."""
+    named, role = error.without_frames(), "a shadow" if context.shadow else "an arm"
+    named.args = (f"{error} (model {quote(context.model)} is {role} of route {quote(context.route)})",)
+    return named
 
 
 def as_failure(error: Exception, request_id: str = "") -> FreshrankError:

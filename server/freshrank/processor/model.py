@@ -14,6 +14,7 @@ from freshrank.prediction_log.model_log import ModelLog
 from freshrank.processor.item_status import item_status, lasting_counts
 from freshrank.processor.ranking import prepare_ranking
 from freshrank.processor.versions import Retained, Versions
+from freshrank.service.context import KeepInputs
 from freshrank.service.status import (
     FeatureStatus,
     ItemStatus,
@@ -25,6 +26,7 @@ from freshrank.service.status import (
     TableStatus,
     TensorMetadata,
 )
+from freshrank.service.top_k import EXCLUDE
 from session_group.errors import NotFoundError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.plan import Port
@@ -55,6 +57,8 @@ class Model:
         self._lock = threading.Lock()
         self._versions = Versions()
         self.newest_version: int | None = None
+        self.retained: frozenset[int] = frozenset()
+        self._known_inputs: dict[int, frozenset[str]] = {}  # by version; emptied whenever the metadata may change
         self.features: FeatureSets | None = None
         self.feature_statuses: tuple[Callable[[], FeatureStatus], ...] = ()  # one for each set that is followed
         self._updates = 0
@@ -71,9 +75,19 @@ class Model:
     def serving(self) -> bool:
         return self.newest_version is not None
 
-    def submit(self, request: Request) -> None:
+    def is_busy(self) -> bool:
+        """Whether a request would have to wait for a session."""
+        with self._lock:
+            return any(map(_is_busy, self._versions.groups))
+
+    def submit(self, request: Request, keep_inputs: KeepInputs | None = None) -> None:
+        """A route gives `keep_inputs`. It is applied here, so that it goes by the very version that will answer."""
         with self._lock:
             entry = self._find(request.version)
+            if keep_inputs:
+                names = self._input_names(entry)
+                request.layout_key, request.data = keep_inputs(names, request.layout_key, request.data)
+                request.packed = request.data
             if request.top is not None:
                 prepare_ranking(request, request.top, entry.group, self.features)
             if self.features and request.catalogue is None:
@@ -91,8 +105,10 @@ class Model:
                 _tensors(group.outputs),
             )
 
-    def check_layout(self, version: int | None, layout_key: bytes) -> None:
+    def check_layout(self, version: int | None, layout_key: bytes, keep_inputs: KeepInputs | None = None) -> None:
         with self._lock:
+            if keep_inputs:
+                layout_key, _ = keep_inputs(self._input_names(self._find(version)), layout_key, b"")
             group = self._find(version).group
             (group.joiner(self.features) if self.features else group).check_layout(layout_key)
             del group  # before the lock is released
@@ -117,6 +133,7 @@ class Model:
             self.log.follow(settings, {number: one.group for number, one in versions.by_number.items()})
         with self._lock:
             before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
+            self.retained, self._known_inputs = frozenset(versions.by_number), {}
             self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
             if versions.newest:
                 self._updates += not before.newest or before.newest.number != versions.newest.number
@@ -137,7 +154,7 @@ class Model:
         from session_group.features.sets import FeatureSets
 
         with self._lock:
-            before = self.features
+            before, self._known_inputs = self.features, {}
             self.features = FeatureSets(
                 ((before.by_key if before else {}) | {version.schema.key: version}).values(), before
             )
@@ -159,6 +176,12 @@ class Model:
         if problem and problem != self.problem:
             _log.error("model %s: %s", quote(self.name), problem)
         self.problem = problem
+
+    def _input_names(self, entry: Retained) -> frozenset[str]:
+        if (names := self._known_inputs.get(entry.number)) is None:
+            names = frozenset([EXCLUDE, *(tensor.name for tensor in self._inputs(entry.group))])
+            self._known_inputs[entry.number] = names
+        return names
 
     def _find(self, number: int | None) -> Retained:
         versions = self._versions
@@ -241,6 +264,10 @@ def _history_after(history: tuple[Served, ...], versions: Versions, now: float) 
         is_update = history and number > history[-1].version
         known[number] = Served(number, now, max(0.0, now - written) if is_update else None, written)
     return tuple(known[number] for number in sorted(known)[-max(_KEPT_HISTORY, len(versions.by_number)) :])
+
+
+def _is_busy(group: SessionGroup) -> bool:
+    return group.queued_requests > 0 or all(session.running for session in group.sessions)
 
 
 def _tensors(ports: tuple[Port, ...], optional: Collection[str] = ()) -> tuple[TensorMetadata, ...]:

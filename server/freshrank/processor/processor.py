@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from freshrank.checkpoints.reading.polling import FullListingSchedule
-from freshrank.checkpoints.reading.repository import ModelFolder, find_models
+from freshrank.checkpoints.reading.repository import ModelFolder, find_models, find_unversioned
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.checkpoints.storage.scratch import sweep_scratch
 from freshrank.checkpoints.storage.store import Store
-from freshrank.config.model import ModelSettings, parse_overrides
+from freshrank.config.model import CONFIG_NAMES, ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG
 from freshrank.prediction_log.model_log import ModelLog, check_log_settings
@@ -25,12 +25,18 @@ from freshrank.processor.following.watch import FileEvents, Poller
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.model import Model
+from freshrank.service.context import KeepInputs
+from freshrank.service.route_status import RouteStatus
 from freshrank.service.status import ModelMetadata, ModelStatus
 from session_group.backends.select import require_gpu
 from session_group.delta import nearest
 from session_group.errors import NotFoundError, SettingsError, UnavailableError
 from session_group.request import Request
 from session_group.tensors import quote
+
+if TYPE_CHECKING:
+    from freshrank.processor.routing.follower import RouteFollowers
+    from freshrank.processor.routing.route import Route
 
 _log = logging.getLogger(__name__)
 _STOP_TIMEOUT_S = 5
@@ -64,9 +70,11 @@ class Processor:
         self._loader = Loader(settings.cache_dir)
         self._builder = make_builder(self._loader, settings, overrides)
         self._builder.is_serving = lambda: any(model.serving for model in self._models.values())
-        # Both are replaced whole, by the discovery thread alone.
+        # These three are replaced whole, by the discovery thread alone.
         self._models: dict[str, Model] = {}
         self._pollers: dict[str, Poller] = {}
+        self.routes: dict[str, Route] = {}
+        self._route_followers: RouteFollowers | None = None  # made when the first folder may be a route
         self._single = False  # the path is the model itself, so there is nothing more to find
         self._searches, self._model_missed = FullListingSchedule(), False
         self._absent_since: dict[str, float] = {}
@@ -99,9 +107,9 @@ class Processor:
         for log in logs:
             log.join(flushed_by - time.monotonic())
 
-    def submit(self, model: str, request: Request) -> None:
+    def submit(self, model: str, request: Request, keep_inputs: KeepInputs | None = None) -> None:
         """Never blocks. It raises, or else the request's sink is called later."""
-        (self._models.get(model) or self._model(model)).submit(request)
+        (self._models.get(model) or self._model(model)).submit(request, keep_inputs)
 
     def why_not_ready(self) -> str | None:
         """It first turns ready when every model found has loaded or failed, and stays so while any serves."""
@@ -120,10 +128,10 @@ class Processor:
         return next((f"model {quote(name)}: {fault}" for name, fault in faults if fault), None)
 
     def metadata(self, model: str, version: int | None = None) -> ModelMetadata:
-        return self._model(model).metadata(version)
+        return (self.routes.get(model) or self._model(model)).metadata(version)
 
     def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
-        self._model(model).check_layout(version, layout_key)
+        (self.routes.get(model) or self._model(model)).check_layout(version, layout_key)
 
     def prediction_log(self, model: str) -> ModelLog | None:
         """None unless it is on."""
@@ -143,11 +151,18 @@ class Processor:
             self._model_missed = True
         return found is not None and found.serving
 
+    def is_busy(self) -> bool:
+        """Whether a request to some model would have to wait."""
+        return any(model.is_busy() for model in self._models.values())
+
     def has_model(self, model: str) -> bool:
         return model in self._models
 
     def status(self) -> list[ModelStatus]:
         return [model.status() for model in self._models.values()]
+
+    def route_status(self) -> list[RouteStatus]:
+        return [route.status() for route in self.routes.values()]
 
     def _model(self, name: str) -> Model:
         models = self._models
@@ -156,15 +171,24 @@ class Processor:
         self._model_missed = True
         if self._problem and not models:
             raise UnavailableError(as_text(self._problem))
-        raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, models)}")
+        raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, [*models, *self.routes])}")
 
     def _discover(self) -> None:
+        if self._route_followers and self._route_followers.read():
+            self._model_missed = True  # the edit may name a model that is new too
+        try:
+            self._search()
+        finally:
+            self._apply_routes()
+
+    def _search(self) -> None:
         # A search lists everything, which in a bucket is slow and is paid for.
         wanted = self._store.local_path or not self._models or self._model_missed or self._searches.is_due()
         if self._single or not wanted:
             return
         self._model_missed = False
-        stores = {self._file.stem: self._store} if self._file else find_models(self._store)
+        view = None if self._file else self._store.view()
+        stores = {self._file.stem: self._store} if self._file else find_models(self._store, view)
         self._searches.restart()
         if self._problem and not self._file:
             self._report_foreign(stores)
@@ -174,9 +198,30 @@ class Processor:
         pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
         self._models, self._pollers = self._models | models, self._pollers | pollers
         self._single = len(self._models) == 1 and self._store in found.values()
-        for poller in pollers.values():
-            poller.start()
-        self._unload_removed(set(self._models) - set(found))
+        try:  # before any model loads, so that a server which is ready has its routes
+            files = {} if view is None or self._single else find_unversioned(view, stores, CONFIG_NAMES)
+            self._follow_routes(files, found)
+        finally:
+            for poller in pollers.values():
+                poller.start()
+        followed = self._route_followers.by_name.keys() - files.keys() if self._route_followers else set()
+        self._unload_removed((self._models.keys() | followed) - found.keys())
+
+    def _follow_routes(self, files: dict[str, str], versioned: Collection[str]) -> None:
+        if files and not self._route_followers:
+            from freshrank.processor.routing.follower import RouteFollowers
+
+            self._route_followers = RouteFollowers(self._store, lambda name: self._models.get(name))
+        if self._route_followers:
+            self._route_followers.found(files, versioned)
+            self._apply_routes()
+
+    def _apply_routes(self) -> None:
+        if followers := self._route_followers:
+            self.routes = followers.apply(self._models)
+            for name in filter(followers.replaces_model, self.routes.keys() & self._models.keys()):
+                _log.info("model %s is unloaded: its folder is now a route", quote(name))
+                self._unload(name)
 
     def _report_foreign(self, found: Collection[str]) -> None:
         view = self._store.view()
@@ -185,10 +230,16 @@ class Processor:
                 _log.warning("folder %s has a %s but no ONNX version, so it is not served", quote(name), TRITON_CONFIG)
 
     def _poller(self, model: Model, store: Store | None) -> Poller:
+        served = False
+
         def ended(problem: str) -> None:
+            nonlocal served
             if problem:
                 model.report(problem)
             model.settled = True
+            if model.serving and not served and self._route_followers:
+                self._discovery.wake()  # a route's edit may have waited for it
+            served = model.serving
 
         def closed() -> None:
             model.close()
@@ -225,8 +276,13 @@ class Processor:
         self._absent_since = {name: self._absent_since.get(name, now) for name in gone}
         for name, since in self._absent_since.items():
             if now - since >= self._settings.unload_after_s:
-                _log.info("model %s is unloaded: its folder has gone", quote(name))
-                self._unload(name)
+                _log.info(
+                    "%s %s is unloaded: its folder has gone", "route" if name in self.routes else "model", quote(name)
+                )
+                if self._route_followers:
+                    self._route_followers.by_name.pop(name, None)
+                if name in self._models:
+                    self._unload(name)
 
     def _unload(self, name: str) -> None:
         """The model's own thread closes it, after any load that it is in the middle of."""

@@ -1,10 +1,14 @@
 """What the processor knows about a call while it runs."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from freshrank.service.interface import Call, ReplyParameters
+
+# Takes the names of a model's inputs, a layout's key and its data, and leaves every other input out of the last two.
+KeepInputs: TypeAlias = Callable[[frozenset[str], bytes, bytes], tuple[bytes, bytes]]
 
 
 class Context(Struct):
@@ -15,5 +19,6 @@ class Context(Struct):
     model: str  # the model that runs it
     route: str = ""  # the route that chose that model, if any
     shadow: bool = False  # a route's copy of a call, whose answer goes to nobody
+    keep_inputs: KeepInputs | None = None  # under a route, where a call may have inputs that the model lacks
     reply_parameters: ReplyParameters = ()
     reply_id: str = ""  # an id that the server made for a call that had none

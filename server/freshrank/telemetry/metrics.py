@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from freshrank.service.interface import ModelSummary
+from freshrank.service.route_status import Distribution, RouteStatus
 from freshrank.service.status import ModelStatus
 from freshrank.telemetry.traffic import CAUSES, OUTCOMES, STAGES, Histogram, Traffic
 
@@ -26,6 +27,8 @@ class Models(Protocol):
 
     def status(self) -> list[ModelStatus]: ...
 
+    def route_status(self) -> list[RouteStatus]: ...
+
 
 class Metrics(Collector):
     """One thread records; any thread may scrape `registry`."""
@@ -37,37 +40,40 @@ class Metrics(Collector):
         self._models = models
         self._live = {_UNKNOWN_MODEL: Traffic()}
         self._benchmark: dict[str, Traffic] = {}
+        self._shadow: dict[str, Traffic] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def traffic(self, model: str, benchmark: bool = False) -> Traffic:
+    def traffic(self, model: str, benchmark: bool = False, shadow: bool = False) -> Traffic:
         """Names come from callers, so only those of real models become labels."""
-        counts = self._benchmark if benchmark else self._live
+        counts = self._benchmark if benchmark else self._shadow if shadow else self._live
         name = model if model in counts or self._models.has_model(model) else _UNKNOWN_MODEL
-        return counts.get(name) or counts.setdefault(name, Traffic(scored=not benchmark and name != _UNKNOWN_MODEL))
+        return counts.get(name) or counts.setdefault(
+            name, Traffic(scored=counts is self._live and name != _UNKNOWN_MODEL)
+        )
 
     def recorded(self, model: str, benchmark: bool) -> Traffic:
         """For readers: unlike `traffic`, it starts no series."""
         return (self._benchmark if benchmark else self._live).get(model) or Traffic()
 
     def summary(self, model: ModelStatus) -> ModelSummary:
-        both = list(filter(None, (self._live.get(model.name), self._benchmark.get(model.name))))
+        kinds = list(filter(None, (kind.get(model.name) for kind in (self._live, self._benchmark, self._shadow))))
         return ModelSummary(
             model.name,
             model.state,
             model.reason,
             model.retained,
-            answered=sum(counts.outcomes["ok"] for counts in both),
-            failed=sum(sum(counts.causes.values()) for counts in both),
+            answered=sum(counts.outcomes["ok"] for counts in kinds),
+            failed=sum(sum(counts.causes.values()) for counts in kinds),
             batches=sum(session.batches for session in model.sessions),
-            stage_s=tuple(sum((counts.stages[stage].sum for counts in both), 0.0) for stage in range(len(STAGES))),
-            last_answer=max((counts.last_answer for counts in both), default=0.0),
+            stage_s=tuple(sum((counts.stages[stage].sum for counts in kinds), 0.0) for stage in range(len(STAGES))),
+            last_answer=max((counts.last_answer for counts in kinds), default=0.0),
         )
 
     def collect(self) -> Iterator[Metric]:
         models = self._models.status()
-        for counts in (self._live, self._benchmark):
+        for counts in (self._live, self._benchmark, self._shadow):
             for name in list(counts):
                 if name != _UNKNOWN_MODEL and not self._models.has_model(name):
                     counts.pop(name, None)
@@ -75,6 +81,7 @@ class Metrics(Collector):
         yield from _traffic_families(
             [((name, "live"), counts) for name, counts in live.items()]
             + [((name, "benchmark"), counts) for name, counts in dict(self._benchmark).items()]
+            + [((name, "shadow"), counts) for name, counts in dict(self._shadow).items()]
         )
         yield from _score_families(live)
         yield _gauge("gateways", "Gateway processes that take requests.", "", [((), self.gateways)])
@@ -85,6 +92,7 @@ class Metrics(Collector):
         yield from _model_families(models)
         yield from _session_families(models)
         yield from _table_families(models)
+        yield from _route_families(self._models.route_status())
         yield from _feature_families(models)
         yield from _item_families(models)
         yield from _log_families(models)
@@ -206,6 +214,41 @@ def _item_families(models: list[ModelStatus]) -> Iterator[Metric]:
         yield family(name, text, "model", [((m.name,), getattr(m.item_store, field)) for m in models if m.item_store])
 
 
+def _route_families(routes: list[RouteStatus]) -> Iterator[Metric]:
+    def each(value: Callable[[RouteStatus], float]) -> _Samples:
+        return [((route.name,), value(route)) for route in routes]
+
+    yield _gauge("route_ready", "1 if an arm of the route is ready.", "route", each(lambda r: r.state == "ready"))
+    yield _gauge("route_edit_refused", "1 while its file is not what serves.", "route", each(lambda r: r.edit_refused))
+    yield _counter("route_unkeyed_requests", "Requests that lacked split_by.", "route", each(lambda r: r.unkeyed))
+    yield _counter("route_refused_requests", "Requests that found no arm ready.", "route", each(lambda r: r.refused))
+
+    arms, labels = (
+        [((route.name, arm.model, arm.role), arm) for route in routes for arm in route.arms],
+        "route model role",
+    )
+    yield _gauge("route_share", "The share of requests set for it.", labels, [(key, arm.share) for key, arm in arms])
+    ready = [(key, arm.version is not None) for key, arm in arms]
+    yield _gauge("route_arm_ready", "1 if the arm's or shadow's model is ready.", labels, ready)
+    outcomes = [((*key, outcome), count) for key, arm in arms for outcome, count in arm.outcomes.items()]
+    yield _counter("route_requests", "Its requests, by how they ended.", f"{labels} outcome", outcomes)
+    latencies = [(key, arm.latency_s) for key, arm in arms]
+    yield _histogram("route_request_duration_seconds", "Time that its answered requests took.", labels, latencies)
+    scores = [((*key, output), one) for key, arm in arms for output, one in arm.scores.items()]
+    yield _histogram("route_scores", "The finite values of its float outputs.", f"{labels} output", scores)
+    diverted = [(key, arm.diverted) for key, arm in arms if arm.role == "arm"]
+    yield _counter("route_diverted_requests", "An arm's requests that another arm took.", labels, diverted)
+
+    dropped = [(key, arm.dropped) for key, arm in arms if arm.role == "shadow"]
+    yield _counter("route_shadow_dropped", "Copies that were not run.", labels, dropped)
+    differences = [(key, arm.score_difference) for key, arm in arms if arm.score_difference]
+    yield _histogram("route_shadow_score_difference", "Mean distance from the caller's scores.", labels, differences)
+    overlaps = [(key, arm.top_ten_overlap) for key, arm in arms if arm.top_ten_overlap]
+    yield _histogram(
+        "route_shadow_top_ten_overlap", "The share of the caller's best ten that it kept.", labels, overlaps
+    )
+
+
 def _gauge(name: str, text: str, labels: str, samples: _Samples) -> Metric:
     return _filled(GaugeMetricFamily(f"freshrank_{name}", text, labels=labels.split()), samples)
 
@@ -214,7 +257,9 @@ def _counter(name: str, text: str, labels: str, samples: _Samples) -> Metric:
     return _filled(CounterMetricFamily(f"freshrank_{name}", text, labels=labels.split()), samples)
 
 
-def _histogram(name: str, text: str, labels: str, samples: Sequence[tuple[Sequence[str], Histogram]]) -> Metric:
+def _histogram(
+    name: str, text: str, labels: str, samples: Sequence[tuple[Sequence[str], Histogram | Distribution]]
+) -> Metric:
     family = HistogramMetricFamily(f"freshrank_{name}", text, labels=labels.split())
     for key, histogram in samples:
         bounds = [*map(str, histogram.bounds), "+Inf"]

@@ -1,0 +1,1 @@
+"""Routes: names that divide their requests among models, and copy some to others."""
