@@ -54,20 +54,9 @@ func (c *Client) Predict(
 func (c *Client) Rank(
 	ctx context.Context, model string, user, candidates Tensors, topK int, options ...CallOption,
 ) (*Ranking, error) {
-	if topK < 1 {
-		return nil, failure(ErrInvalidRequest, "topK is %d; it must be at least 1", topK)
-	}
-	inputs := make(Tensors, len(user)+len(candidates))
-	maps.Copy(inputs, candidates)
-	for name, tensor := range user {
-		if _, twice := inputs[name]; twice {
-			return nil, failure(ErrInvalidRequest, "input %q is both the user's and the candidates'; give it once", name)
-		}
-		if len(tensor.shape) > 0 && tensor.shape[0] != 1 {
-			return nil, failure(ErrInvalidRequest, "the user's input %q has shape %v; give it one row, as in %v",
-				name, tensor.shape, append([]int64{1}, tensor.shape...))
-		}
-		inputs[name] = tensor
+	inputs, err := rankingInputs(user, candidates, topK)
+	if err != nil {
+		return nil, err
 	}
 	prediction, err := c.Predict(ctx, model, inputs, append(slices.Clip(options), withInteger("top_k", int64(topK)))...)
 	if err != nil {
@@ -83,6 +72,25 @@ func (c *Client) Rank(
 		ranking.Positions[i] = int(position)
 	}
 	return ranking, nil
+}
+
+func rankingInputs(user, candidates Tensors, topK int) (Tensors, error) {
+	if topK < 1 {
+		return nil, failure(ErrInvalidRequest, "topK is %d; it must be at least 1", topK)
+	}
+	inputs := make(Tensors, len(user)+len(candidates))
+	maps.Copy(inputs, candidates)
+	for name, tensor := range user {
+		if _, twice := inputs[name]; twice {
+			return nil, failure(ErrInvalidRequest, "input %q is both the user's and the candidates'; give it once", name)
+		}
+		if len(tensor.shape) > 0 && tensor.shape[0] != 1 {
+			return nil, failure(ErrInvalidRequest, "the user's input %q has shape %v; give it one row, as in %v",
+				name, tensor.shape, append([]int64{1}, tensor.shape...))
+		}
+		inputs[name] = tensor
+	}
+	return inputs, nil
 }
 
 func encodeRequest(model string, inputs Tensors, options []CallOption) (*wire.ModelInferRequest, error) {

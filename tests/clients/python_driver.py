@@ -70,6 +70,10 @@ class Driver:
         result = await self.call("rank", **command)
         return show(result) | {"positions": result.positions.tolist()}
 
+    async def recommend(self, set, where, exclude, **command):
+        result = await self.call("recommend", key=set, where=json.loads(where), exclude=exclude["keys"], **command)
+        return show(result) | {"found": {"keys": result.item_keys}}
+
     async def metadata(self, **command):
         return dataclasses.asdict(await self.call("metadata", **command))
 

@@ -14,7 +14,7 @@ from freshrank_client._errors import (
     TooLargeError,
     UnavailableError,
 )
-from freshrank_client._results import ModelMetadata, Prediction, Ranking, TensorMetadata
+from freshrank_client._results import ModelMetadata, Prediction, Ranking, Recommendation, TensorMetadata
 
 if TYPE_CHECKING:
     from freshrank_client._client import AsyncClient, Client
@@ -44,6 +44,7 @@ __all__ = [
     "NotFoundError",
     "Prediction",
     "Ranking",
+    "Recommendation",
     "ServerError",
     "TensorMetadata",
     "Tls",

@@ -9,7 +9,7 @@ import operator
 import random
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import grpc
@@ -28,8 +28,8 @@ from freshrank_client._errors import (
 )
 from freshrank_client._lookup import authority
 from freshrank_client._pool import Connection, Pool
-from freshrank_client._ranking import ranking_inputs, read_ranking
-from freshrank_client._results import ModelMetadata, Prediction, Ranking
+from freshrank_client._ranking import as_json, catalogue_inputs, ranking_inputs, read_ranking, read_recommendation
+from freshrank_client._results import ModelMetadata, Prediction, Ranking, Recommendation
 from freshrank_client._targets import Tls, channel_options, parse_targets, read_credentials, token_metadata
 
 MAX_CONNECTIONS, MAX_RETRIES, MAX_STREAMS = 64, 100, 256
@@ -143,6 +143,7 @@ class Calls:
         *,
         by: str | None = None,
         column: int | None = None,
+        weights: Mapping[str, float] | None = None,
         outputs: Sequence[str] = (),
         version: int | None = None,
         min_version: int | None = None,
@@ -152,20 +153,45 @@ class Calls:
     ) -> Steps[Ranking]:
         """The best `top_k` of one user's candidates, best first; by default all of them.
 
-        They are ordered by the output named `by`, else the first of floats, and by its `column`, else its last.
+        They are ordered by the output named `by`, else the first of floats, and by its `column`, else its last. If
+        the model's settings or `weights` give some outputs a weight, and neither of those is given, it is their blend.
         """
         inputs, count = ranking_inputs(user, candidates)
-        given = _as_text(parameters)
-        given.append(("top_k", max(count, 1) if top_k is None else _whole("top_k", top_k, 1)))
-        if by is not None:
-            given.append(("top_k_output", by))
-        if column is not None:
-            given.append(("top_k_column", _whole("column", column, 0)))
-        outputs = [outputs] if isinstance(outputs, str) else outputs
-        if outputs and by is not None and by not in outputs:
-            outputs = [*outputs, by]
+        outputs, given = _top_k(max(count, 1) if top_k is None else top_k, by, column, weights, outputs)
+        given += _as_text(parameters)
         reply = yield from self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, given)
         return read_ranking(reply, by, column)
+
+    def _recommend(
+        self,
+        model: str,
+        user: Inputs,
+        key: str,
+        top_k: int,
+        *,
+        exclude: Iterable[int | str | bytes] = (),
+        where: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        column: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        min_version: int | None = None,
+        priority: int | None = None,
+        timeout_s: float | None = None,
+        parameters: Mapping[str, int | str] | None = None,
+    ) -> Steps[Recommendation]:
+        """The best `top_k` for one user of all the items that the server holds under `key`, ordered as by `rank`.
+
+        `exclude` has keys to leave out. `where` gives, for some stored columns, a value, a list of values, or a range
+        such as `{"min": 1, "max": 5}`.
+        """
+        inputs, (outputs, given) = catalogue_inputs(user, exclude), _top_k(top_k, by, column, weights, outputs)
+        given += [("candidates", key), *_as_text(parameters)]
+        if where:
+            given.append(("candidates_filter", as_json("where", where)))
+        reply = yield from self._infer(model, inputs, outputs, version, min_version, priority, timeout_s, given)
+        return read_recommendation(reply, by, column)
 
     def _metadata(
         self, model: str, *, version: int | None = None, timeout_s: float | None = None
@@ -323,6 +349,21 @@ class Calls:
         if call is None:
             call = connection.methods[method] = connection.channel.unary_unary(f"/{messages.SERVICE}/{method}")
         return call(request, timeout=timeout_s, metadata=self._token)
+
+
+def _top_k(
+    k: int, by: str | None, column: int | None, weights: Mapping[str, float] | None, outputs: Sequence[str]
+) -> tuple[Sequence[str], list[tuple[str, int | str]]]:
+    """The outputs to ask for, and the parameters."""
+    given: list[tuple[str, int | str]] = [("top_k", _whole("top_k", k, 1))]
+    if by is not None:
+        given.append(("top_k_output", by))
+    if column is not None:
+        given.append(("top_k_column", _whole("column", column, 0)))
+    if weights:
+        given.append(("top_k_weights", as_json("weights", weights)))
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    return [*outputs, by] if outputs and by is not None and by not in outputs else outputs, given
 
 
 def _as_text(parameters: Mapping[str, int | str] | None) -> list[tuple[str, int | str]]:

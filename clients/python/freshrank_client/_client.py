@@ -108,6 +108,7 @@ class Client(Calls):
 
     predict = _blocking(Calls._predict)
     rank = _blocking(Calls._rank)
+    recommend = _blocking(Calls._recommend)
     metadata = _blocking(Calls._metadata)
     is_ready = _blocking(Calls._is_ready)
     wait_for_version = _blocking(Calls._wait_for_version)
@@ -139,6 +140,7 @@ class AsyncClient(Calls):
 
     predict = _awaiting(Calls._predict)
     rank = _awaiting(Calls._rank)
+    recommend = _awaiting(Calls._recommend)
     metadata = _awaiting(Calls._metadata)
     is_ready = _awaiting(Calls._is_ready)
     wait_for_version = _awaiting(Calls._wait_for_version)

@@ -51,6 +51,22 @@ class Ranking(Prediction):
         return f"Ranking(positions={self.positions!r}, scores={self.scores!r}, {self._origin()})"
 
 
+class Recommendation(Prediction):
+    """The best items of a catalogue, best first: their `item_keys`, their `scores`, and their rows by output."""
+
+    __slots__ = ("item_keys", "scores")
+
+    def __init__(
+        self, outputs: dict[str, Array], version: int, item_keys: Array, scores: Array, served_by: str | None = None
+    ) -> None:
+        super().__init__(outputs, version, served_by)
+        self.item_keys = item_keys
+        self.scores = scores
+
+    def __repr__(self) -> str:
+        return f"Recommendation(item_keys={self.item_keys!r}, scores={self.scores!r}, {self._origin()})"
+
+
 @dataclass(frozen=True)
 class TensorMetadata:
     name: str

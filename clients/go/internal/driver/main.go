@@ -31,6 +31,9 @@ type command struct {
 	TopK                     int     `json:"top_k"`
 	TimeoutS                 float64 `json:"timeout_s"`
 	Calls                    []command
+	Set, Where               string
+	Exclude                  map[string]tensor
+	Weights                  map[string]float64
 
 	Targets              []string
 	Connections          int
@@ -103,6 +106,20 @@ func run(c command) (object, error) {
 			"version": result.Version, "served_by": result.ServedBy,
 			"outputs": write(result.Outputs), "positions": result.Positions,
 		}, nil
+	case "recommend":
+		catalogue := freshrank.Catalogue{Key: c.Set}
+		if keys, given := read(c.Exclude)["keys"]; given {
+			catalogue.Exclude = &keys
+		}
+		if err := json.Unmarshal([]byte(c.Where), &catalogue.Where); err != nil {
+			return nil, err
+		}
+		all := append(options(c), freshrank.RankByWeights(c.Weights))
+		result, err := client.Recommend(ctx, c.Model, read(c.User), catalogue, c.TopK, all...)
+		if err != nil {
+			return nil, err
+		}
+		return object{"outputs": write(result.Outputs), "found": write(freshrank.Tensors{"keys": result.Keys})}, nil
 	case "metadata":
 		m, err := client.Metadata(ctx, c.Model)
 		if err != nil {

@@ -86,6 +86,31 @@ public final class Client implements AutoCloseable {
     }
   }
 
+  /**
+   * Ranks every item of a catalogue for one user, and returns the best topK, or all if there are fewer. Each of the
+   * user's tensors has one row.
+   */
+  public Recommendation recommend(String model, Map<String, Tensor> user, Catalogue catalogue, int topK) {
+    return recommend(model, user, catalogue, topK, RequestOptions.DEFAULT);
+  }
+
+  public Recommendation recommend(
+      String model, Map<String, Tensor> user, Catalogue catalogue, int topK, RequestOptions options) {
+    return await(recommendAsync(model, user, catalogue, topK, options));
+  }
+
+  public CompletableFuture<Recommendation> recommendAsync(
+      String model, Map<String, Tensor> user, Catalogue catalogue, int topK, RequestOptions options) {
+    RequestOptions all = options.withInteger("top_k", topK)
+        .withParameter("candidates", catalogue.key)
+        .withParameter("candidates_filter", catalogue.filter);
+    try {
+      return infer(model, Codec.rankingInputs(user, catalogue.inputs, topK), all, Codec::recommendation);
+    } catch (InvalidRequest failure) {
+      return CompletableFuture.failedFuture(failure);
+    }
+  }
+
   /** A model's inputs, outputs and versions. */
   public ModelMetadata metadata(String model) {
     return await(metadataAsync(model));

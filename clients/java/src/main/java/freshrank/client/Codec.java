@@ -18,6 +18,7 @@ import java.util.TreeMap;
 /** Between the client's types and the wire's messages. */
 final class Codec {
   private static final String POSITIONS = "top_k_positions";
+  private static final String KEYS = "top_k_keys";
 
   private Codec() {}
 
@@ -78,6 +79,15 @@ final class Codec {
     }
     List<Integer> places = Arrays.stream(positions.toLongs()).mapToObj(position -> (int) position).toList();
     return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs), prediction.servedBy());
+  }
+
+  static Recommendation recommendation(Prediction prediction) {
+    Map<String, Tensor> outputs = new LinkedHashMap<>(prediction.outputs());
+    Tensor keys = outputs.remove(KEYS);
+    if (keys == null) {
+      throw new ServerFailure("the reply has no output \"" + KEYS + "\", so the server did not rank a catalogue");
+    }
+    return new Recommendation(prediction.version(), keys, Collections.unmodifiableMap(outputs), prediction.servedBy());
   }
 
   static ModelMetadata metadata(ModelMetadataResponse reply) {

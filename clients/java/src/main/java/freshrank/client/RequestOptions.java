@@ -3,7 +3,10 @@ package freshrank.client;
 import freshrank.client.wire.Inference.InferParameter;
 import freshrank.client.wire.Inference.ModelInferRequest;
 import java.time.Duration;
+import java.util.Map;
 import java.util.Objects;
+import java.util.StringJoiner;
+import java.util.TreeMap;
 import java.util.function.UnaryOperator;
 
 /** Choices for one call. It is immutable: begin with {@link #DEFAULT}, and each method returns a changed copy. */
@@ -57,6 +60,17 @@ public final class RequestOptions {
   /** Chooses the column, counted from 0, where that output has several for each candidate. */
   public RequestOptions withRankByColumn(int column) {
     return withInteger("top_k_column", column);
+  }
+
+  /**
+   * Orders by a blend of outputs, with these weights in place of the model's own for the same outputs. The blended score
+   * is returned as the output {@code top_k_scores}.
+   */
+  public RequestOptions withRankByWeights(Map<String, ? extends Number> weights) {
+    StringJoiner json = new StringJoiner(",", "{", "}");
+    new TreeMap<>(weights).forEach((name, weight) ->
+        json.add('"' + name.replace("\\", "\\\\").replace("\"", "\\\"") + "\":" + weight.doubleValue()));
+    return withParameter("top_k_weights", json.toString());
   }
 
   /** Sends a request parameter, such as the one that a route's {@code split_by} names. */

@@ -5,12 +5,14 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
+import freshrank.client.Catalogue;
 import freshrank.client.Client;
 import freshrank.client.ClientBuilder;
 import freshrank.client.FreshrankException;
 import freshrank.client.ModelMetadata;
 import freshrank.client.Prediction;
 import freshrank.client.Ranking;
+import freshrank.client.Recommendation;
 import freshrank.client.RequestOptions;
 import java.io.BufferedReader;
 import java.io.IOException;
@@ -45,7 +47,8 @@ public final class Driver {
       Map<String, TextTensor> candidates, String[] outputs, Long version, Long minVersion, Integer priority, String by,
       Integer column, int topK, Double timeoutS, List<Command> calls, String[] targets, Integer connections,
       Integer maxAttempts, boolean monotonic, String token, String ca, String cert, String key, String hostsFile,
-      Map<String, String> parameters) {}
+      Map<String, String> parameters, String set, String where, Map<String, TextTensor> exclude,
+      Map<String, Double> weights) {}
 
   private Client client;
 
@@ -67,6 +70,7 @@ public final class Driver {
         case "predict" -> show(client.predict(c.model, TextTensor.read(c.inputs), options(c)));
         case "rank" -> show(
             client.rank(c.model, TextTensor.read(c.user), TextTensor.read(c.candidates), c.topK, options(c)));
+        case "recommend" -> recommend(c);
         case "metadata" -> show(client.metadata(c.model));
         case "ready" -> Map.of("ready", c.model == null ? client.isReady() : client.isReady(c.model));
         case "wait" -> Map.of("version", client.waitForVersion(c.model, c.version, timeout(c)));
@@ -83,6 +87,13 @@ public final class Driver {
             .handle((ranking, failure) -> failure == null ? show(ranking) : show(failure))
         : client.predictAsync(c.model, TextTensor.read(c.inputs), options(c))
             .handle((prediction, failure) -> failure == null ? show(prediction) : show(failure));
+  }
+
+  private Object recommend(Command c) {
+    Catalogue catalogue = Catalogue.of(c.set).excluding(TextTensor.read(c.exclude).get("keys")).where(c.where);
+    RequestOptions options = options(c).withRankByWeights(c.weights);
+    Recommendation best = client.recommend(c.model, TextTensor.read(c.user), catalogue, c.topK, options);
+    return Map.of("outputs", TextTensor.write(best.outputs()), "found", TextTensor.write(Map.of("keys", best.keys())));
   }
 
   private Object connect(Command c) {

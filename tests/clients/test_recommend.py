@@ -1,0 +1,30 @@
+"""Every client ranks a whole catalogue."""
+
+import numpy as np
+import pytest
+
+from freshrank import FeaturePublisher
+from tests.support.models import ranker, ranking_request, reference, save
+
+KEYS = np.arange(80)
+PRICES = np.random.default_rng(0).random((80, 1), np.float32)
+
+
+@pytest.fixture(scope="module")
+def server(start, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "ranker"
+    save(ranker(), folder / "1" / "model.onnx")
+    FeaturePublisher(folder, key="item_id").update(KEYS, {"price": PRICES})
+    with start(folder, "--gateways=0", "--drain-delay-s=0") as running:
+        yield running
+
+
+def test_it_excludes_filters_and_weighs(driver, server):
+    user = {name: ranking_request()[name] for name in ("user_id", "history")}
+    scores = -2 * reference(ranker(), user | {"item_id": KEYS, "price": PRICES})["logit"][:, 0]
+    order = [key for key in np.argsort(-scores) if PRICES[key] <= 0.5]
+    driver.connect(server.grpc)
+    asked = {"exclude": {"keys": np.array(order[:2])}, "where": '{"price": {"max": 0.5}}', "weights": {"logit": -2}}
+    answer = driver.call(op="recommend", model="ranker", user=user, set="item_id", top_k=5, **asked)
+    assert answer["found"]["keys"].tolist() == order[2:7]
+    np.testing.assert_allclose(answer["outputs"]["top_k_scores"], scores[order[2:7]], atol=1e-5)
