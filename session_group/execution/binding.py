@@ -99,7 +99,7 @@ class Signature:
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
         given = unpack(binding.layout, binding.hasher.hash(data) if binding.hasher else data)
         return {
-            port.name: _convert(port, given[port.name]).reshape(shape)
+            port.name: convert(port, given[port.name]).reshape(shape)
             for port, shape in zip(self._coded, binding.shapes, strict=True)
         }
 
@@ -246,7 +246,7 @@ def _fit(port: Port, entry: Entry) -> Shape:
     return shape
 
 
-def _convert(port: Port, array: Array) -> Array:
+def convert(port: Port, array: Array) -> Array:
     """Floats may be rounded to a narrower float. Every other conversion must be exact."""
     dtype = DTYPES[port.datatype]
     if dtype.kind == "O":

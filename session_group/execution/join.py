@@ -12,7 +12,7 @@ import numpy as np
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
 from session_group.execution import join_kernel as kernel
-from session_group.execution.binding import _convert as convert
+from session_group.execution.binding import convert
 from session_group.execution.ids import NO_SUCH_ROW
 from session_group.features.fills import KEY_TYPES, FillFinder, filled_shape, find_fills
 from session_group.features.schema import Column, FeatureSchema

@@ -20,6 +20,7 @@ from freshrank.api.grpc.choice import choose_transport
 from freshrank.demo import run
 from freshrank.demo.progress import Steps
 from freshrank.demo.ratings import generated
+from freshrank.demo.ratings_file import read_ratings
 from freshrank.files.requests import read_requests
 from freshrank.runtime.launch import launch
 from freshrank_client import Client
@@ -40,6 +41,8 @@ def ratings(tmp_path):
     stream = generated(users=25, movies=100)
     rows = enumerate(zip(stream.users, stream.movies, stream.liked, strict=True))
     lines = [f"{user + 2**53}::{movie * 1000}::{5 if liked else 2}::{time}\n" for time, (user, movie, liked) in rows]
+    titles = [f'{movie * 1000},"Film {movie * 1000}, The",Drama\n' for movie in range(101)]
+    (tmp_path / "movies.csv").write_text("movieId,title,genres\n" + "".join(titles))
     (path := tmp_path / "my [red]ratings.dat").write_text("".join(lines))
     return path
 
@@ -79,6 +82,12 @@ def test_json_reports_the_run_and_the_kept_folder_reproduces_it(home, ratings, t
     assert report["largest_score_difference"] < 1e-3
     lag, load = report["publish_to_serve_ms"], report["loadgen"]
     assert lag["from_call"]["p50"] > lag["from_return"]["p50"] > 0
+    picks, user = report["recommendations"], report["recommendations"]["user_id"]
+    before, after = ([pick["movie_id"] for pick in picks[when]] for when in ("before", "after"))
+    past = read_ratings(ratings)[: report["data"]["trained_on"]]
+    assert len(set(before)) == 10 and set(before).isdisjoint(past.movies[past.users == user].tolist())
+    assert after[:9] == before[1:] and before[0] not in after
+    assert picks["before"][0]["title"] == f"Film {before[0]}, The"
     assert load["qps"] > 0 and load["deltas"] > 0
     assert load["valid"] or load["reasons"]
     assert report["grpc_transport"] == choose_transport(os.environ.get("FRESHRANK_GRPC_TRANSPORT", "auto"))
@@ -108,7 +117,7 @@ def test_keep_prints_a_curl_line_that_works_until_interrupted(home, ratings):
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize(("step", "number"), [("4/5", signal.SIGINT), ("LoadGen at", signal.SIGTERM)])
+@pytest.mark.parametrize(("step", "number"), [("4/6", signal.SIGINT), ("LoadGen at", signal.SIGTERM)])
 def test_an_interrupt_leaves_no_process_and_no_file(home, ratings, step, number):
     with demo(home, "--ratings", ratings, "--folder", "new/folder", "--json") as process:
         read_until(process.stderr, step)

@@ -1,5 +1,7 @@
 """Requests that send keys, against ONNX Runtime's answers for the whole request."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,14 @@ def test_changes_removals_a_rollback_and_compaction_are_served(items, folder, se
     assert compact(place, 1, newest=True).pruned == [1, 2, 3]
     for server in (served, serve(folder)):
         check(server, by_id(3, 6), columns)
+
+
+def test_a_warm_up_file_may_hold_requests_by_id(items, folder, serve):
+    lines = [{name: array.tolist() for name, array in by_id(1, 2, last).items()} for last in (3, 39)]
+    (folder / "warmup.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    served = serve(folder)
+    check(served, by_id(4, 5), catalogue())
+    assert set(served.status().shared_inputs) == {"user_id", "age", "history_item_id", "history_genre"}
 
 
 def test_a_damaged_change_is_refused_until_it_is_mended(items, folder, serve):

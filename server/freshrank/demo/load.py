@@ -40,7 +40,7 @@ class Load:
 def measure_load(server: Server, replay: Replay, schedule: Schedule, logs: Path, steps: Steps) -> Load:
     requests = [request.inputs() for request in schedule.requests[:_MAX_REQUESTS]]
     spec = Spec(target=f"grpc://{server.grpc}/{FRESH}", warmup_s=0.5, logs=str(logs))
-    with steps.step("5/5 Measuring latency with MLCommons LoadGen, after a short trial to choose the rate") as step:
+    with steps.step("5/6 Measuring latency with MLCommons LoadGen, after a short trial to choose the rate") as step:
         saturating = replace(spec, scenario="offline", duration_s=_TRIAL_S, concurrency=_TRIAL_IN_FLIGHT)
         trial = run_benchmark(saturating, requests=requests)
         step.outcome = f"the trial reached {trial.qps:,.0f} requests a second"

@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.demo.ratings import Ratings
+from freshrank.files.batches import read_batches
+from freshrank.files.columns import Wanted
 from freshrank.files.delimited import HeaderError, open_rows
 from freshrank.files.source import open_source
 from freshrank.files.text import decode_table
 from session_group.errors import SettingsError
+from session_group.plan import Port
 from session_group.tensors import quote
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_RATINGS = 1_100_000  # MovieLens 1M fits
+_TITLE_CHARACTERS = 200
 _ID = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{1,2})?")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:([,.' \u00a0\u202f])[0-9]{3})(?:\1[0-9]{3})+")
 
@@ -78,6 +83,16 @@ def read_ratings(path: Path) -> Ratings:
         return _parse(decode_table(data))
     except ValueError as error:
         raise SettingsError(f"cannot read ratings from {quote(str(path))}: {error}") from None
+
+
+def titles_beside(ratings: Path) -> dict[int, str]:
+    """From the `movies.csv` that MovieLens ships beside its ratings. Titles are only for show, so it may be absent."""
+    wanted, titles = Wanted((Port("movieId", "INT64", None), Port("title", "BYTES", None))), dict[int, str]()
+    with suppress(ValueError):
+        for batch in read_batches(ratings.with_name("movies.csv"), wanted.locate):
+            movies, names = (batch.cells[places[0]] for places in batch.columns.values())
+            titles.update(zip(map(int, movies), (str(name)[:_TITLE_CHARACTERS] for name in names), strict=True))
+    return titles
 
 
 def _parse(text: str) -> Ratings:

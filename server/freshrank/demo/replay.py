@@ -41,7 +41,7 @@ class Replay:
         self._rankers = {FROZEN: copy.deepcopy(ranker), FRESH: ranker}
         self._versions = dict.fromkeys(self._rankers, publisher.version)
         on_gpu = any(session.device.startswith("cuda") for model in server.status() for session in model.sessions)
-        self._tolerance = TOLERANCE["cuda" if on_gpu else "cpu"]
+        self.tolerance = TOLERANCE["cuda" if on_gpu else "cpu"]
 
     def run(self, rounds: Sequence[Round]) -> Iterator[Round]:
         """Yields each round when its delta is being served."""
@@ -72,10 +72,10 @@ class Replay:
             raise ModelError(f"model {model} answered from version {reply.version}, not {self._versions[model]}")
         scores = reply["score"][:, 0]
         difference = float(np.abs(scores - self._rankers[model].score(request)).max())
-        if not difference <= self._tolerance:
+        if not difference <= self.tolerance:
             raise ModelError(
                 f"version {reply.version} of model {model} gave scores that differ from the trainer's by "
-                f"{difference:.2g}, over the limit of {self._tolerance:g}"
+                f"{difference:.2g}, over the limit of {self.tolerance:g}"
             )
         self.record.largest_difference = max(self.record.largest_difference, difference)
         return scores

@@ -14,6 +14,7 @@ from rich.text import Text
 from freshrank.api.grpc.choice import describe_transport
 from freshrank.demo.load import Load
 from freshrank.demo.quality import Quality
+from freshrank.demo.recommend import Recommendations
 from freshrank.demo.replay import FRESH, FROZEN
 
 
@@ -67,6 +68,7 @@ class Report:
     largest_score_difference: float
     publish_to_serve_ms: Lag
     loadgen: Load
+    recommendations: Recommendations
     grpc_transport: str
     folder: str | None
     serving: Serving | None
@@ -108,6 +110,19 @@ def show(report: Report, console: Console) -> None:
     say(f"The rate was chosen from a short trial, which reached {load.trial_qps:,.0f}; it is not a peak.", "dim")
     say(load.disclaimer, "dim")
 
+    picks = report.recommendations
+    heading(f"The best of {picks.movies:,} movies for user {picks.user_id}, without the {picks.seen:,} already seen")
+    say("The server holds each movie's likes and dislikes. The request names only the user and those movies.", "dim")
+    table = Table("", "At first", "Score", "After the change", "Score", box=box.SIMPLE_HEAD, show_edge=False)
+    for place, pair in enumerate(zip(picks.before, picks.after, strict=True), 1):
+        table.add_row(str(place), *(cell for pick in pair for cell in (_title(pick.title), f"{pick.score:.3f}")))
+    console.print(Padding(table, (0, 0, 0, 1), expand=False))
+    for pick in picks.before[:1]:
+        say(
+            f"The change gave {_title(pick.title)} {picks.new_dislikes:,} more dislikes. "
+            f"It was served {picks.change_served_ms:.1f} ms after the call, with no training."
+        )
+
     console.print()
     console.print(Text(data.credit or f"Data: {data.source}.", "dim"))
     if report.folder:
@@ -116,6 +131,11 @@ def show(report: Report, console: Console) -> None:
     if serving := report.serving:
         heading(f"Serving until Ctrl-C: HTTP {serving.http}, gRPC {serving.grpc}, admin {serving.admin}")
         command(serving.curl)
+
+
+def _title(text: str) -> Text:
+    """A file's text must not steer the terminal."""
+    return Text("".join(filter(str.isprintable, text)))
 
 
 def _figure(auc: float | None) -> str:

@@ -11,6 +11,7 @@ import onnx
 
 from freshrank.checkpoints.publishing.publisher import Publisher
 from freshrank.checkpoints.storage.scratch import scratch_folder
+from freshrank.demo.catalogue import Catalogue
 from freshrank.demo.export import to_onnx
 from freshrank.demo.ranker import DEFAULT_ROW, Ranker
 from freshrank.demo.ratings import Ratings
@@ -38,13 +39,15 @@ class Workspace:
     def requests(self) -> Path:
         return self.root / "requests.jsonl"
 
-    def publish(self, name: str, ranker: Ranker, warmup: Sequence[Ratings]) -> Publisher:
+    def publish(
+        self, name: str, ranker: Ranker, warmup: Sequence[Ratings], catalogue: Catalogue | None = None
+    ) -> Publisher:
         """Starts a model's folder, and returns its publisher for the caller to close."""
         folder, export = self.models / name, self.scratch / "export.onnx"
         folder.mkdir(parents=True)
         (folder / "config.yaml").write_text(_CONFIG)
         write_requests(folder / "warmup.jsonl", warmup, labelled=False)
-        onnx.save(to_onnx(ranker), export)
+        onnx.save(to_onnx(ranker, catalogue), export)
         publisher = Publisher(folder)
         publisher.publish(export, keys={"user_id": ranker.user.rows, "movie_id": ranker.movie.rows})
         return publisher

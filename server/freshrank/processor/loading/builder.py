@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from freshrank.checkpoints.format.features import FEATURES
 from freshrank.checkpoints.reading.repository import Base, Listing
 from freshrank.checkpoints.storage.store import Store
 from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
@@ -94,6 +95,10 @@ class Builder:
         lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
         most = _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS
         where, requests, is_log = read_warmup(name, store, listing, "warmup_file" in self._overrides, most)
+        if store and listing and FEATURES in listing.view.names() and not is_log:  # a log has whole requests
+            from freshrank.processor.loading.warmup_features import with_features
+
+            requests = with_features(store, requests, settings.feature_inputs)
         labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
