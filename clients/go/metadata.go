@@ -20,6 +20,8 @@ type ModelMetadata struct {
 	Versions        []int64
 	Platform        string
 	Inputs, Outputs []TensorMetadata
+	// OptionalInputs may be left out, since the server holds features.
+	OptionalInputs []string
 }
 
 // TensorMetadata describes an input or an output.
@@ -100,6 +102,11 @@ func (c *Client) metadata(ctx context.Context, model string, attempts int) (*Mod
 	}
 	metadata := &ModelMetadata{
 		Name: reply.Name, Platform: reply.Platform, Inputs: describe(reply.Inputs), Outputs: describe(reply.Outputs),
+	}
+	for _, input := range reply.Inputs {
+		if _, optional := reply.Properties["optional."+input.Name]; optional {
+			metadata.OptionalInputs = append(metadata.OptionalInputs, input.Name)
+		}
 	}
 	for _, text := range reply.Versions {
 		version, err := parseVersion(text)

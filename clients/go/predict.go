@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 	"unicode/utf8"
 
 	"freshrank.invalid/freshrank/internal/wire"
@@ -19,6 +20,8 @@ type Prediction struct {
 	Outputs Tensors
 	// ServedBy is the model that a route chose, and is empty if the call named a model.
 	ServedBy string
+	// FeatureVersions has, by key, the version of each feature set that inputs were filled from.
+	FeatureVersions map[string]int64
 }
 
 // Ranking holds the best candidates, best first. Row i of each output belongs to the candidate at Positions[i].
@@ -143,7 +146,16 @@ func decodeReply(reply *wire.ModelInferResponse) (*Prediction, error) {
 			return nil, failure(ErrServer, "output %q: %v", output.Name, err)
 		}
 	}
-	return &Prediction{Version: version, Outputs: outputs, ServedBy: reply.Parameters["served_by"].GetStringParam()}, nil
+	prediction := &Prediction{Version: version, Outputs: outputs, ServedBy: reply.Parameters["served_by"].GetStringParam()}
+	for name, value := range reply.Parameters {
+		if key, found := strings.CutPrefix(name, "feature_version."); found {
+			if prediction.FeatureVersions == nil {
+				prediction.FeatureVersions = map[string]int64{}
+			}
+			prediction.FeatureVersions[key] = value.GetInt64Param()
+		}
+	}
+	return prediction, nil
 }
 
 func parseVersion(text string) (int64, error) {

@@ -85,7 +85,9 @@ class EmbeddedProcessor:
         if request.error is not None:
             raise request.error
         arrays = {tensor.name: tensor.array().copy() for tensor in request.results}
-        return Prediction(arrays, request.version or 0, served_by)
+        prediction = Prediction(arrays, request.version or 0, served_by)
+        prediction.feature_versions.update(request.features.numbers if request.features else ())
+        return prediction
 
     def models(self) -> list[str]:
         """The names of the models that serve."""
@@ -100,7 +102,8 @@ class EmbeddedProcessor:
             tuple(TensorMetadata(tensor.name, tensor.datatype, tensor.shape) for tensor in tensors)
             for tensors in (found.inputs, found.outputs)
         )
-        return ModelMetadata(found.name, tuple(map(int, found.versions)), found.platform, inputs, outputs)
+        optional = tuple(tensor.name for tensor in found.inputs if tensor.optional)
+        return ModelMetadata(found.name, tuple(map(int, found.versions)), found.platform, inputs, outputs, optional)
 
     def wait_for_version(self, model: str, version: int, *, timeout_s: float = 30) -> int:
         """Waits until `version` or a later one serves, and returns the newest."""

@@ -19,6 +19,7 @@ from freshrank_client._results import Array, ModelMetadata, Prediction, TensorMe
 INFER_METHOD = f"/{messages.SERVICE}/ModelInfer"
 
 _CACHED_HEADERS = 1024
+_FEATURE_VERSION = "feature_version."
 _LENGTH = struct.Struct("<I")
 _STRING_KINDS = "OUST"
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -53,14 +54,17 @@ def decode_reply(reply: bytes) -> Prediction:
         version, tensors = int(envelope.model_version), envelope.tensors[:]
         for field in ("model_version", "id", "tensors"):
             envelope.ClearField(field)
-        header, served_by = _reply_header(envelope.SerializeToString())
+        header, served_by, features = _reply_header(envelope.SerializeToString())
         outputs = {
             name: _from_wire(datatype, data).reshape(shape)
             for (name, datatype, shape), data in zip(header, tensors, strict=True)
         }
     except (DecodeError, KeyError, ValueError, struct.error) as error:
         raise ServerError(f"the reply cannot be read: {error!r}") from error
-    return Prediction(outputs, version, served_by)
+    prediction = Prediction(outputs, version, served_by)
+    if features:
+        prediction.feature_versions.update(features)
+    return prediction
 
 
 def decode_metadata(reply: bytes) -> ModelMetadata:
@@ -73,7 +77,8 @@ def decode_metadata(reply: bytes) -> ModelMetadata:
         tuple(TensorMetadata(tensor.name, tensor.datatype, tuple(tensor.shape)) for tensor in tensors)
         for tensors in (model.inputs, model.outputs)
     )
-    return ModelMetadata(model.name, versions, model.platform, inputs, outputs)
+    optional = tuple(tensor.name for tensor in inputs if f"optional.{tensor.name}" in model.properties)
+    return ModelMetadata(model.name, versions, model.platform, inputs, outputs, optional)
 
 
 def as_array(name: str, value: npt.ArrayLike) -> Array:
@@ -112,11 +117,16 @@ def _parameters(parameters: tuple[tuple[str, int | str], ...]) -> bytes:
 
 
 @lru_cache(_CACHED_HEADERS)
-def _reply_header(header: bytes) -> tuple[tuple[tuple[str, str, tuple[int, ...]], ...], str | None]:
-    """The outputs, and the model that a route chose."""
+def _reply_header(header: bytes) -> tuple[tuple[tuple[str, str, tuple[int, ...]], ...], str | None, dict[str, int]]:
+    """The outputs, the model that a route chose, and the versions of feature sets."""
     reply = messages.ModelInferResponse.FromString(header)
     outputs = tuple((output.name, output.datatype, tuple(output.shape)) for output in reply.outputs)
-    return outputs, reply.parameters["served_by"].string_param or None
+    features = {
+        name.removeprefix(_FEATURE_VERSION): value.int64_param
+        for name, value in reply.parameters.items()
+        if name.startswith(_FEATURE_VERSION)
+    }
+    return outputs, reply.parameters["served_by"].string_param or None, features
 
 
 def _to_wire(name: str, array: Array) -> bytes:

@@ -54,12 +54,16 @@ def _listed(value: Any) -> Any:
 
 def read_ranking(reply: Prediction, by: str | None, column: int | None) -> Ranking:
     outputs, positions, scores = _read(reply, POSITIONS, by, column)
-    return Ranking(outputs, reply.version, positions, scores, reply.served_by)
+    ranking = Ranking(outputs, reply.version, positions, scores, reply.served_by)
+    ranking.feature_versions = reply.feature_versions
+    return ranking
 
 
 def read_recommendation(reply: Prediction, by: str | None, column: int | None) -> Recommendation:
     outputs, keys, scores = _read(reply, KEYS, by, column)
-    return Recommendation(outputs, reply.version, keys, scores, reply.served_by)
+    recommendation = Recommendation(outputs, reply.version, keys, scores, reply.served_by)
+    recommendation.feature_versions = reply.feature_versions
+    return recommendation
 
 
 def _read(reply: Prediction, added: str, by: str | None, column: int | None) -> tuple[dict[str, Array], Array, Array]:

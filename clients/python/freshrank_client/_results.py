@@ -10,14 +10,18 @@ Array: TypeAlias = npt.NDArray[Any]
 
 
 class Prediction(Mapping[str, Array]):
-    """A model's outputs by name. `version` is the version that answered, and under a route `served_by` is its model."""
+    """A model's outputs by name. `version` is the version that answered, and under a route `served_by` is its model.
 
-    __slots__ = ("_outputs", "served_by", "version")
+    `feature_versions` has, by key, the version of each feature set that inputs were filled from.
+    """
+
+    __slots__ = ("_outputs", "feature_versions", "served_by", "version")
 
     def __init__(self, outputs: dict[str, Array], version: int, served_by: str | None = None) -> None:
         self._outputs = outputs
         self.version = version
         self.served_by = served_by
+        self.feature_versions: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Array:
         return self._outputs[name]
@@ -81,3 +85,4 @@ class ModelMetadata:
     platform: str
     inputs: tuple[TensorMetadata, ...]
     outputs: tuple[TensorMetadata, ...]
+    optional_inputs: tuple[str, ...] = ()  # those that may be left out, since the server holds features

@@ -15,6 +15,7 @@ from session_group.backends.tensorrt.partitions import Parser, Partitions, find_
 from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
 from session_group.execution.binding import Signature
+from session_group.features.fills import FillFinder
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.plan import Plan, Sharing, Verdict
@@ -51,6 +52,14 @@ class PrecisionReport(Struct):
     summary: str
     fused_layers: list[str]  # those that the dense kernel runs on this machine
     instruction_set: str | None  # of that kernel
+
+
+class FillReport(Struct):
+    input: str
+    key: str
+    column: str
+    by: str  # the input that holds the keys
+    problem: str | None  # why that column cannot fill it
 
 
 class ItemReport(Struct):
@@ -95,6 +104,13 @@ class Report(Struct):
     tensorrt: Partitions | None
     notes: list[str]
     items: ItemReport | None = None  # if it has features
+    filled: list[FillReport] = []
+
+
+def _fill_reports(opened: Opened, keyed: dict[str, str]) -> list[FillReport]:
+    ports = Signature(opened.plan.inputs, keyed, batchable=False).inputs
+    finder = FillFinder(ports, opened.setup.schemas, opened.setup.settings.feature_inputs)
+    return [FillReport(name, *fill, finder.why_not(name)) for name, fill in finder.wanted.items()]
 
 
 def _item_report(plan: Plan, options: GroupOptions) -> ItemReport:
@@ -170,5 +186,6 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         ),
         tensorrt=partitions,
         notes=notes,
+        filled=_fill_reports(opened, dict(keyed)),
         items=_item_report(plan, options) if opened.setup.schemas else None,
     )

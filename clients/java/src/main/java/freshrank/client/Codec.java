@@ -17,6 +17,7 @@ import java.util.TreeMap;
 
 /** Between the client's types and the wire's messages. */
 final class Codec {
+  private static final String FEATURE_VERSION = "feature_version.";
   private static final String POSITIONS = "top_k_positions";
   private static final String KEYS = "top_k_keys";
 
@@ -68,7 +69,14 @@ final class Codec {
       }
     }
     String servedBy = reply.getParametersOrDefault("served_by", InferParameter.getDefaultInstance()).getStringParam();
-    return new Prediction(version(reply.getModelVersion()), Collections.unmodifiableMap(outputs), servedBy);
+    Map<String, Long> features = new HashMap<>();
+    reply.getParametersMap().forEach((name, value) -> {
+      if (name.startsWith(FEATURE_VERSION)) {
+        features.put(name.substring(FEATURE_VERSION.length()), value.getInt64Param());
+      }
+    });
+    return new Prediction(
+        version(reply.getModelVersion()), Collections.unmodifiableMap(outputs), servedBy, Map.copyOf(features));
   }
 
   static Ranking ranking(Prediction prediction) {
@@ -78,7 +86,8 @@ final class Codec {
       throw new ServerFailure("the reply has no INT64 output \"" + POSITIONS + "\", so the server did not rank");
     }
     List<Integer> places = Arrays.stream(positions.toLongs()).mapToObj(position -> (int) position).toList();
-    return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs), prediction.servedBy());
+    return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs), prediction.servedBy(),
+        prediction.featureVersions());
   }
 
   static Recommendation recommendation(Prediction prediction) {
@@ -87,13 +96,17 @@ final class Codec {
     if (keys == null) {
       throw new ServerFailure("the reply has no output \"" + KEYS + "\", so the server did not rank a catalogue");
     }
-    return new Recommendation(prediction.version(), keys, Collections.unmodifiableMap(outputs), prediction.servedBy());
+    return new Recommendation(prediction.version(), keys, Collections.unmodifiableMap(outputs), prediction.servedBy(),
+        prediction.featureVersions());
   }
 
   static ModelMetadata metadata(ModelMetadataResponse reply) {
     List<Long> versions = reply.getVersionsList().stream().map(Codec::version).toList();
     List<TensorMetadata> inputs = tensors(reply.getInputsList());
-    return new ModelMetadata(reply.getName(), versions, reply.getPlatform(), inputs, tensors(reply.getOutputsList()));
+    List<String> optional =
+        inputs.stream().map(TensorMetadata::name).filter(name -> reply.containsProperties("optional." + name)).toList();
+    return new ModelMetadata(
+        reply.getName(), versions, reply.getPlatform(), inputs, tensors(reply.getOutputsList()), optional);
   }
 
   private static List<TensorMetadata> tensors(List<ModelMetadataResponse.TensorMetadata> tensors) {

@@ -5,11 +5,16 @@ import java.util.Map;
 
 /**
  * The best candidates, best first. Row i of each output belongs to the candidate at {@code positions.get(i)}, counted
- * from 0 among those that were sent. {@code servedBy} is as in {@link Prediction}.
+ * from 0 among those that were sent. {@code servedBy} and {@code featureVersions} are as in {@link Prediction}.
  */
-public record Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs, String servedBy) {
+public record Ranking(
+    long version,
+    List<Integer> positions,
+    Map<String, Tensor> outputs,
+    String servedBy,
+    Map<String, Long> featureVersions) {
   public Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs) {
-    this(version, positions, outputs, "");
+    this(version, positions, outputs, "", Map.of());
   }
 
   /** Throws {@link java.util.NoSuchElementException} if the reply has no such output. */

@@ -4,9 +4,10 @@ import java.util.Map;
 
 /**
  * The best items of a catalogue, best first. Row i of each output belongs to entry i of {@code keys}. {@code servedBy}
- * is as in {@link Prediction}.
+ * and {@code featureVersions} are as in {@link Prediction}.
  */
-public record Recommendation(long version, Tensor keys, Map<String, Tensor> outputs, String servedBy) {
+public record Recommendation(
+    long version, Tensor keys, Map<String, Tensor> outputs, String servedBy, Map<String, Long> featureVersions) {
   /** Throws {@link java.util.NoSuchElementException} if the reply has no such output. */
   public Tensor output(String name) {
     return new Prediction(version, outputs).output(name);
