@@ -97,6 +97,15 @@ def _lines(report: "Report") -> Iterable[str]:
             f"{sharing.multiplies_per_candidate:,} ({saved:.0%} saved), "
             f"and {sharing.multiplies_per_user:,} for each user"
         )
+    if (items := report.items) and items.why_off:
+        yield f"Kept for each item: nothing, since {_plain(items.why_off)}"
+    elif items:
+        shapes = ", ".join(str(list(shape)) for shape in items.kept.values())
+        yield f"Kept for each item, by {_plain(items.key)}: floats of shape {shapes}, from {_plain(', '.join(items.inputs))}"
+        yield f"  multiplications saved for each candidate: {items.multiplies:,}"
+        yield f"  {items.bytes_each:,} bytes for each item, so item_store_bytes holds {items.capacity:,}"
+        if items.one_product:
+            yield "  the whole catalogue is ranked by one product with the user's vector"
     if report.fused:
         yield "Fused: " + ", ".join(f"{count} {name}" for name, count in report.fused.items())
     if precision := report.precision:

@@ -4,13 +4,18 @@ import csv
 import math
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from freshrank.files.columns import HeaderError, Wanted, read_file
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays
 from freshrank.loadgen.requests.rows import Grouping, load_requests
+from freshrank.service.top_k import EXCLUDE
 from freshrank_client import ModelMetadata, Prediction
 from session_group.errors import SettingsError
 from session_group.plan import Port
@@ -21,24 +26,79 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def read_for(model: ModelMetadata, path: Path, batch_rows: int) -> list[Arrays]:
     """Every request of the file, in order. The model's inputs say how to read each column."""
+    return _from_file(path, partial(_read, _ports(model), batch_rows))
+
+
+def read_users(model: ModelMetadata, path: Path, key: str, exclude: Sequence[str]) -> list[Arrays]:
+    """A request for each row, with those inputs that the file has. The server fills the others, or names them."""
+    datatype = next((tensor.datatype for tensor in model.inputs if tensor.name == key), "BYTES")
+    ports = [*(port for port in _ports(model) if port.name != key), Port(EXCLUDE, datatype, (-1, -1))]
+    try:
+        excluded = (
+            np.array([text.encode() for text in exclude], object)
+            if datatype == "BYTES"
+            else np.array(list(map(int, exclude)), np.int64)
+        )
+    except (ValueError, OverflowError) as error:
+        raise SettingsError(f"--exclude takes keys of {quote(key)}, which are {datatype}: {error}") from None
+    requests = _from_file(path, lambda file: _read(_ports_in(file, ports), 1, file))
+    for request in requests if exclude else ():
+        request[EXCLUDE] = np.append(request.get(EXCLUDE, excluded[:0]), excluded)
+    return requests
+
+
+def _ports(model: ModelMetadata) -> list[Port]:
+    return [Port(tensor.name, tensor.datatype, tensor.shape) for tensor in model.inputs]
+
+
+def _ports_in(path: Path, ports: Sequence[Port]) -> Sequence[Port]:
+    """Those that the file has a column for. If that cannot be told it is all of them, and reading them says why."""
+    try:
+        read_file(path, _HeaderProbe(tuple(ports)))
+    except _HeaderFoundError as found:
+        return found.ports
+    except ValueError:
+        pass
+    return ports
+
+
+class _HeaderFoundError(Exception):
+    def __init__(self, ports: list[Port]) -> None:
+        self.ports = ports
+
+
+class _HeaderProbe(Wanted):
+    """Ends the reading at the first header that names any of the ports."""
+
+    def locate(self, header: Sequence[str]) -> dict[str, list[int]]:
+        found = []
+        for port in self.ports:
+            with suppress(HeaderError):
+                Wanted((port,)).locate(header)
+                found.append(port)
+        if found:
+            raise _HeaderFoundError(found)
+        return super().locate(header)
+
+
+def _from_file(path: Path, read: Callable[[Path], list[Arrays]]) -> list[Arrays]:
     if str(path) != "-":
-        return _read(model, path.expanduser(), batch_rows)
+        return read(path.expanduser())
     with tempfile.NamedTemporaryFile() as copy:  # some formats are read from their end
         if copy.write(sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise SettingsError(f"standard input is over the limit of {MAX_FILE_BYTES} bytes; split it")
         copy.flush()
         try:
-            return _read(model, Path(copy.name), batch_rows)
+            return read(Path(copy.name))
         except SettingsError as error:
             raise SettingsError(str(error).replace(copy.name, "standard input")) from None
 
 
-def _read(model: ModelMetadata, path: Path, batch_rows: int) -> list[Arrays]:
-    ports = [Port(tensor.name, tensor.datatype, tensor.shape) for tensor in model.inputs]
+def _read(ports: Sequence[Port], batch_rows: int, path: Path) -> list[Arrays]:
     try:
         requests, _, left_out = load_requests(path, ports, None, Grouping(usual=batch_rows), sys.maxsize)
     except SettingsError:
-        if not any(-1 in tensor.shape[1:] for tensor in model.inputs):
+        if not any(-1 in (port.shape or ())[1:] for port in ports):
             raise
         # Rows whose lists differ in length cannot share a request.
         requests, _, left_out = load_requests(path, ports, None, Grouping(usual=1), sys.maxsize)
