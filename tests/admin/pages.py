@@ -12,7 +12,7 @@ def figure(page, name, within="#figures"):
 
 def clipped(page):
     """What a reader would have to scroll sideways for."""
-    return page.locator("html, .scroll:visible, .alert:visible").evaluate_all(
+    return page.locator("html, .scroll:visible, .across:visible, .alert:visible").evaluate_all(
         "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth).map(node => node.id || node.nodeName)"
     )
 

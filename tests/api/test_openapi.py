@@ -2,7 +2,10 @@
 
 import json
 import re
+import shutil
+from urllib.parse import quote
 
+import numpy as np
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +13,10 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
+from freshrank import Publisher
 from tests.api.calls import get, request
+from tests.support.models import Net, ranker, save
+from tests.support.shared import CASES, NAMES, needs_cases
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
@@ -23,12 +29,46 @@ def test_the_page_takes_all_its_files_from_the_server(server):
     assert get(server.http, "/docs/..%2F__init__.py").status == 404
 
 
-def test_every_models_example_works(server):
-    paths = get(server.http, "/openapi.json").json()["paths"]
-    for model in server.status():
-        path = f"/v2/models/{model.name}/infer"
+def working_examples(server, names):
+    paths, examples = get(server.http, "/openapi.json").json()["paths"], {}
+    for name in names:
+        path = f"/v2/models/{quote(name)}/infer"
         example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
-        assert request(server.http, "POST", path, json.dumps(example)).outputs()
+        reply = request(server.http, "POST", path, json.dumps(example))
+        assert reply.status == 200, (name, reply.body)
+        examples[name] = {tensor["name"]: tensor for tensor in example["inputs"]}
+    return examples
+
+
+def test_every_models_example_works(server):
+    assert working_examples(server, [model.name for model in server.status()])
+
+
+def test_examples_work_with_keys_a_fixed_length_and_a_route_and_show_no_users_history(start, tmp_path):
+    net = Net()
+    looked_up = net.Gather(net.weight("item", 9, 2), net.input("history", np.int64, "batch", "length"))
+    fixed = net.model(score=net.MatMul(net.Reshape(looked_up, net.constant([0, 20])), net.weight("head", 20, 1)))
+    root, export = tmp_path / "models", save(ranker(), tmp_path / "ranker.onnx")
+    Publisher(root / "fixed length").publish(save(fixed, tmp_path / "fixed.onnx"))
+    Publisher(root / "keyed").publish(export, keys={"user_id": [f"user {row}" for row in range(50)]})
+    Publisher(root / "warm").publish(export)
+    real = {"user_id": [3], "history": [[7, 5, 9]], "item_id": [4, 8], "price": [[0.1], [2.5]]}
+    (root / "warm" / "warmup.json").write_text(json.dumps(real))
+    (root / "home").mkdir()
+    (root / "home" / "config.yaml").write_text("split: {keyed: 1}")
+    with start(root, "--gateways=0") as server:
+        examples = working_examples(server, ["fixed length", "keyed", "warm", "home"])
+    assert examples["fixed length"]["history"]["shape"] == [2, 10]
+    assert [examples["warm"][name]["data"] for name in ("history", "price")] == [[5, 5, 5], [0.1, 0.1]]
+
+
+@pytest.mark.full
+@needs_cases
+def test_the_example_of_each_real_export_works(start, tmp_path):
+    for name in NAMES:
+        shutil.copytree(CASES / name, tmp_path / name / "1", ignore=shutil.ignore_patterns("next*", "*.npz", "*.json"))
+    with start(tmp_path, "--gateways=0") as server:
+        assert working_examples(server, NAMES)
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.full)])

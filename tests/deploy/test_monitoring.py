@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from freshrank import Publisher
+from freshrank import FeaturePublisher, Publisher
 from freshrank.runtime.launch import launch
 from freshrank_client import Client
 from tests.deploy.tools import CHART, DEPLOY, background, tool
@@ -25,7 +25,7 @@ def queries():
     (adapter,) = yaml.safe_load((DEPLOY / "helm/prometheus-adapter.yaml").read_text())["rules"]["custom"]
     found = {rule["alert"]: rule["expr"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
     for panel in dashboard["panels"]:
-        found |= {f"{panel['title']} {target['refId']}": target["expr"] for target in panel["targets"]}
+        found |= {f"{panel['title']} {target['refId']}": target["expr"] for target in panel.get("targets", ())}
     for variable in dashboard["templating"]["list"]:
         if parts := re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]):
             found[f"variable {variable['name']}"] = f"count by ({parts[2]}) ({parts[1]})"
@@ -43,22 +43,37 @@ def send_requests(server):
     with Client(server.grpc) as client:
         client.predict("ctr", models.ranking_request())
         client.predict("ctr", models.ranking_request() | {"user_id": np.array([999])})
+        client.predict("home", models.ranking_request())
+        client.predict("ctr", {name: array for name, array in models.ranking_request().items() if name != "price"})
     refused = httpx.post(f"http://{server.http}/v2/models/ctr/infer", json={"inputs": []}, trust_env=False)
     assert refused.status_code == 400
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """It has applied a delta, answered requests and met an unknown id, and one of its models cannot load."""
+    """It has applied a delta, answered requests and met an unknown id, and one of its models cannot load.
+
+    It has a route with a shadow and a missing arm, one whose file is wrong, a feature set with a damaged version,
+    and a prediction log.
+    """
     folder = tmp_path_factory.mktemp("monitored")
     publisher = Publisher(folder / "models/ctr")
     publisher.publish(models.save(models.ranker(), folder / "ctr.onnx"))
     (folder / "models/broken/1").mkdir(parents=True)
     (folder / "models/broken/1/model.onnx").write_text("not a model")
-    with launch(folder / "models", "--gateways=0", "--device=cpu", overrides=["unknown_ids=zeros"]) as running:
+    FeaturePublisher(folder / "models/ctr", key="item_id").update(np.arange(80), {"price": np.ones((80, 1), "f")})
+    (folder / "models/ctr/features/item_id/2.safetensors").write_text("damaged")
+    Publisher(folder / "models/trial").publish(folder / "ctr.onnx")
+    routes = {"home": "split: {ctr: 9, absent: 1}\nshadow: {trial: 100}", "typo": "split: {ctr: -1}"}
+    for name, text in routes.items():
+        (folder / "models" / name).mkdir()
+        (folder / "models" / name / "config.yaml").write_text(text)
+    overrides = ["unknown_ids=zeros", "shared_inputs=user_id,history", f"prediction_log={folder / 'log'}"]
+    with launch(folder / "models", "--gateways=0", "--device=cpu", overrides=overrides) as running:
         version = publisher.update(rows={"user": ([0], np.zeros((1, 8), np.float32))})
         until(lambda: version in [model.version for model in running.status()])
         send_requests(running)
+        until(lambda: "freshrank_route_shadow_top_ten_overlap_count" in get(f"http://{running.admin}/metrics").text)
         yield running
 
 
@@ -105,7 +120,8 @@ def test_prometheus_fills_every_panel_and_raises_the_alerts_that_apply(server, t
     def empty_panels():
         send_requests(server)
         for name, query in queries().items():
-            query = query.replace("$job", "freshrank").replace("$model", ".*").replace("$__rate_interval", "1m")
+            query = re.sub(r"\$(model|route)", ".*", query).replace("$job", "freshrank")
+            query = query.replace("$__rate_interval", "1m")
             if not name.startswith("Freshrank") and not api("query", query=query)["result"]:
                 yield name
 
@@ -116,6 +132,8 @@ def test_prometheus_fills_every_panel_and_raises_the_alerts_that_apply(server, t
     with background(command, log, lambda: "ready to receive web requests" in log.read_text()):
         until(lambda: not list(empty_panels()))
         wanted = {("FreshrankModelFailed", "broken"), ("FreshrankVersionRefused", "broken")}
+        wanted |= {("FreshrankRouteEditRefused", None), ("FreshrankRouteModelNotReady", "absent")}
+        wanted |= {("FreshrankFeaturesRefused", "ctr")}
         until(lambda: raised() - {("FreshrankSlowRequests", "ctr")} == wanted)  # that one depends on the machine
         rules = api("rules")["groups"][0]["rules"]
         assert {rule["health"] for rule in rules} == {"ok"}

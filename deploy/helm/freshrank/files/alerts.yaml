@@ -78,3 +78,47 @@ groups:
         annotations:
           summary: A gateway of {{ $labels.instance }} ended unasked.
           description: The log gives the signal. Signal 9 is usually a lack of memory.
+      - alert: FreshrankRouteEditRefused
+        expr: freshrank_route_edit_refused{job="freshrank"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not serve route {{ $labels.route }} as its file is written."
+          description: /routes on the admin port gives the reason.
+      - alert: FreshrankRouteModelNotReady
+        expr: freshrank_route_arm_ready{job="freshrank"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} {{ $labels.model }} of route {{ $labels.route }} is not ready on {{ $labels.instance }}.
+          description: An arm's share goes to the other arms. /routes on the admin port gives the reason.
+      # Invalid requests count here, since a new model may refuse what the old one takes.
+      - alert: FreshrankRouteModelFailing
+        expr: >-
+          1 - sum by (job, route, model, role) (rate(freshrank_route_requests_total{job="freshrank",outcome="ok"}[5m]))
+          / sum by (job, route, model, role) (rate(freshrank_route_requests_total{job="freshrank"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of route {{ $labels.route }}'s requests to its {{ $labels.role }} {{ $labels.model }} fail."
+          description: The status page gives the causes. To retreat, edit the route's file.
+      - alert: FreshrankFeaturesRefused
+        expr: >-
+          increase(freshrank_feature_refusals_total{job="freshrank"}[15m]) > 0
+          or (freshrank_feature_refusals_total{job="freshrank"} unless freshrank_feature_refusals_total{job="freshrank"} offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a version of {{ $labels.model }}'s features for {{ $labels.key }} ({{ $labels.cause }})."
+          description: /models on the admin port gives the reason.
+      - alert: FreshrankFeaturesStale
+        expr: time() - min by (job, model, key) (freshrank_feature_served_timestamp_seconds{job="freshrank"}) > 86400
+        labels: {severity: info}
+        annotations:
+          summary: The features of {{ $labels.model }} for {{ $labels.key }} have not changed for {{ $value | humanizeDuration }}.
+          description: Check the job that publishes them.
+      - alert: FreshrankPredictionLogDropping
+        expr: sum by (job, model, cause) (increase(freshrank_prediction_log_dropped_rows_total{job="freshrank"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The prediction log of {{ $labels.model }} is dropping rows ({{ $labels.cause }}).
+          description: Check the log's disk or bucket. If the queue is full, lower prediction_log_sample.

@@ -45,7 +45,8 @@ def page_routes(models: Models, metrics: Metrics, needs_token: bool) -> APIRoute
         ]
         about = {"version": freshrank.__version__, "needs_token": needs_token, "now": time.time()}
         about |= {"started_at": started_at, "unknown_model": _counts(metrics.recorded("", benchmark=False))}
-        return json_response(about | {"bounds_s": BOUNDS_S, "models": statuses, "traffic": traffic}, 200, _HEADERS)
+        about |= {"bounds_s": BOUNDS_S, "models": statuses, "traffic": traffic, "routes": models.route_status()}
+        return json_response(about, 200, _HEADERS)
 
     @routes.get("/page/{name}")
     def asset(name: str) -> Response:

@@ -4,6 +4,7 @@ import { refreshBenchmarks, showBenchmarks } from "./benchmark.js";
 import { badge, byId, element, link, say, show, showNotes } from "./dom.js";
 import { moment, number } from "./format.js";
 import { showModel, warningOf } from "./model.js";
+import { noteBaselines, routeWarning, showRoute } from "./route.js";
 import { call } from "./server.js";
 import { recent, record } from "./traffic.js";
 
@@ -24,8 +25,9 @@ function draw() {
   show(byId("connection"), [stale ? "no answer" : data ? "live" : "connecting"]);
   if (!data) return;
   // The first choice goes into the address too, so that the page never moves to another model unasked.
-  if (!chosenName() && data.models.length) history.replaceState(null, "", link(data.models[0].name).hash);
-  const name = chosenName(), model = data.models.find((one) => one.name === name);
+  const first = data.routes[0] ?? data.models[0];
+  if (!chosenName() && first) history.replaceState(null, "", link(first.name).hash);
+  const name = chosenName(), [route, model] = [data.routes, data.models].map((all) => all.find((one) => one.name === name));
   const now = data.now + (stale ? (performance.now() - heardAt) / 1000 : 0);
   const strays = stale ? 0 : recent((reading) => reading.unknownModel).failed;
   showNotes(byId("notices"), [
@@ -35,7 +37,9 @@ function draw() {
   document.title = name ? `${name} · Freshrank` : "Freshrank";
   show(byId("release"), [data.version]);
   showChoices(name);
-  say(byId("missing"), model ? "" : whyMissing(name));
+  say(byId("missing"), model || route ? "" : whyMissing(name));
+  byId("route").hidden = !route;
+  if (route) showRoute(route, now, stale);
   byId("model").hidden = !model;
   if (model) showModel(model, now, stale);
   showBenchmarks(model, data.needs_token, stale);
@@ -47,11 +51,14 @@ function whyMissing(name) {
 }
 
 function showChoices(chosen) {
-  show(byId("models"), data.models.map((model) => {
-    const warning = warningOf(model);
-    const marks = stale ? [badge("unknown")] : [badge(model.state), ...(warning ? [badge(warning, "warm")] : [])];
-    return link(model.name, [element("b", {}, [model.name]), ...marks], { "aria-current": model.name === chosen });
-  }));
+  const choice = ({ name, state }, warning, kind = []) => {
+    const marks = stale ? [badge("unknown")] : [badge(state), ...(warning ? [badge(warning, "warm")] : [])];
+    return link(name, [element("b", {}, [name]), ...kind, ...marks], { "aria-current": name === chosen });
+  };
+  show(byId("models"), [
+    ...data.routes.map((route) => choice(route, routeWarning(route), [badge("route", "cool")])),
+    ...data.models.map((model) => choice(model, warningOf(model))),
+  ]);
 }
 
 // A paused server keeps its connections open, so a late answer counts as none until it comes.
@@ -63,6 +70,7 @@ async function refresh() {
   try {
     [data] = await Promise.all([call("page/data"), refreshBenchmarks()]);
     record(data, stale);
+    noteBaselines(data);
     [heardAt, stale] = [performance.now(), false];
   } catch {
     stale = true;
@@ -79,6 +87,7 @@ async function poll() {
   }
 }
 
+byId("period").addEventListener("change", draw);
 addEventListener("hashchange", draw);
 addEventListener("resize", draw);
 poll();

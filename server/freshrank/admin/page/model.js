@@ -2,6 +2,7 @@
 
 import { badge, byId, prose, show, showFigures, showNotes, showTable } from "./dom.js";
 import { NONE, breakdown, bytes, moment, number, percent, span, sum } from "./format.js";
+import { partProblems, showParts } from "./parts.js";
 import { plot, plotOverTime } from "./plot.js";
 import { RECENT_S, recent, series } from "./traffic.js";
 
@@ -17,7 +18,7 @@ export function warningOf(model) {
   if (model.state !== "ready") return "";
   if (standingRefusal(model)) return `version ${standingRefusal(model).version} refused`;
   if (recent(counters(model, "live")).failed > 0) return "errors";
-  return model.reason ? "problem" : "";
+  return model.reason || partProblems(model).length ? "problem" : "";
 }
 
 export function showModel(model, now, stale) {
@@ -28,6 +29,7 @@ export function showModel(model, now, stale) {
     ["bad", live.failed > 0 &&
       `${percent(live.failing)} of requests failed in the last ${RECENT_S} s. A second, by cause: ${breakdown(live.causes)}.`],
     ["warm", refusal && `Version ${refusal.version} is refused, so version ${model.version} serves: ${refusal.reason}`],
+    ...partProblems(model).map((problem) => ["warm", problem]),
   ]);
   showFigures(byId("figures"), [
     ["Version", `${model.version ?? NONE}`],
@@ -42,6 +44,7 @@ export function showModel(model, now, stale) {
   ]);
   showTraffic(model, now);
   showVersions(model);
+  showParts(model, now, stale);
   showSignature(model);
   showTables(model);
   showSessions(model, stale ? {} : recent(counters(model, "busy"), (gains, seconds) => gains.map((one) => one / seconds)));
@@ -94,7 +97,8 @@ function showSignature(model) {
     const notes = Object.keys(traits).filter((trait) => traits[trait].includes(name));
     return [prose(name), badge(role), datatype, `[${shape.join(", ")}]`, notes.join(", ")];
   };
-  const traits = { shared: model.shared_inputs, keyed: model.keyed_inputs };
+  const optional = model.inputs.filter((one) => one.optional).map((one) => one.name);
+  const traits = { shared: model.shared_inputs, keyed: model.keyed_inputs, optional };
   const rows = [...model.inputs.map((one) => row("input", one, traits)), ...model.outputs.map((one) => row("output", one))];
   showTable(byId("signature"), ["Name", "Role", "Type", "Shape", "Notes"], rows, "No version has been loaded.");
 }

@@ -11,7 +11,8 @@ function step(least) {
   return [1, 2, 5, 10].map((factor) => factor * unit).find((size) => size >= least);
 }
 
-// Each series is {name, tone, points: [[x, y]], dots?, dashed?}. A y that is no number leaves a gap.
+// Each series is {name, tone, points: [[x, y]], dots?, dashed?, bars?}. A y that is no number leaves a gap.
+// The series' bars share the step from x to x + 1.
 export function plot(node, series, { from, to, label, otherwise, whole = false }) {
   const width = Math.max(node.clientWidth, 200);
   const values = series.flatMap((one) => one.points.map(([, value]) => value)).filter(Number.isFinite);
@@ -36,7 +37,15 @@ export function plot(node, series, { from, to, label, otherwise, whole = false }
   } else {
     parts.push(shape("text", { x: width / 2, y: HEIGHT / 2, "text-anchor": "middle" }, [otherwise]));
   }
-  for (const { tone, points, dots, dashed } of series) {
+  for (const [place, { tone, points, dots, dashed, bars }] of series.entries()) {
+    if (bars) {
+      const share = 0.8 / series.length, width = Math.max(1, x(from + share) - x(from) - 1);
+      for (const [across, up] of points) {
+        const height = Math.max(1, y(0) - y(up));
+        parts.push(shape("rect", { class: tone, x: x(across + 0.1 + place * share), y: y(0) - height, width, height }));
+      }
+      continue;
+    }
     let path = "", joined = false;
     for (const [across, up] of points) {
       const present = Number.isFinite(up);

@@ -12,11 +12,30 @@ let readings = [], boundsS = [];
 export function record(data, afterSilence) {
   const last = readings.at(-1), time = data.now;
   const joined = !afterSilence && last?.startedAt === data.started_at && time - last.time <= LONGEST_STEP_S;
-  const models = new Map(data.models.map((model, index) =>
-    [model.name, { ...data.traffic[index], busy: model.sessions.map((session) => session.busy_s) }]));
+  const models = new Map(data.models.map(({ name, sessions, item_store: store }, index) => [name, {
+    ...data.traffic[index],
+    busy: sessions.map((session) => session.busy_s),
+    itemStore: store && { hits: store.hits, misses: store.misses },
+  }]));
+  const routes = new Map(data.routes.map((route) => [route.name, armCounters(route)]));
   readings = readings.filter((reading) => reading.time > time - KEPT_S && reading.time < time);
-  readings.push({ time, joined, startedAt: data.started_at, models, unknownModel: data.unknown_model });
+  readings.push({ time, joined, startedAt: data.started_at, models, routes, unknownModel: data.unknown_model });
   boundsS = data.bounds_s;
+}
+
+// By arm, in the route's order, with the same names as a model's counters have.
+export function armCounters(route) {
+  const counted = (distribution) => ({ counts: distribution?.counts ?? [], sum: distribution?.sum ?? 0 });
+  return Object.fromEntries(route.arms.map((arm) => [`${arm.role} ${arm.model}`, {
+    answered: arm.answered,
+    causes: arm.failed,
+    buckets: arm.latency_s.counts,
+    diverted: arm.diverted,
+    dropped: arm.dropped,
+    scores: Object.fromEntries(Object.entries(arm.scores).map(([output, scores]) => [output, counted(scores)])),
+    difference: counted(arm.score_difference),
+    overlap: counted(arm.top_ten_overlap),
+  }]));
 }
 
 // What each counter has gained, in the same nested form. A counter that `before` lacks began at zero.
