@@ -18,12 +18,13 @@ from benchmarks import harness, traffic
 from benchmarks.cpu import server_cpu
 from freshrank import FeaturePublisher
 from freshrank.loadgen import workloads
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.launch import Server, launch
 from freshrank_client import Client
 from session_group.tables.keys import key_map_bytes
 from session_group.tensors import Array
 
-NAME, KEY, ROWS = "rank", "item_0", workloads.DEFAULT_ROWS
+NAME, KEY, ROWS = "rank", "item_0", DEFAULT_ROWS
 STORES = {"on": (), "off": ("item_store_bytes=0",), "missed": ("item_store_bytes=1MiB",)}
 DEFAULT_POINTS = ["fp32:on", "int8:on", "fp32:off", "fp32:missed", "changes", "memory"]
 _REQUESTS, _CHANGED, _MANY = 4096, 10_000, 1_000_000

@@ -58,7 +58,8 @@ def forms(path: Path) -> tuple[Plan, dict[str, Callable[[Feeds], object]]]:
 
 
 def random_feeds(plan: Plan, users: int, candidates: int) -> Feeds:
-    random, arrays = np.random.default_rng(0), {OWNER: np.repeat(np.arange(users), candidates)}
+    random = np.random.default_rng(0)
+    arrays: dict[str, Array] = {OWNER: np.repeat(np.arange(users), candidates)}
     for value in onnx.ModelProto.FromString(plan.dense_supplied).graph.input:
         first, *rest = value.type.tensor_type.shape.dim
         shape = (users if first.dim_param == "users" else users * candidates, *(axis.dim_value for axis in rest))

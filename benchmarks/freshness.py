@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import harness, traffic
 from freshrank import Publisher
 from freshrank.loadgen import workloads
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.launch import launch
 from freshrank_client import Client
 
@@ -113,9 +114,7 @@ def measure_memory(trainer: ProcessPoolExecutor, deltas: int) -> Row:
     with harness.scratch() as root, launch(folder := harness.write_workload("rank", root), "--device=cpu") as server:
         used = []
         for _ in range(10):
-            trainer.submit(
-                publish, Job(folder, server.grpc, workloads.DEFAULT_ROWS, deltas // 10, 100, timed=False)
-            ).result()
+            trainer.submit(publish, Job(folder, server.grpc, DEFAULT_ROWS, deltas // 10, 100, timed=False)).result()
             used.append(harness.memory_bytes(server.pid, "Pss_Anon") / 1e6)
         trainer.shutdown()  # its compaction must end before the folder goes
     return {
@@ -138,9 +137,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     parts: dict[str, Callable[[ProcessPoolExecutor], Row]] = {
-        "usual": lambda trainer: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, tail_latency),
-        "million": lambda trainer: measure(trainer, workloads.DEFAULT_ROWS, arguments.seconds, million_rows),
-        "large": lambda trainer: measure(trainer, 10 * workloads.DEFAULT_ROWS, arguments.seconds),
+        "usual": lambda trainer: measure(trainer, DEFAULT_ROWS, arguments.seconds, tail_latency),
+        "million": lambda trainer: measure(trainer, DEFAULT_ROWS, arguments.seconds, million_rows),
+        "large": lambda trainer: measure(trainer, 10 * DEFAULT_ROWS, arguments.seconds),
         "memory": lambda trainer: measure_memory(trainer, arguments.deltas),
     }
     rows = []

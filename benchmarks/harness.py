@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from freshrank.loadgen import workloads
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from session_group.backends import runtime
 from session_group.machine import usable_cores
 from session_group.tensors import Array
@@ -78,7 +79,7 @@ def scratch() -> Iterator[Path]:
         yield Path(name)
 
 
-def write_workload(name: str, root: Path, rows: int = workloads.DEFAULT_ROWS) -> Path:
+def write_workload(name: str, root: Path, rows: int = DEFAULT_ROWS) -> Path:
     """A model's folder with the workload as version 1."""
     workloads.write_model(name, root / name / "1" / "model.onnx", rows)
     (root / name / "config.yaml").write_text("shared_inputs: user_*\n")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness, traffic
-from freshrank.loadgen.workloads import DEFAULT_ROWS
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.launch import Server, launch
 
 VARIANTS: dict[str, dict[str, str]] = {

@@ -4,13 +4,13 @@ The same server runs `rank` with tiny tables and with full ones; the difference 
 """
 
 from benchmarks import harness, traffic
-from freshrank.loadgen import workloads
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.launch import launch
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--rows", type=int, default=workloads.DEFAULT_ROWS, help="in each of the full tables")
+    parser.add_argument("--rows", type=int, default=DEFAULT_ROWS, help="in each of the full tables")
     arguments, used, tables = parser.parse_args(), [], []
     for rows in (100, arguments.rows):
         with harness.scratch() as root:

@@ -26,6 +26,7 @@ from benchmarks.s3_relay import counting_relay
 from benchmarks.s3_server import BUCKET, MISSING, S3Server, find_weed, seaweedfs
 from freshrank import Publisher
 from freshrank.loadgen import workloads
+from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.launch import Server, launch
 from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
@@ -202,7 +203,7 @@ def measure_cores(export: Path, table_rows: int, rounds: int, seconds: float) ->
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--parts", nargs="+", default=["s3", "local", "cores"], choices=["s3", "local", "cores"])
-    parser.add_argument("--rows", type=int, default=workloads.DEFAULT_ROWS, help="in each of the 40 tables")
+    parser.add_argument("--rows", type=int, default=DEFAULT_ROWS, help="in each of the 40 tables")
     parser.add_argument("--deltas", type=int, default=100, help=f"to catch up over, of {DELTA_ROWS:,} rows each")
     parser.add_argument("--rounds", type=int, default=3, help="of second starts, and of load")
     parser.add_argument("--seconds", type=float, default=1.5, help="of load in each round")

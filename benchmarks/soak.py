@@ -42,7 +42,8 @@ class Soak:
         self.server, self.trainer, self.lists = server, trainer, lists
         self.stopping = threading.Event()
         self.counts = {"grpc": Counter[str](), "http": Counter[str]()}
-        self.versions = {one.name: set[int]() for one in (trainer, *lists)}  # those that gave a right answer
+        names = [trainer.name, *(one.name for one in lists)]
+        self.versions = {name: set[int]() for name in names}  # those that gave a right answer
         self.right = Counter[str]()
         self.violations = self.kills = 0
         self._newest_seen = Counter[str]()

@@ -38,9 +38,9 @@ from session_group.versions.history import History
 from session_group.versions.warmup import Warmup
 
 if TYPE_CHECKING:
-    from session_group.execution.items.catalogue import CatalogueRanking, Query
-    from session_group.execution.items.store import ItemCounts
+    from session_group.execution.catalogue.ranking import CatalogueRanking, Query
     from session_group.execution.join import Joiner
+    from session_group.features.item_store import ItemCounts
     from session_group.features.sets import FeatureSets
 
 _GUARD_EXAMPLES = 8
@@ -134,7 +134,7 @@ class SessionGroup:
 
     def rank_catalogue(self, request: Request, query: "Query", sets: "FeatureSets") -> None:
         """Makes a request one for the best of a feature set's keys. It comes before `submit`, in place of `join`."""
-        from session_group.execution.items.catalogue import CatalogueRanking
+        from session_group.execution.catalogue.ranking import CatalogueRanking
 
         if self.plan.unbatched:
             raise InvalidRequestError(

@@ -13,7 +13,6 @@ from benchmarks.peers.results import LABELS, Comparison, WorkloadResult
 from benchmarks.peers.table import number
 
 _INK, _OURS, _THEIRS = "#747d88", "#2f81f7", "#9aa4af"
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "peers", "text.parse_math": False, "text.color": _INK}
 _METHOD = "gRPC, 16 in flight. Bars are medians and lines span the rounds. Each panel has its own scale."
 
 
@@ -22,7 +21,9 @@ def render(comparison: Comparison) -> str:
     if not workloads:
         raise ValueError("there is no CPU figure to draw")
     peers = [peer for peer in LABELS if any(entry.peer == peer for one in workloads for entry in one.entries)]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(
+        {"svg.fonttype": "none", "svg.hashsalt": "peers", "text.parse_math": False, "text.color": _INK}
+    ):
         figure = Figure((9, 1.4 + 0.28 * len(peers)), layout="constrained")
         figure.suptitle("CPU time for each request, in microseconds (less is better)", weight="bold")
         figure.supxlabel(f"{_METHOD}\n{comparison.hardware}", size=8)

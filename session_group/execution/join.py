@@ -179,7 +179,7 @@ class Joiner:
             for entry, size in zip(layout.entries, layout.sizes, strict=True)
         ]
         matrices = (np.array(part, np.int64).reshape(-1, n) for part, n in ((described, 3), (steps, 8), (copies, 7)))
-        arguments = (*matrices, np.frombuffer(bytes(fillers), np.uint8))
+        arguments: tuple[Array, ...] = (*matrices, np.frombuffer(bytes(fillers), np.uint8))
         sets, longest = tuple(sorted({key for key, _ in lookups})), max((s[kernel.COUNT] for s in steps), default=0)
         return _Recipe(result.key, entries, filled, sets, rows, recast, arguments, filled_bytes, end + longest)
 
@@ -215,7 +215,8 @@ class Joiner:
 
     def _for_padding(self, entry: Entry, column: Column) -> int | str:
         named = choice_for(self._options.padding_key, entry.name, None) if entry.name in self._keyed else None
-        return _if_held((column.padding or 0) if named is None else named, entry)
+        usual = column.padding or 0
+        return _if_held(usual if named is None else named, entry)
 
     def _for_unknown(self, entry: Entry) -> int | str:
         """What an input gets for a key that is not stored: zero, or an id that its own `unknown_ids` will replace."""

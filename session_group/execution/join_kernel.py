@@ -157,6 +157,6 @@ def join(
     if not target:
         return TOO_SHORT
     thread = gil.release_if(len(out) > _SHORT_BYTES)
-    end = _fill(len(sent), steps, copies, native.address(fillers), versions, target, work)
+    end: int = _fill(len(sent), steps, copies, native.address(fillers), versions, target, work)
     gil.restore(thread)
     return end if end < 0 else end - native.address(out)

@@ -19,7 +19,7 @@ from session_group.tables.store import Table
 from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
 
 if TYPE_CHECKING:
-    from session_group.execution.items.store import ItemStore
+    from session_group.features.item_store import ItemStore
 
 _BLOCK_ROWS = 1024
 
@@ -34,9 +34,9 @@ class Program:
         self.block_rows = min(self.max_batch_rows, _BLOCK_ROWS)  # a catalogue is ranked in blocks of this many
         self.item_store: ItemStore | None = None
         if plan.items and options.backend == "cpu" and options.item_store_bytes >= plan.items.entry_bytes:
-            from session_group.execution.items import store  # other models do not load its kernels
+            from session_group.features import item_store  # other models do not load its kernels
 
-            self.item_store = store.ItemStore(plan.items, options.item_store_bytes, self.block_rows)
+            self.item_store = item_store.ItemStore(plan.items, options.item_store_bytes, self.block_rows)
         live = _Binder(plan, rules.kinds, options.max_request_rows)
         self.bind, self.inputs = live.bind, live.given.inputs
         self.check_layout = live.given.check_layout

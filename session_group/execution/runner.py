@@ -34,7 +34,7 @@ class Runner:
         self.exact_rows = 0
         self.items = None
         if program.item_store and self._plan.items and isinstance(executor, PartExecutor):
-            from session_group.execution.items.runner import ItemRunner
+            from session_group.execution.item_runner import ItemRunner
 
             self.items = ItemRunner(self._plan, self._plan.items, program.item_store, self._feeder, executor)
 

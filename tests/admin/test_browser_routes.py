@@ -59,7 +59,11 @@ def test_arms_and_shadows_are_side_by_side_with_the_figures_of_their_answers(vis
             scores["ctr_trial"].append(trial)
             differences.append(np.abs(served - trial).mean())
             overlaps.append(10 * len(np.intersect1d(*(one.ravel().argsort()[-10:] for one in (served, trial)))))
-            until(lambda: page.request.get(f"http://{server.admin}/routes").json()[0]["arms"][2]["answered"] == len(overlaps))
+            until(
+                lambda: (
+                    page.request.get(f"http://{server.admin}/routes").json()[0]["arms"][2]["answered"] == len(overlaps)
+                )
+            )
     counts = [len(answers) for answers in scores.values()]
     expect(row(page, "Answered")).to_have_text(list(map(str, counts)))
     assert numbers(page, "Share, as sent") == [100 * count / 40 for count in counts]
@@ -108,7 +112,9 @@ def test_a_model_shows_its_features_item_store_and_prediction_log(visit, tmp_pat
         expect(figure(page, "Rows dropped", "#log")).to_have_text("0")
         store = server.status()[0].item_store
         assert store.hits >= 30
-        expect(figure(page, "Hit rate, in all", "#items")).to_have_text(f"{100 * store.hits / (store.hits + store.misses):.3g}%")
+        expect(figure(page, "Hit rate, in all", "#items")).to_have_text(
+            f"{100 * store.hits / (store.hits + store.misses):.3g}%"
+        )
         expect(figure(page, "Size", "#items")).to_have_text(decimal(store.bytes))
         expect(page.locator("#signature tbody tr", has_text="price")).to_contain_text("optional")
 

@@ -100,8 +100,8 @@ def _lines(report: "Report") -> Iterable[str]:
     if (items := report.items) and items.why_off:
         yield f"Kept for each item: nothing, since {_plain(items.why_off)}"
     elif items:
-        shapes = ", ".join(str(list(shape)) for shape in items.kept.values())
-        yield f"Kept for each item, by {_plain(items.key)}: floats of shape {shapes}, from {_plain(', '.join(items.inputs))}"
+        kept, sources = ", ".join(str(list(shape)) for shape in items.kept.values()), ", ".join(items.inputs)
+        yield f"Kept for each item, by {_plain(items.key)}: floats of shape {kept}, from {_plain(sources)}"
         yield f"  multiplications saved for each candidate: {items.multiplies:,}"
         yield f"  {items.bytes_each:,} bytes for each item, so item_store_bytes holds {items.capacity:,}"
         if items.one_product:

@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from freshrank.files.columns import HeaderError, Wanted, read_file
+from freshrank.files.columns import Wanted, read_file
+from freshrank.files.delimited import HeaderError
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays
 from freshrank.loadgen.requests.rows import Grouping, load_requests
 from freshrank.service.top_k import EXCLUDE

@@ -156,7 +156,8 @@ class ModelSettings(BaseModel):
         description="Makes `top_k` rank by a [blend](recommending.md) of outputs, such as `{click: 1, buy: 5}`.",
     )
     top_k_blend: Annotated[Literal["sum", "product"], _Word] = Field(
-        "sum", description="That blend is a weighted `sum`, or the `product` of the outputs to the power of the weights."
+        "sum",
+        description="That blend is a weighted `sum`, or the `product` of the outputs to the power of the weights.",
     )
     max_score_drift: float | None = Field(
         None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."

@@ -117,7 +117,9 @@ class ModelLog:
         self._writer.add(rows)
 
     def status(self) -> LogStatus | None:
-        return self._writer and self._writer.status(str(next(reversed(self._setups.values())).store) if self.on else "")
+        if not self._writer:
+            return None
+        return self._writer.status(str(next(reversed(self._setups.values())).store) if self.on else "")
 
     def close(self) -> None:
         """Begins to write what is left, and returns at once."""

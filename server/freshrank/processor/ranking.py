@@ -77,7 +77,7 @@ def _prepare_catalogue(
         raise InvalidRequestError(
             f"parameter candidates: the model has no features of {quote(top.candidates)}; {known}"
         )
-    from session_group.execution.items.catalogue import Query  # a server with no features does not load its kernels
+    from session_group.execution.catalogue.ranking import Query  # a server with no features does not load its kernels
 
     catalogue = features.by_key[top.candidates]
     if min(top.k, catalogue.count) > (most := group.options.max_request_rows):

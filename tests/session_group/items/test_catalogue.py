@@ -7,8 +7,8 @@ import pytest
 
 from freshrank.service.top_k import Condition
 from session_group.errors import DeadlineError, InvalidRequestError, UnknownIdError
-from session_group.execution.items import catalogue
-from session_group.execution.items.best import Best
+from session_group.execution.catalogue import ranking as catalogue
+from session_group.execution.catalogue.best import Best
 from tests.session_group.items import shops
 from tests.session_group.items.shops import GENRES, USERS, Shop
 from tests.support.models import Net

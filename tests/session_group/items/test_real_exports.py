@@ -59,7 +59,9 @@ def test_pytorchs_two_towers_become_one_product(serve, tmp_path, dynamo, form):
 
     example, path = (torch.arange(5), torch.arange(10).view(5, 2)), tmp_path / "towers.onnx"
     names = {"input_names": ["user_id", "item_id"], "output_names": ["score"]}
-    axes = {"dynamic_shapes": [{0: "batch"}] * 2} if dynamo else {"dynamic_axes": {n: [0] for n in names["input_names"]}}
+    axes = (
+        {"dynamic_shapes": [{0: "batch"}] * 2} if dynamo else {"dynamic_axes": {n: [0] for n in names["input_names"]}}
+    )
     torch.onnx.export(Towers().eval(), example, path, dynamo=dynamo, **names, **axes)
     group = serve(path, item_key="item_id", item_inputs=("item_id",), sessions=1)
     assert group.plan.items.one_user

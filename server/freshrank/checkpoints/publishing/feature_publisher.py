@@ -166,8 +166,8 @@ class FeaturePublisher:
             for column, array in given.items()
             if len(new) or column.name != self.key
         }
-        keys = Keys(change.keys[new].astype(book.keys_of(vacated).dtype), fresh, book.keys_of(vacated))
-        delta = Delta(tables, keys={self.key: keys} if len(new) or len(vacated) else {})
+        key_change = Keys(change.keys[new].astype(book.keys_of(vacated).dtype), fresh, book.keys_of(vacated))
+        delta = Delta(tables, keys={self.key: key_change} if len(new) or len(vacated) else {})
         head.schema.check(delta)
         return self._writer.append(listing, head, delta)
 

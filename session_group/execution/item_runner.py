@@ -8,7 +8,7 @@ import numpy as np
 from session_group.backends.interface import Feeds, PartExecutor
 from session_group.execution.ids import KeyMode
 from session_group.execution.inputs import Feeder, address_of
-from session_group.execution.items.store import ItemStore, take_rows
+from session_group.features.item_store import ItemStore, take_rows
 from session_group.plan import Block, ItemSide, Plan
 from session_group.request import Request
 from session_group.tables.gather import ADDRESS

@@ -16,11 +16,11 @@ import numpy as np
 from session_group.backends.interface import Feeds
 from session_group.delta import key_codes
 from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
-from session_group.execution.items.best import Best
-from session_group.execution.items.store import PRESENT, SKIPPED
+from session_group.execution.catalogue.best import Best
 from session_group.execution.join import Joined
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
+from session_group.features.item_store import PRESENT, SKIPPED
 from session_group.features.sets import FeatureSets, FeatureVersion
 from session_group.plan import OWNER
 from session_group.request import Request

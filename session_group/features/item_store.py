@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from session_group import native
-from session_group.execution.items.rows import item_rows
+from session_group.features.item_rows import item_rows
 from session_group.features.sets import FeatureSets
 from session_group.native import BYTES, INT, MATRIX, READ_VECTOR, VECTOR, inlined, kernel
 from session_group.plan import ItemSide

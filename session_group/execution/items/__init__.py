@@ -1,1 +1,0 @@
-"""Computes each item once, and ranks whole catalogues. A model with no feature set imports none of this."""
