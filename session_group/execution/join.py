@@ -214,9 +214,8 @@ class Joiner:
         return kernel.USUAL_PADDING if is_list else kernel.NO_PADDING, usual
 
     def _for_padding(self, entry: Entry, column: Column) -> int | str:
-        named = choice_for(self._options.padding_key, entry.name, None) if entry.name in self._keyed else None
-        usual = column.padding or 0
-        return _if_held(usual if named is None else named, entry)
+        named = self._options.padding_key if entry.name in self._keyed else {}
+        return _if_held(choice_for(named, entry.name, column.padding or 0), entry)
 
     def _for_unknown(self, entry: Entry) -> int | str:
         """What an input gets for a key that is not stored: zero, or an id that its own `unknown_ids` will replace."""
