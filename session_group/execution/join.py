@@ -215,7 +215,8 @@ class Joiner:
 
     def _for_padding(self, entry: Entry, column: Column) -> int | str:
         named = self._options.padding_key if entry.name in self._keyed else {}
-        return _if_held(choice_for(named, entry.name, column.padding or 0), entry)
+        padding: int | str = choice_for(named, entry.name, column.padding or 0)
+        return _if_held(padding, entry)
 
     def _for_unknown(self, entry: Entry) -> int | str:
         """What an input gets for a key that is not stored: zero, or an id that its own `unknown_ids` will replace."""

@@ -57,6 +57,7 @@ def test_no_java_class_is_in_the_package_of_tritons_generated_code(java):
     assert [path.name for path in (JAVA / "target/classes").iterdir()] == ["freshrank"]
 
 
+@pytest.mark.full
 def test_the_go_example_runs_from_another_module_set_up_as_the_readme_says(go_driver, example_server, tmp_path):
     for source in (GO / "example/main.go", GO / "go.sum"):
         shutil.copy(source, tmp_path)

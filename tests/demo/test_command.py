@@ -102,6 +102,7 @@ def test_json_reports_the_run_and_the_kept_folder_reproduces_it(home, ratings, t
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+@pytest.mark.full
 def test_keep_prints_a_curl_line_that_works_until_interrupted(home, ratings):
     with demo(home, "--ratings", ratings, "--keep") as process:
         output = read_until(process.stdout, "curl ")
@@ -118,6 +119,7 @@ def test_keep_prints_a_curl_line_that_works_until_interrupted(home, ratings):
 
 
 @pytest.mark.parametrize(("step", "number"), [("4/6", signal.SIGINT), ("LoadGen at", signal.SIGTERM)])
+@pytest.mark.full
 def test_an_interrupt_leaves_no_process_and_no_file(home, ratings, step, number):
     with demo(home, "--ratings", ratings, "--folder", "new/folder", "--json") as process:
         read_until(process.stderr, step)

@@ -36,6 +36,7 @@ def test_a_server_run_is_loadgens_own_and_carries_parameters_and_headers(bench, 
 
 
 @pytest.mark.parametrize(("scenario", "in_flight"), [("single-stream", 1), ("multi-stream", 8), ("offline", 5)])
+@pytest.mark.full
 def test_each_unpaced_scenario_keeps_its_own_number_in_flight(bench, scenario, in_flight):
     with serving(delay_s=0.002) as peer:
         result = bench(peer.grpc, scenario=scenario, concurrency=5, duration_s=0.3)
@@ -162,6 +163,7 @@ def cheap_when_busy(peer, user, item):
     ],
     ids=["honest", "rounds under load", "caches", "caches under load"],
 )
+@pytest.mark.full
 def test_audits_catch_the_server_that_cheats_and_only_that(bench, behaviour, failed):
     with serving(delay_s=0.015, **behaviour) as peer:
         result = bench(peer.grpc, audit=True, samples=128)

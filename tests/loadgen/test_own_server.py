@@ -69,7 +69,8 @@ def test_bad_flags_are_named(arguments, message):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.full
 def test_no_process_outlives_an_interrupted_run(export, ending, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     arguments = [*COMMAND, str(export), "--qps=20", "--duration=100", "--warmup=0", "--processes=2"]
@@ -88,6 +89,7 @@ def test_no_process_outlives_an_interrupted_run(export, ending, monkeypatch, tmp
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "in-process"])
+@pytest.mark.full
 def test_tables_go_on_disk_with_a_state_folder(export, tmp_path, protocol):
     flags = [export, "--accuracy", "--samples=8", "--set=table_tiers={item: disk}", f"--protocol={protocol}"]
     assert "only if --state-dir is given" in command(*flags).stderr

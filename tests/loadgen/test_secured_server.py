@@ -42,6 +42,7 @@ def server(folder):
 
 
 @pytest.mark.parametrize("scheme", ["grpc", "https"])
+@pytest.mark.full
 def test_the_flags_of_predict_reach_it_and_no_secret_is_kept(server, folder, scheme):
     address, token = (server.grpc, ["--token-file=token"]) if scheme == "grpc" else (server.http, [])
     command = [sys.executable, "-m", "freshrank", "bench", f"{scheme}://{address}/ctr", "--json", *token]

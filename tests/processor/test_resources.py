@@ -129,6 +129,7 @@ def usage(pid):
     )
 
 
+@pytest.mark.full
 def test_memory_descriptors_threads_and_mappings_level_off(start, folder, export):
     size, random, readings = 200_000, np.random.default_rng(0), []
     (publisher := Publisher(folder, keep_versions=None)).publish(path := export(filled(1, rows=size)))

@@ -21,6 +21,7 @@ def command(*arguments):
     return [sys.executable, "-m", "freshrank", "sweep", *map(str, arguments), *QUICK]
 
 
+@pytest.mark.full
 def test_the_best_is_confirmed_and_a_missing_gpu_is_recorded(folder, tmp_path):
     (tmp_path / "grid.yaml").write_text("gpus: [0, 64]\nsessions: [7, 8]\ncandidates: 5\n")
     flags = ["--file", tmp_path / "grid.yaml", "--sessions", 1, "--best", "--studies", 1, "--out", tmp_path / "out"]
