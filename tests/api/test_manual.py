@@ -11,6 +11,8 @@ class NoModels:
     def status(self):
         return []
 
+    route_status = status
+
 
 def test_every_metric_is_in_the_manual():
     names = [family.name + "_total" * (family.type == "counter") for family in Metrics(NoModels()).collect()]
