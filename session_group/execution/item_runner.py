@@ -1,6 +1,7 @@
 """Runs a batch with the item store: the item's side only for the items that the store lacks, and then the rest."""
 
 import math
+import time
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -37,6 +38,7 @@ class ItemRunner:
         self._read = np.array(sorted(feeder.source_numbers[name] for name in read), np.int64)
         self._missed_sources, self._missed_inputs = np.zeros_like(feeder.sources), Buffer()
         self._room = 0
+        self.looked_up_at = 0.0  # when the last batch had its rows and its stored items
         self.tags = _NOWHERE  # of the last batch's rows
         self.arrays: dict[str, Array] = {}  # what the rest of the graph was fed then
 
@@ -52,6 +54,7 @@ class ItemRunner:
         seed = hash((version.item_stamp, *[values[name].shape[1:] for name, _ in self._shaped]))
         tags = self.tags = self._tags[:rows]
         misses = store.fetch(items, seed, feeder.sources, self._read, tags, self._missed, self._addresses)
+        self.looked_up_at = time.monotonic()
         if misses:
             computed = self._compute(values, rows, self._missed[:misses], version)
             whole = misses == rows >= self._least_rows

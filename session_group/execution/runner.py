@@ -32,6 +32,7 @@ class Runner:
         self._exact = Runner(program, program.exact, limited=False) if self._limits and program.exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
         self.exact_rows = 0
+        self.lookup_s = 0.0  # spent on assembling batches and reading their rows, since its owner last reset it
         self.items = None
         if program.item_store and self._plan.items and isinstance(executor, PartExecutor):
             from session_group.execution.item_runner import ItemRunner
@@ -90,11 +91,14 @@ class Runner:
 
     def _run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> list[Array]:
         copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows
+        began = time.monotonic()
         try:
             if self.items and any(request.item_rows is not None for request in batch):
                 feeds, outputs = self.items.run([*batch] * copies, rows * copies, version, keys)
+                self.lookup_s += self.items.looked_up_at - began
             else:
                 feeds = self._feeder.feed([*batch] * copies, rows * copies, version.view, keys)
+                self.lookup_s += time.monotonic() - began
                 outputs = self.executor.run(version, feeds)
         finally:
             self._feeder.trim()

@@ -67,7 +67,7 @@ class Session:
     def serve(self, runner: Runner, batch: Batch | None) -> bool:
         if batch is None:
             return False
-        started = monotonic()
+        started, runner.lookup_s = monotonic(), 0.0
         for request in batch.dropped:
             request.queue_s = started - request.submitted
             ranking, request.catalogue = request.catalogue, None
@@ -94,11 +94,8 @@ class Session:
             self.batches, self.requests = self.batches + 1, self.requests + len(batch.requests)
             self.rows, self.busy_s, self.exact_rows = self.rows + batch.rows, self.busy_s + compute_s, runner.exact_rows
             for request in batch.requests:
-                request.queue_s, request.compute_s, request.batch_rows = (
-                    started - request.submitted,
-                    compute_s,
-                    batch.rows,
-                )
+                request.queue_s, request.batch_rows = started - request.submitted, batch.rows
+                request.compute_s, request.lookup_s = compute_s, runner.lookup_s
             _hand_back(batch.requests)
         return True
 
@@ -113,6 +110,7 @@ class Session:
         self.batches, self.busy_s, self.exact_rows = self.batches + 1, self.busy_s + compute_s, runner.exact_rows
         request.queue_s += started - request.submitted
         request.compute_s += compute_s
+        request.lookup_s += runner.lookup_s
         if not finished:
             self._batcher.put_back(request, self.number)
             return

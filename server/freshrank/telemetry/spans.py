@@ -103,8 +103,13 @@ def _describe(span: Span, request: Request) -> None:
 
 def _stages(request: Request) -> list[tuple[str, float, float]]:
     """Those that it reached, each with its start and end. The lookup and the computation are its whole batch's."""
-    began = request.submitted + request.queue_s
-    stages = [("queue", request.submitted, began)] if request.queue_s else []
-    if request.compute_s:
-        stages.append(("compute", began, began + request.compute_s))
+    call: Call = request.context.call
+    # A catalogue's ranking is submitted again for each turn, and its times are sums.
+    start = call.received if call.top and call.top.candidates else request.submitted
+    lengths = {"queue": request.queue_s, "lookup": request.lookup_s, "compute": request.compute_s - request.lookup_s}
+    stages = []
+    for name, length_s in lengths.items():
+        if length_s:
+            stages.append((name, start, start + length_s))
+            start += length_s
     return stages
