@@ -22,6 +22,7 @@ from session_group.errors import (
     TooLargeError,
     UnavailableError,
 )
+from session_group.tensors import Tensor
 
 _LENGTH = struct.Struct("<Q")
 _ERRORS = {
@@ -69,6 +70,11 @@ class AskMetadata(Struct, array_like=True, tag=6):
     ticket: int = 0
 
 
+class AskExample(Struct, array_like=True, tag=13):
+    model: str
+    ticket: int = 0
+
+
 class CheckLayout(Struct, array_like=True, tag=12):
     model: str
     version: int | None
@@ -79,6 +85,13 @@ class CheckLayout(Struct, array_like=True, tag=12):
 class Reply(Struct, array_like=True, tag=7):
     ticket: int
     value: ModelMetadata | list[ModelSummary] | str | None
+
+
+class Example(Struct, array_like=True, tag=14):
+    """A `Reply` of its own kind, since a decoder could not tell one list from another."""
+
+    ticket: int
+    value: tuple[Tensor, ...]
 
 
 class Failure(Struct, array_like=True, tag=8):
@@ -98,9 +111,9 @@ class Failure(Struct, array_like=True, tag=8):
         return _ERRORS.get(self.kind, FreshrankError)(self.text)
 
 
-Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskSummaries | CheckLayout
+Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskExample | AskSummaries | CheckLayout
 FromGateway: TypeAlias = Call | Abandon | Question | Listening
-FromProcessor: TypeAlias = Answer | Reply | Failure | Stop
+FromProcessor: TypeAlias = Answer | Reply | Example | Failure | Stop
 
 
 class Link(asyncio.Protocol):

@@ -8,6 +8,7 @@ from freshrank.gateway import frames
 from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Outcome, Submit, resolve_futures
 from freshrank.service.status import ModelMetadata
 from session_group.errors import FreshrankError, UnavailableError
+from session_group.tensors import Tensor
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 MAX_UNANSWERED_MESSAGES = 2**16  # beyond it, refusals on a backed-up link go uncounted
@@ -76,6 +77,10 @@ class RemoteService:
     async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         await self._ask(frames.CheckLayout(model, version, layout_key))
 
+    async def example(self, model: str) -> tuple[Tensor, ...]:
+        example: tuple[Tensor, ...] = await self._ask(frames.AskExample(model))
+        return example
+
     async def summaries(self) -> list[ModelSummary]:
         summaries: list[ModelSummary] = await self._ask(frames.AskSummaries())
         return summaries
@@ -105,13 +110,13 @@ class RemoteService:
             if isinstance(message, frames.Stop):
                 self.stop_asked.set()
             elif message.ticket in self._running:
-                assert not isinstance(message, frames.Reply)
+                assert not isinstance(message, frames.Reply | frames.Example)
                 call, handle, deliver = self._running.pop(message.ticket)
                 outcome = message if isinstance(message, Answer) else message.error()
                 batches.setdefault(deliver, []).append((call, handle, outcome))
             elif (future := self._waiting.pop(message.ticket)).cancelled():
                 continue
-            elif isinstance(message, frames.Reply):
+            elif isinstance(message, frames.Reply | frames.Example):
                 future.set_result(message.value)
             elif isinstance(message, frames.Failure):
                 future.set_exception(message.error())

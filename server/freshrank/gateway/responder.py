@@ -41,7 +41,7 @@ class Responder:
             else:
                 self.link.send(self._reply(message))
 
-    def _reply(self, question: frames.Question) -> frames.Reply | frames.Failure:
+    def _reply(self, question: frames.Question) -> frames.FromProcessor:
         dispatcher, ticket = self._dispatcher, question.ticket
         try:
             match question:
@@ -51,6 +51,8 @@ class Responder:
                     return frames.Reply(ticket, dispatcher.why_not_ready())
                 case frames.AskMetadata():
                     return frames.Reply(ticket, dispatcher.metadata(question.model, question.version))
+                case frames.AskExample():
+                    return frames.Example(ticket, dispatcher.example(question.model))
                 case frames.AskSummaries():
                     return frames.Reply(ticket, dispatcher.summaries())
                 case frames.CheckLayout():

@@ -136,6 +136,9 @@ class Dispatcher:
     def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         self._processor.check_layout(model, version, layout_key)
 
+    def example(self, model: str) -> tuple[Tensor, ...]:
+        return self._processor.example(model)
+
     def summaries(self) -> list[ModelSummary]:
         return [self._metrics.summary(status) for status in self._processor.status()] + [
             route.summary() for route in self._processor.routes.values()

@@ -9,6 +9,7 @@ from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Out
 from freshrank.service.status import ModelMetadata
 from session_group.errors import FreshrankError
 from session_group.request import Request
+from session_group.tensors import Tensor
 
 
 class LocalService:
@@ -63,6 +64,9 @@ class LocalService:
 
     async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         self._dispatcher.check_layout(model, version, layout_key)
+
+    async def example(self, model: str) -> tuple[Tensor, ...]:
+        return self._dispatcher.example(model)
 
     async def summaries(self) -> list[ModelSummary]:
         return self._dispatcher.summaries()

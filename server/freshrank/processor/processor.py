@@ -32,7 +32,7 @@ from session_group.backends.select import require_gpu
 from session_group.delta import nearest
 from session_group.errors import NotFoundError, SettingsError, UnavailableError
 from session_group.request import Request
-from session_group.tensors import quote
+from session_group.tensors import Tensor, quote
 
 if TYPE_CHECKING:
     from freshrank.processor.routing.follower import RouteFollowers
@@ -132,6 +132,9 @@ class Processor:
 
     def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         (self.routes.get(model) or self._model(model)).check_layout(version, layout_key)
+
+    def example(self, model: str) -> tuple[Tensor, ...]:
+        return (self.routes.get(model) or self._model(model)).example()
 
     def prediction_log(self, model: str) -> ModelLog | None:
         """None unless it is on."""

@@ -96,6 +96,9 @@ class Service(Protocol):
     async def check_layout(self, model: str, version: int | None, layout_key: bytes) -> None:
         """Raises if the inputs' names, types and shapes alone would make `infer` refuse. Nothing is counted."""
 
+    async def example(self, model: str) -> tuple[Tensor, ...]:
+        """The inputs of a small request that the model answers, or nothing if none is known."""
+
     async def summaries(self) -> list[ModelSummary]: ...
 
 

@@ -1,12 +1,12 @@
 """The OpenAPI description of the HTTP port. It is written out, since inference does not pass through FastAPI."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from freshrank import __version__
-from freshrank.service.status import ModelMetadata
-from session_group.tensors import DTYPES, MAX_RANK
+from session_group.tensors import DTYPES, MAX_RANK, Tensor
 
 _MAX_EXAMPLE_VALUES = 10_000
 _TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
@@ -100,13 +100,13 @@ _SCHEMAS = {
 }
 
 
-def describe_api(models: Sequence[ModelMetadata], needs_token: bool) -> dict[str, Any]:
-    """Each of `models` gets an inference route of its own, with an example that fits it."""
+def describe_api(examples: Mapping[str, Sequence[Tensor]], needs_token: bool) -> dict[str, Any]:
+    """Each model that has an example gets an inference route of its own."""
     paths: dict[str, Any] = {}
-    for model in models:
-        if (example := _example(model)) and model.name.isascii() and not set(model.name) & set("{}?#% "):
+    for model, tensors in examples.items():
+        if example := _example(tensors):
             body = _json(_named("Request"), example=example)
-            paths[f"/v2/models/{model.name}/infer"] = {"post": _operation("Examples", "Score", "Answer", body)}
+            paths[f"/v2/models/{quote(model)}/infer"] = {"post": _operation("Examples", "Score", "Answer", body)}
     for base, names in (("{model}", ["model"]), ("{model}/versions/{version}", ["model", "version"])):
         schemas = {"model": _TEXT | {"minLength": 1}, "version": _whole(0)}
         parameters = [{"name": name, "in": "path", "required": True, "schema": schemas[name]} for name in names]
@@ -148,13 +148,19 @@ def _operation(tag: str, summary: str, reply: str, body: dict[str, Any] | None =
     return operation | ({"security": []} if tag == "Probes" else {})
 
 
-def _example(model: ModelMetadata) -> dict[str, Any] | None:
-    """Zeros, since every table has a row 0, and one of each free size."""
-    shapes = [[1 if size < 0 else size for size in port.shape] for port in model.inputs]
-    if sum(map(math.prod, shapes)) > _MAX_EXAMPLE_VALUES:
+def _example(tensors: Sequence[Tensor]) -> dict[str, Any] | None:
+    if not tensors or sum(math.prod(tensor.shape) for tensor in tensors) > _MAX_EXAMPLE_VALUES:
         return None
-    inputs = []
-    for port, shape in zip(model.inputs, shapes, strict=True):
-        data = [{"BYTES": "", "BOOL": False}.get(port.datatype, 0)] * math.prod(shape)
-        inputs.append({"name": port.name, "datatype": port.datatype, "shape": shape, "data": data})
+    inputs = [
+        {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "data": _values(tensor)}
+        for tensor in tensors
+    ]
     return {"id": "example", "inputs": inputs}
+
+
+def _values(tensor: Tensor) -> list[Any]:
+    values = tensor.array().ravel()
+    if tensor.datatype == "BYTES":
+        return [value.decode(errors="replace") for value in values]
+    # By way of its text, an FP32 0.1 is shown as 0.1 and not as 0.10000000149.
+    return [float(str(value)) if values.dtype.kind == "f" else value.item() for value in values]

@@ -20,6 +20,7 @@ _ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Freshrank API</title>
 <link rel="icon" href="data:,">
 <link rel="stylesheet" href="docs/swagger-ui.css">
@@ -28,7 +29,16 @@ _PAGE = """<!doctype html>
 <script src="docs/start.js"></script>
 </html>
 """
-_START = 'SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null, tryItOutEnabled: true});\n'
+# The examples need the token, so the description is fetched again whenever one is entered or removed.
+_START = """const thenReload = (action, system) => async (payload) => {
+  action(payload);
+  const token = system.getSystem().authSelectors.authorized().getIn(["token", "value"]);
+  const reply = await fetch("openapi.json", {headers: token ? {authorization: `Bearer ${token}`} : {}});
+  if (reply.ok) system.specActions.updateSpec(await reply.text());
+};
+const plugins = [() => ({statePlugins: {auth: {wrapActions: {authorize: thenReload, logout: thenReload}}}})];
+SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null, tryItOutEnabled: true, plugins});
+"""
 _POLICY = "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'"
 
 
@@ -37,13 +47,14 @@ def openapi_routes(service: Service, token: Token | None) -> APIRouter:
 
     @routes.get("/openapi.json")
     async def description(request: Request) -> Response:
-        models = []
+        examples = {}
         # The examples show the models' inputs, so they are left out for a caller who lacks the token.
         with contextlib.suppress(FreshrankError):
             summaries = await service.summaries() if may_see_models(request, token) else []
             for name in sorted(one.name for one in summaries if one.versions)[:MAX_EXAMPLE_MODELS]:
-                models.append(await service.metadata(name, None))
-        return json_response(describe_api(models, token is not None))
+                with contextlib.suppress(FreshrankError):  # it may have stopped serving just now
+                    examples[name] = await service.example(name)
+        return json_response(describe_api(examples, token is not None))
 
     @routes.get("/docs")
     async def page() -> Response:

@@ -16,7 +16,7 @@ from freshrank.service.status import ModelMetadata, TensorMetadata
 from freshrank.telemetry.route_traffic import ArmTraffic, distribution
 from freshrank.telemetry.traffic import STAGES
 from session_group.errors import FreshrankError, NotFoundError, UnavailableError
-from session_group.tensors import quote
+from session_group.tensors import Tensor, quote
 
 PLATFORM = "route"
 
@@ -117,6 +117,11 @@ class Route:
             except FreshrankError as error:
                 errors.append(error.without_frames())
         raise errors[0]
+
+    def example(self) -> tuple[Tensor, ...]:
+        """Every input that an arm takes, with the heaviest arm's values."""
+        arms = reversed(self._answering(None))
+        return tuple({tensor.name: tensor for model in arms for tensor in model.example()}.values())
 
     def status(self) -> RouteStatus:
         rules, arms = self.rules, list[ArmStatus]()
