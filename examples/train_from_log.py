@@ -21,6 +21,7 @@ def impressions(log: Path) -> pd.DataFrame:
     # Naming the columns lets files from before and after a change of inputs be read together.
     requests = pd.read_parquet(log, columns=["request_id", "shadow", "item_id", "top_k_positions"])
     requests = requests[~requests["shadow"]]  # a shadow's answer reached nobody
+    requests = requests[requests["item_id"].map(len) > 0]  # a filter may have left no item
     shown = [
         np.hstack(items)[slice(None) if positions is None else positions]
         for items, positions in zip(requests["item_id"], requests["top_k_positions"], strict=True)

@@ -96,6 +96,7 @@ def test_pyarrow_pandas_and_duckdb_read_what_the_caller_was_told(tmp_path):
     rows = [row(setup, outputs=both, top=TopK(2), features=(("item", 3),)), row(setup, request_id="größe")]
     assert write(rows).written_files == 1
     common = {"time": datetime.fromtimestamp(NOON, UTC), "model": "ctr", "version": 7, "route": "", "shadow": False}
+    common["top_k_scores"] = None
     assert parquet.read_table(tmp_path).to_pylist() == [
         common
         | {"request_id": "r", "feature_versions": [("item", 3)], "item": [4, 5, 6]}
@@ -129,7 +130,7 @@ def test_taken_names_get_a_prefix_and_excluded_inputs_are_nowhere_in_the_file(tm
     write([row(setup, inputs, {"x": np.array([3]), "model": np.array([4])})])
     (file,) = files_in(tmp_path)
     (logged,) = parquet.read_table(file).to_pylist()
-    assert list(logged.items())[7:-1] == [("input.time", [1]), ("x", [2]), ("output.x", [3]), ("output.model", [4])]
+    assert list(logged.items())[7:-2] == [("input.time", [1]), ("x", [2]), ("output.x", [3]), ("output.model", [4])]
     assert b"secret" not in file.read_bytes()
     (request,), _, _ = requests_in(file, ())
     assert {name: array.tolist() for name, array in request.items()} == {"time": [1], "x": [2]}

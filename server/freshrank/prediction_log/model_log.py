@@ -10,7 +10,7 @@ import xxhash
 
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.config.model import ModelSettings
-from freshrank.prediction_log.rows import LogSetup, Row
+from freshrank.prediction_log.rows import LogSetup, Row, SentKeys
 from freshrank.service.context import Context
 from freshrank.service.status import LogStatus
 from session_group.delta import nearest
@@ -52,6 +52,14 @@ def give_id(context: Context) -> str:
     if not (context.call.id or context.reply_id):
         context.reply_id = f"{_random.getrandbits(128):032x}"
     return context.call.id or context.reply_id
+
+
+def _sent_keys(request: Request, setup: LogSetup) -> SentKeys | None:
+    """The join drops the keys that the model does not take, but clicks are matched by them."""
+    if not request.features:
+        return None
+    names = {fill.by for fill in request.features.filled.values()} - setup.input_names
+    return SentKeys(names, request.context.call.layout_key, request.context.call.data) if names else None
 
 
 class ModelLog:
@@ -98,13 +106,15 @@ class ModelLog:
             if fraction < 1 and xxhash.xxh3_64_intdigest(request_id.encode(errors="replace")) >= fraction * 2**64:
                 continue
             size = len(request.data) + sum([len(tensor.data) for tensor in request.results]) + _ROW_OVERHEAD_BYTES
+            if keys := _sent_keys(request, setup):
+                size += len(keys.data)
             rows.append(
                 Row(
                     setup,
                     request_id,
                     call.received + epoch_offset,
                     version,
-                    (),
+                    request.features.numbers if request.features else (),
                     context.route,
                     context.shadow,
                     request.layout_key,
@@ -112,6 +122,7 @@ class ModelLog:
                     request.results,
                     call.top,
                     size,
+                    keys,
                 )
             )
         self._writer.add(rows)

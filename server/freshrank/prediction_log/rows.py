@@ -1,6 +1,8 @@
 """What the request path hands to the writer."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -20,6 +22,18 @@ class LogSetup:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
+    @cached_property
+    def input_names(self) -> frozenset[str]:
+        return frozenset(port.name for port in self.inputs)
+
+
+class SentKeys(NamedTuple):
+    """Inputs that only held keys of feature sets, and the request as it was sent, which has them."""
+
+    names: set[str]
+    layout_key: bytes
+    data: bytes
+
 
 class Row(Struct, gc=False):
     """An answered request. It refers to the request's own bytes, and keeps no version alive."""
@@ -36,3 +50,4 @@ class Row(Struct, gc=False):
     results: list[Tensor]
     top: TopK | None  # still to be applied to `results`
     size: int  # what it counts against the queue's limit, in bytes
+    keys: SentKeys | None = None

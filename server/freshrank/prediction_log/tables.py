@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute  # which `take` would import on first use, beside requests
 
 from freshrank.files.prediction_log import OUTPUTS_KEY, column_names
-from freshrank.prediction_log.rows import LogSetup, Row
+from freshrank.prediction_log.rows import LogSetup, Row, SentKeys
 from freshrank.prediction_log.tensor_columns import Column, PackedTensors, nested, nulls, numbers, offsets, texts
-from freshrank.service.top_k import POSITIONS, best_rows
+from freshrank.service.top_k import POSITIONS, SCORES, best_rows
 from session_group.options import matches
 from session_group.plan import Port
-from session_group.tensors import Array, Shape
+from session_group.tensors import Array, Layout, Shape, pack, unpack
 
 Table: TypeAlias = Any  # a `pyarrow.Table`
 _CACHED_LAYOUTS = 1024
-_POSITIONS = Port(POSITIONS, "INT64", (-1,))
+_ADDED_OUTPUTS = Port(POSITIONS, "INT64", (-1,)), Port(SCORES, "FP64", (-1,))  # in every file, so that files agree
 
 
 class _Layout(NamedTuple):
@@ -40,11 +40,12 @@ def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> list[Table]:
     groups: dict[tuple[bytes, bytes], tuple[list[Row], list[bytes], list[bytes]]] = {}
     for row in rows:
         results = row.results if row.top is None else best_rows(row.top, row.results)
-        inputs, outputs = _layout(row.layout_key), _layout(tuple([tensor[:3] for tensor in results]))
+        layout_key, seen_data = _with_keys(row, row.keys) if row.keys else (row.layout_key, row.data)
+        inputs, outputs = _layout(layout_key), _layout(tuple([tensor[:3] for tensor in results]))
         members, sizes, data = groups.setdefault((inputs.form, outputs.form), ([], [], []))
         members.append(row)
         sizes += inputs.sizes, outputs.sizes
-        data += row.data, *[tensor.data for tensor in results]
+        data += seen_data, *[tensor.data for tensor in results]
     tables: dict[Any, list[Table]] = {}
     for forms, (members, sizes, data) in groups.items():
         axes = np.frombuffer(b"".join(sizes), np.int64).reshape(len(members), -1)
@@ -56,6 +57,14 @@ def tables_of(model: str, setup: LogSetup, rows: Sequence[Row]) -> list[Table]:
         table = pa.Table.from_arrays(list(columns.values()), names=list(columns), metadata=metadata)
         tables.setdefault(table.schema, []).append(table)
     return list(map(pa.concat_tables, tables.values()))
+
+
+def _with_keys(row: Row, keys: SentKeys) -> tuple[bytes, bytes]:
+    """Numbers become INT64, so that all callers share a file."""
+    sent = unpack(Layout.from_key(keys.layout_key), keys.data)
+    kept = {name: sent[name] for name in sorted(keys.names.intersection(sent))}
+    layout, data = pack({name: one if one.dtype.kind == "O" else one.astype(np.int64) for name, one in kept.items()})
+    return Layout((*Layout.from_key(row.layout_key).entries, *layout.entries)).key, row.data + data
 
 
 def _request_columns(model: str, rows: Sequence[Row]) -> dict[str, Column]:
@@ -92,7 +101,7 @@ def _tensor_columns(
     for position, (name, datatype, _) in enumerate(outputs, len(inputs)):
         told[name] = nested(packed.values(position, datatype), shapes[position])
     kept = [port for port in setup.inputs if not _is_excluded(setup, port.name)]
-    return _in_order(seen, kept, len(axes)), _in_order(told, [*setup.outputs, _POSITIONS], len(axes))
+    return _in_order(seen, kept, len(axes)), _in_order(told, [*setup.outputs, *_ADDED_OUTPUTS], len(axes))
 
 
 def _is_excluded(setup: LogSetup, name: str) -> bool:

@@ -4,6 +4,7 @@ The work is done in turns of a few milliseconds, between which the request waits
 pinned to one version of the model, and holds one version of each feature set.
 """
 
+import contextlib
 import itertools
 import time
 from collections import Counter
@@ -46,7 +47,7 @@ class Query(NamedTuple):
 
 
 class _SetsRead(Joined):
-    """Names the versions of the feature sets in the reply. The request itself stays as it was sent."""
+    """Names the versions of the feature sets in the reply."""
 
     def __init__(self, numbers: set[tuple[str, int]]) -> None:
         self.filled, self.numbers = {}, tuple(sorted(numbers))
@@ -90,6 +91,9 @@ class CatalogueRanking:
             outputs[self._query.scores_output] = scores
         outputs[self._query.keys_output] = keys
         request.results = [Tensor(name, datatype_of(a), a.shape, encode(a)) for name, a in outputs.items()]
+        with contextlib.suppress(TooLargeError):  # the prediction log wants the inputs that go with these outputs
+            best = self._joined(keys)
+            request.layout_key, request.data = best.layout_key, best.data
         if self._query.key in self._inputs:
             self.unknown_ids[self._query.key] += self.skipped
         return True
@@ -202,11 +206,15 @@ class CatalogueRanking:
             return np.concatenate(list(map(self._joinable, np.array_split(rows, 2)))) if len(rows) > 1 else _NO_ROWS
         return rows
 
-    def _piece(self, rows: Array) -> Request:
-        """The caller's inputs and some items, joined and bound."""
-        (sent, data), (own, keys) = self._sent, pack({self._query.key: self._catalogue.keys(rows)})
-        piece = Request(Layout((*sent.entries, *own.entries)).key, data + keys, lambda _: None)
+    def _joined(self, keys: Array) -> Request:
+        """The caller's inputs and some items, with their features."""
+        (sent, data), (own, packed) = self._sent, pack({self._query.key: keys})
+        piece = Request(Layout((*sent.entries, *own.entries)).key, data + packed, lambda _: None)
         self._join(piece, self._sets)
+        return piece
+
+    def _piece(self, rows: Array) -> Request:
+        piece = self._joined(self._catalogue.keys(rows))
         self._program.bind(piece)
         store = self._program.item_store
         # Rows past the last slot would push out the first ones, and a second pass would then find none of them.
