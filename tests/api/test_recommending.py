@@ -25,6 +25,7 @@ COLUMNS = {
     "price": RANDOM.random((shops.ITEMS, 1), np.float32),
 }
 COLOURS = RANDOM.choice(["red", "green", "blue"], shops.ITEMS)
+SOLD = np.arange(shops.ITEMS) % 2
 
 
 def best(k, user=3, click=1, buy=2, allowed=True):
@@ -51,7 +52,7 @@ def server(start, folder):
     with start(folder.parent, "--gateways=1") as running:
         with Client(running.grpc) as client, pytest.raises(InvalidRequestError, match='no features of "sku"'):
             client.recommend("shop", {"user_id": 3}, "sku", 5)
-        FeaturePublisher(folder, key="sku").update(KEYS, COLUMNS | {"colour": COLOURS})
+        FeaturePublisher(folder, key="sku").update(KEYS, COLUMNS | {"colour": COLOURS, "sold": SOLD[:, None]})
         until(lambda: any(model.item_store and model.item_store.limit_bytes for model in running.status()))
         yield running
         assert "Traceback" not in running.log()
@@ -65,6 +66,11 @@ def test_the_python_client_recommends_from_a_model_or_a_route(client, model):
     assert [key.decode() for key in found.item_keys] == keys
     np.testing.assert_allclose(found.scores, scores, atol=1e-5)
     assert list(found) == ["click", "buy", "top_k_scores"]
+
+
+def test_zero_is_not_padding_in_a_column_of_one_value(client):
+    found = client.recommend("shop", {"user_id": 3}, "sku", 5, where={"sold": 0})
+    assert [key.decode() for key in found.item_keys] == best(5, allowed=SOLD == 0)[0]
 
 
 def test_http_takes_objects_as_parameters_and_a_long_list_of_exclusions(server):
@@ -123,6 +129,36 @@ def test_predict_recommends_for_each_user_in_a_file(server, tmp_path):
     allowed = (COLOURS == "red") & (first != KEYS)
     wanted = best(3, 3, buy=0, allowed=allowed)[0][1:] + best(2, 4, buy=0, allowed=allowed)[0]
     assert [row["top_k_keys"] for row in csv.DictReader(io.StringIO(result.stdout))] == wanted
+
+
+def predicted(server, path, text, *flags):
+    path.write_text(text)
+    arguments = ["predict", "shop", str(path), "--target", server.grpc, *flags]
+    return list(csv.DictReader(io.StringIO(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)))
+
+
+def test_predict_reads_exclusions_that_only_later_users_have(server, tmp_path):
+    first, second = best(2)[0]
+    text = '{"user_id": 3}\n' + json.dumps({"user_id": 3, "candidates_exclude": [first]})
+    rows = predicted(server, tmp_path / "users", text, "--candidates", "sku", "--top-k", "1")
+    assert [row["top_k_keys"] for row in rows] == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("text", "price"),
+    [
+        ("Today\nuser_id,sku\n3,é1\n3,é2\n", COLUMNS["price"][2, 0]),
+        ('{"user_id": 3, "sku": ["é1", "é2"]}', COLUMNS["price"][2, 0]),
+        ('{"user_id": 3, "sku": "é1"}\n{"user_id": 3, "sku": "é2", "price": [9]}', 9),
+    ],
+    ids=["table", "request", "one sends a price"],
+)
+def test_predict_leaves_out_the_inputs_that_the_server_fills(server, tmp_path, text, price):
+    items = {name: values[[1, 2]] for name, values in COLUMNS.items()}
+    items["price"][1] = price
+    wanted = reference(shops.joint(), {"user_id": np.array([3]), **items})["click"][:, 0]
+    rows = predicted(server, tmp_path / "items", text)
+    np.testing.assert_allclose([float(row["click"]) for row in rows], wanted, atol=1e-5)
 
 
 def test_inspect_says_what_is_kept(server, folder):

@@ -14,6 +14,7 @@ A driver reads one JSON command a line and writes one JSON answer a line. It onl
     ready     model (else the server)                                         ready
     wait      model, version, timeout_s                                       version
 
+Outputs come with `feature_versions`, and metadata with `optional_inputs`.
 A failure answers with `error` (its kind) and `text`. Tensors are as in `text_tensors`.
 """
 

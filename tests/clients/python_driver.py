@@ -32,7 +32,8 @@ def read_hosts(path):
 
 
 def show(result):
-    return {"version": result.version, "served_by": result.served_by or "", "outputs": dict(result)}
+    origin = {"version": result.version, "served_by": result.served_by or ""}
+    return origin | {"outputs": dict(result), "feature_versions": dict(result.feature_versions)}
 
 
 class Driver:

@@ -5,15 +5,12 @@ import math
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from freshrank.files.columns import Wanted, read_file
-from freshrank.files.delimited import HeaderError
 from freshrank.files.requests import MAX_FILE_BYTES, Arrays
 from freshrank.loadgen.requests.rows import Grouping, load_requests
 from freshrank.service.top_k import EXCLUDE
@@ -27,7 +24,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def read_for(model: ModelMetadata, path: Path, batch_rows: int) -> list[Arrays]:
     """Every request of the file, in order. The model's inputs say how to read each column."""
-    return _from_file(path, partial(_read, _ports(model), batch_rows))
+    return _from_file(path, partial(_read, _ports(model), model.optional_inputs, batch_rows))
 
 
 def read_users(model: ModelMetadata, path: Path, key: str, exclude: Sequence[str]) -> list[Arrays]:
@@ -42,7 +39,7 @@ def read_users(model: ModelMetadata, path: Path, key: str, exclude: Sequence[str
         )
     except (ValueError, OverflowError) as error:
         raise SettingsError(f"--exclude takes keys of {quote(key)}, which are {datatype}: {error}") from None
-    requests = _from_file(path, lambda file: _read(_ports_in(file, ports), 1, file))
+    requests = _from_file(path, partial(_read, ports, [port.name for port in ports], 1))
     for request in requests if exclude else ():
         request[EXCLUDE] = np.append(request.get(EXCLUDE, excluded[:0]), excluded)
     return requests
@@ -50,36 +47,6 @@ def read_users(model: ModelMetadata, path: Path, key: str, exclude: Sequence[str
 
 def _ports(model: ModelMetadata) -> list[Port]:
     return [Port(tensor.name, tensor.datatype, tensor.shape) for tensor in model.inputs]
-
-
-def _ports_in(path: Path, ports: Sequence[Port]) -> Sequence[Port]:
-    """Those that the file has a column for. If that cannot be told it is all of them, and reading them says why."""
-    try:
-        read_file(path, _HeaderProbe(tuple(ports)))
-    except _HeaderFoundError as found:
-        return found.ports
-    except ValueError:
-        pass
-    return ports
-
-
-class _HeaderFoundError(Exception):
-    def __init__(self, ports: list[Port]) -> None:
-        self.ports = ports
-
-
-class _HeaderProbe(Wanted):
-    """Ends the reading at the first header that names any of the ports."""
-
-    def locate(self, header: Sequence[str]) -> dict[str, list[int]]:
-        found = []
-        for port in self.ports:
-            with suppress(HeaderError):
-                Wanted((port,)).locate(header)
-                found.append(port)
-        if found:
-            raise _HeaderFoundError(found)
-        return super().locate(header)
 
 
 def _from_file(path: Path, read: Callable[[Path], list[Arrays]]) -> list[Arrays]:
@@ -95,14 +62,14 @@ def _from_file(path: Path, read: Callable[[Path], list[Arrays]]) -> list[Arrays]
             raise SettingsError(str(error).replace(copy.name, "standard input")) from None
 
 
-def _read(ports: Sequence[Port], batch_rows: int, path: Path) -> list[Arrays]:
+def _read(ports: Sequence[Port], optional: Sequence[str], batch_rows: int, path: Path) -> list[Arrays]:
     try:
-        requests, _, left_out = load_requests(path, ports, None, Grouping(usual=batch_rows), sys.maxsize)
+        requests, _, left_out = load_requests(path, ports, None, Grouping(usual=batch_rows), sys.maxsize, optional)
     except SettingsError:
         if not any(-1 in (port.shape or ())[1:] for port in ports):
             raise
         # Rows whose lists differ in length cannot share a request.
-        requests, _, left_out = load_requests(path, ports, None, Grouping(usual=1), sys.maxsize)
+        requests, _, left_out = load_requests(path, ports, None, Grouping(usual=1), sys.maxsize, optional)
     if left_out:
         raise SettingsError(f"{quote(str(path))} is too large to send whole ({left_out[0]}); split it")
     return requests

@@ -33,6 +33,7 @@ class Wanted:
     ports: tuple[Port, ...]
     label: str | None = None
     group: str | None = None
+    optional: frozenset[str] = frozenset()  # inputs that may be absent, provided that something else is there
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*(port.name for port in self.ports), *filter(None, (self.label, self.group))]))
@@ -55,6 +56,8 @@ class Wanted:
                 parts = [(_NUMBERED.fullmatch(given), at) for at, given in enumerate(plain) if given not in taken]
                 places = [at for _, at in sorted((int(m[2]), at) for m, at in parts if m and m[1] == _plain(name))]
             found[name] = places
+        if any(found.values()):
+            found = {name: places for name, places in found.items() if places or name not in self.optional}
         if missing := [name for name, places in found.items() if not places]:
             raise HeaderError(f"it has no column {quote(missing[0])}; {nearest(missing[0], header)}", len(missing))
         return found

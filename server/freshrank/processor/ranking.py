@@ -1,5 +1,6 @@
 """Prepares a request with `top_k` for its model: the blend of heads, and the query for a whole catalogue."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -121,7 +122,8 @@ def _test_for(condition: Condition, catalogue: "FeatureVersion") -> Callable[[Ar
 
     among = None if condition.among is None else np.array(list(map(stored, condition.among)))
     least, most = (None if bound is None else stored(bound) for bound in (condition.least, condition.most))
-    padding = stored(column.padding) if column.shape and column.padding is not None else None
+    is_list = math.prod(column.shape) > 1  # a column published as [keys, 1] holds one value, which may be 0
+    padding = stored(column.padding) if is_list and column.padding is not None else None
 
     def test(rows: Array) -> Array:
         values = catalogue.column(name, rows).reshape(len(rows), -1)

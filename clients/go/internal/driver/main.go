@@ -96,7 +96,10 @@ func run(c command) (object, error) {
 		if err != nil {
 			return nil, err
 		}
-		return object{"version": result.Version, "served_by": result.ServedBy, "outputs": write(result.Outputs)}, nil
+		return object{
+			"version": result.Version, "served_by": result.ServedBy,
+			"outputs": write(result.Outputs), "feature_versions": result.FeatureVersions,
+		}, nil
 	case "rank":
 		result, err := client.Rank(ctx, c.Model, read(c.User), read(c.Candidates), c.TopK, options(c)...)
 		if err != nil {
@@ -104,7 +107,7 @@ func run(c command) (object, error) {
 		}
 		return object{
 			"version": result.Version, "served_by": result.ServedBy,
-			"outputs": write(result.Outputs), "positions": result.Positions,
+			"outputs": write(result.Outputs), "positions": result.Positions, "feature_versions": result.FeatureVersions,
 		}, nil
 	case "recommend":
 		catalogue := freshrank.Catalogue{Key: c.Set}
@@ -119,13 +122,19 @@ func run(c command) (object, error) {
 		if err != nil {
 			return nil, err
 		}
-		return object{"outputs": write(result.Outputs), "found": write(freshrank.Tensors{"keys": result.Keys})}, nil
+		return object{
+			"outputs": write(result.Outputs), "found": write(freshrank.Tensors{"keys": result.Keys}),
+			"feature_versions": result.FeatureVersions,
+		}, nil
 	case "metadata":
 		m, err := client.Metadata(ctx, c.Model)
 		if err != nil {
 			return nil, err
 		}
-		return object{"name": m.Name, "versions": m.Versions, "inputs": list(m.Inputs), "outputs": list(m.Outputs)}, nil
+		return object{
+			"name": m.Name, "versions": m.Versions, "inputs": list(m.Inputs), "outputs": list(m.Outputs),
+			"optional_inputs": m.OptionalInputs,
+		}, nil
 	case "ready":
 		if c.Model == "" {
 			ready, err := client.ServerReady(ctx)

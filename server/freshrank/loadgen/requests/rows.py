@@ -1,7 +1,7 @@
 """Makes requests from a user's file: whole requests as they are, and the rows of a table by grouping them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -33,11 +33,19 @@ class Grouping:
 
 
 def load_requests(
-    path: Path, ports: Sequence[Port], label: str | None, grouping: Grouping, limit: int | None = None
+    path: Path,
+    ports: Sequence[Port],
+    label: str | None,
+    grouping: Grouping,
+    limit: int | None = None,
+    optional: Collection[str] = (),
 ) -> tuple[list[Arrays], list[Array] | None, tuple[str, ...]]:
-    """The requests, their labels if there is a `label` column, and notes on what was left out."""
+    """The requests, their labels if there is a `label` column, and notes on what was left out.
+
+    A request has those of the `optional` inputs that the file gives for it.
+    """
     try:
-        wanted = Wanted(tuple(ports), label, grouping.column)
+        wanted = Wanted(tuple(ports), label, grouping.column, frozenset(optional))
         records, notes = _read(path, wanted, limit)
         if isinstance(records, list):
             if grouping.column or grouping.counts:
@@ -52,7 +60,7 @@ def load_requests(
     except ValueError as error:
         raise SettingsError(f"cannot read requests from {path}: {error}") from None
     names = [port.name for port in ports] or [name for name in requests[0] if name not in (label, grouping.column)]
-    return [{name: request[name] for name in names} for request in requests], labels, tuple(notes)
+    return [{name: request[name] for name in names if name in request} for request in requests], labels, tuple(notes)
 
 
 def _read(path: Path, wanted: Wanted, limit: int | None) -> tuple[Arrays | list[Arrays], list[str]]:
@@ -69,6 +77,9 @@ def _read(path: Path, wanted: Wanted, limit: int | None) -> tuple[Arrays | list[
 
 def _as_table(requests: list[Arrays], ports: Sequence[Port]) -> Arrays | list[Arrays]:
     """One set of equally long arrays is a table, and so are many records of one row each."""
+    if any(request.keys() != requests[0].keys() for request in requests):
+        return requests
+    ports = [port for port in ports if port.name in requests[0]]
     if len(requests) == 1 and len({array.shape[:1] for array in requests[0].values()}) == 1:
         first_axes_free = all(port.shape is None or port.shape[:1] == (-1,) for port in ports)
         if first_axes_free and all(array.ndim for array in requests[0].values()):
@@ -98,6 +109,7 @@ def _column(cells: Sequence[Array]) -> Array:
 
 def _with_first_axes(request: Arrays, ports: Sequence[Port]) -> Arrays:
     """A user's id and history are often written without the axis of rows."""
+    ports = [port for port in ports if port.name in request]
     return request | {port.name: request[port.name][None] for port in ports if _is_row(request[port.name], port)}
 
 

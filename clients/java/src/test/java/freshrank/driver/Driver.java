@@ -93,7 +93,9 @@ public final class Driver {
     Catalogue catalogue = Catalogue.of(c.set).excluding(TextTensor.read(c.exclude).get("keys")).where(c.where);
     RequestOptions options = options(c).withRankByWeights(c.weights);
     Recommendation best = client.recommend(c.model, TextTensor.read(c.user), catalogue, c.topK, options);
-    return Map.of("outputs", TextTensor.write(best.outputs()), "found", TextTensor.write(Map.of("keys", best.keys())));
+    return Map.of(
+        "outputs", TextTensor.write(best.outputs()), "found", TextTensor.write(Map.of("keys", best.keys())),
+        "feature_versions", best.featureVersions());
   }
 
   private Object connect(Command c) {
@@ -148,17 +150,20 @@ public final class Driver {
 
   private static Object show(Prediction result) {
     return Map.of(
-        "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()));
+        "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()),
+        "feature_versions", result.featureVersions());
   }
 
   private static Object show(Ranking result) {
     return Map.of(
         "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()),
-        "positions", result.positions());
+        "positions", result.positions(), "feature_versions", result.featureVersions());
   }
 
   private static Object show(ModelMetadata m) {
-    return Map.of("name", m.name(), "versions", m.versions(), "inputs", show(m.inputs()), "outputs", show(m.outputs()));
+    return Map.of(
+        "name", m.name(), "versions", m.versions(), "inputs", show(m.inputs()), "outputs", show(m.outputs()),
+        "optional_inputs", m.optionalInputs());
   }
 
   private static Object show(List<ModelMetadata.TensorMetadata> tensors) {
