@@ -15,7 +15,7 @@ from freshrank.checkpoints.reading.repository import ModelFolder
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.cli import app
 from freshrank.files import batches, text
-from session_group.errors import DeltaError, SettingsError
+from session_group.errors import DeltaError, ModelError, SettingsError
 from tests.support.catalogues import catalogue_ranker
 from tests.support.models import save
 
@@ -124,7 +124,25 @@ def test_without_a_model_types_are_told_from_the_cells(tmp_path, publish):
         publish("item_id,price\n1,2\n2,3\n3,free\n", to=tmp_path / "other")
 
 
-def test_the_commands_remove_replace_roll_back_and_compact(folder, publish):
+def test_codes_with_underscores_stay_strings(tmp_path, publish):
+    publish("item_id,shelf\n1_23,4_5\n12_3,6_7\n", to=tmp_path / "new")
+    assert stored(tmp_path / "new") == {"1_23": {"shelf": b"4_5"}, "12_3": {"shelf": b"6_7"}}
+
+
+def test_inspect_says_what_is_filled(folder):
+    FeaturePublisher(folder, "item_id").update([1], {"genre": [2]})
+    setting = "feature_inputs={price: {key: item_id, column: cost}}"
+    text = CliRunner().invoke(app, ["inspect", str(folder), "--set", setting], catch_exceptions=False).stdout
+    assert text.partition("Filled from features\n")[2].splitlines()[:3] == [
+        "  history_genre  column genre of item_id, by history_item_id",
+        "  genre          column genre of item_id, by item_id",
+        '  price          no: the features of "item_id" have no column "cost"',
+    ]
+    with pytest.raises(ModelError, match='holds the features of "item_id"'):
+        CliRunner().invoke(app, ["inspect", str(folder / "features" / "item_id")], catch_exceptions=False)
+
+
+def test_the_commands_remove_replace_roll_back_and_compact(folder, publish, caplog):
     def run(*arguments):
         place = str(folder / "features" / "item_id")
         return json.loads(CliRunner().invoke(app, [*arguments, place, "--json"], catch_exceptions=False).stdout)
@@ -136,7 +154,8 @@ def test_the_commands_remove_replace_roll_back_and_compact(folder, publish):
     assert stored(folder) == {7: {"genre": 1}, 9: {"genre": 2}}
     run("rollback", "--to", "1")
     assert [entry["kind"] for entry in run("history")] == ["full", "delta", "full", "rollback"]
-    publish("item_id,genre\n7,1\n")
+    said = publish("item_id,genre\n7,1\n").stderr
+    assert "replaces a rollback" not in caplog.text + said
     assert run("compact", "--keep", "1")["pruned"] == [1, 2, 3, 4]
     assert stored(folder) == STORED
 

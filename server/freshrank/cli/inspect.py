@@ -74,6 +74,13 @@ def _lines(report: "Report") -> Iterable[str]:
             title, [(t.name, t.datatype, *rest) for t, *rest in zip(tensors, shapes, traits, strict=True)]
         )
 
+    if report.filled:
+        sources = [
+            (one.input, f"no: {one.problem}" if one.problem else f"column {one.column} of {one.key}, by {one.by}")
+            for one in report.filled
+        ]
+        yield from _section("Filled from features", sources)
+
     rows = []
     for table in report.tables:
         state = f"lifted: {table.tier}, {table.precision}" if table.lifted else "left in the graph"

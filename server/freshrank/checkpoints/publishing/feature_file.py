@@ -268,7 +268,7 @@ def _is_number(cell: str, point: str) -> bool:
         parse_values([cell], "float", point)
     except text_cells.CellError:
         return False
-    return True
+    return "_" not in cell  # Python reads a code such as 12_34 as 1234
 
 
 def _as_text(cell: Any) -> Any:

@@ -284,7 +284,7 @@ class Writer:
         )
 
     def _published(self, before: Listing, header: Header, schema: Schema) -> None:
-        if _last(before) != self._written:
+        if _last(before) != self._written and not schema.features:  # a change to features keeps a rollback
             hold.warn_if_rollback_undone(self.folder, before, header)
         self._written = header.version
         self._compaction.published(header.version, schema)

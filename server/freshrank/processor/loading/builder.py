@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from freshrank.checkpoints.format.features import FEATURES
+from freshrank.checkpoints.format.features import FEATURES, feature_schema
 from freshrank.checkpoints.reading.repository import Base, Listing
 from freshrank.checkpoints.storage.store import Store
 from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
@@ -105,6 +105,10 @@ class Builder:
         return Setup(settings, requests, labels if lowered else (), reshapes, is_log)
 
     def plan(self, base: Base, setup: Setup) -> Plan:
+        if schema := feature_schema(base.export.model):
+            raise ModelError(
+                f"this folder holds the features of {quote(schema.key)}; name the model's own, two levels above it"
+            )
         settings, setup = setup.settings, setup.for_export(base)
         keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
         item_key, item_inputs = "", tuple[str, ...]()
