@@ -75,11 +75,11 @@ def _lines(report: "Report") -> Iterable[str]:
         )
 
     if report.filled:
-        sources = [
+        fills = [
             (one.input, f"no: {one.problem}" if one.problem else f"column {one.column} of {one.key}, by {one.by}")
             for one in report.filled
         ]
-        yield from _section("Filled from features", sources)
+        yield from _section("Filled from features", fills)
 
     rows = []
     for table in report.tables:
