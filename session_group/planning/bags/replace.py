@@ -153,6 +153,6 @@ def _reduce_rows(editor: Editor, opset: int, found: Pooling, ids: str) -> str:
     if found.mode == "max":
         largest = editor.reduce("ReduceMax", add("Where", per_id(kept), rows, number(-np.inf)), 1, keep=False)
         return add("Where", add("Greater", count, number(0)), largest, number(0))
-    factors = add("Mul", scales, mask) if scales else mask
+    factors = add("Where", kept, scales, number(0)) if scales else mask  # a skipped id's factor may be infinite
     total = editor.reduce("ReduceSum", add("Mul", rows, per_id(factors)), 1, keep=False)
     return add("Div", total, add("Max", count, number(1))) if found.mode == "mean" else total

@@ -80,6 +80,8 @@ def test_every_form_is_pooled_and_gives_the_exports_answers(serve, exported, exp
     plan = group.plan
     assert (plan.fused["EmbeddingBag"], plan.unbatched, plan.tables_left, plan.notes) == (1, None, {}, ())
     assert set(plan.shared_inputs()) == set(user)
+    if scaled and "padding_idx" in form:
+        arrays["scales"][arrays["ids"] == 3] = np.inf  # as 1 / count gives for padding; the export never reads it
     assert_close(call(group.submit, arrays), reference(model, arrays, broadcast=False))
 
 
