@@ -39,7 +39,8 @@ class Value:
 
     @classmethod
     def of(cls, array: Array) -> "Value":
-        followed = array.dtype.kind in "iub" and array.size <= MAX_CONTENT
+        # Arithmetic on other integers wraps round at small values.
+        followed = array.dtype in (np.int32, np.int64, np.bool_) and array.size <= MAX_CONTENT
         return cls.holding([int(entry) for entry in array.flat], array.shape) if followed else cls(array.shape)
 
     @classmethod

@@ -28,6 +28,8 @@ LOOP = "y = Loop<body = g (int64 t, bool go{}) => (bool on, float[] out) {{ on =
 BY_TIME = "t = Transpose<perm = [1, 0, 2]>(x)  s = Concat<axis = 0>(any, i4)  f = Reshape(t, s)  m = MatMul(f, w)"
 BRANCH = """ y = If<then_branch = a () => (float[] p) {{ p = Relu(v) }},
     else_branch = c () => (float[] q) {{ q = {} }}>(big)"""
+# The axis would be 1 if the result did not wrap round to 0.
+WRAPS = "c = Constant<value = {}>()  p = {}  big = Cast<to = 9>(p)  axis = Cast<to = 7>(big)  y = CumSum(v, axis)"
 
 INDEPENDENT = {
     "sequence first, and back": f"""{BY_TIME}  u = Concat<axis = 0>(l, any, i4)  r = Reshape(m, u)
@@ -67,6 +69,9 @@ MIXING = {
     "a shift down the list": ("Pad", "p = Concat<axis = 0>(i1, i0, any, i0)  y = Pad(v, p)"),
     "a length that may be 1": ("Squeeze", "y = Squeeze(x)"),
     "a sum over the rows": ("Einsum", 'y = Einsum<equation = "ne,me->ne">(v, v)'),
+    "a byte that overflows": ("CumSum", WRAPS.format("uint8 {128}", "Add(c, c)")),
+    "a square that overflows": ("CumSum", WRAPS.format("int32 {65536}", "Mul(c, c)")),
+    "a product that overflows": ("CumSum", WRAPS.format("int32[2] {65536, 65536}", "ReduceProd<keepdims = 0>(c)")),
     "a mask over the rows": ("Trilu", "y = Trilu(v)"),
     "batch statistics": ("BatchNormalization", "y, m, s = BatchNormalization<training_mode = 1>(v, b, b, b, b)"),
     "an unknown operator": ("MeanVarianceNormalization", "y = MeanVarianceNormalization<axes = [1]>(v)"),

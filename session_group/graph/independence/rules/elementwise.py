@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -12,6 +12,7 @@ from onnx import TensorProto
 from session_group.graph.independence import sizes
 from session_group.graph.independence.sizes import ROWS, USERS, Size, may_be_negative, opaque
 from session_group.graph.independence.values import MAX_CONTENT, Call, Rule, UnprovenError, Value
+from session_group.tensors import Array
 
 _PLAIN = """
     Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Clip Cos Cosh Elu
@@ -27,7 +28,14 @@ def _elementwise(call: Call, compute: Callable[..., Size] | None = None) -> Valu
     known = [content for content in contents if content is not None]
     if compute is None or len(known) < len(contents) or math.prod(np.broadcast(*known).shape) > MAX_CONTENT:
         return Value(shape)
-    return Value.holding(np.frompyfunc(compute, len(known), 1)(*known))
+    return computed(np.frompyfunc(compute, len(known), 1)(*known), known)
+
+
+def computed(entries: object, operands: Sequence[Array]) -> Value:
+    """The result of arithmetic. Its entries are not followed if one may have overflowed 32 bits."""
+    result = np.array(entries, object)
+    made = set(result.flat).difference(*(operand.flat for operand in operands))
+    return Value(result.shape) if any(isinstance(n, int) and abs(n) >= 2**31 for n in made) else Value.holding(result)
 
 
 def _on_numbers(name: str, compute: Callable[..., int]) -> Callable[..., Size]:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from session_group.graph.independence.rules.elementwise import computed
 from session_group.graph.independence.sizes import Size, Sizes, add, counts_rows, multiply, opaque
 from session_group.graph.independence.values import ALONG_ROWS, Call, Rule, UnprovenError, Value, replaced
 
@@ -59,7 +60,7 @@ def _reduce(call: Call) -> Value:
     everything = [] if call.attribute("noop_with_empty_axes") else range(len(call[0].sizes))
     result = _reduced(call, axes := call.numbers(1, "axes") or everything)
     if call.node.op_type == "ReduceProd" and (content := call[0].content) is not None and content.ndim == 1 and axes:
-        return Value.holding(multiply(content.flat), (1,) * len(result.sizes))
+        return computed(np.full((1,) * len(result.sizes), multiply(content.flat), object), [content])
     return result
 
 
