@@ -24,7 +24,7 @@ from session_group.tensors import DTYPES, Array, Entry, Layout, decode, encode, 
 
 MAX_FILLED_BYTES = 2**28
 _CACHED_BYTES = 2**23
-_NO_SUCH_KEY = {False: -(2**63), True: "\0"}  # by whether keys are strings
+_NO_SUCH_KEY: dict[bool, int | str] = {False: -(2**63), True: "\0"}  # by whether keys are strings
 _CONVERSIONS = {
     ("BYTES", "BYTES"): kernel.TEXT,
     ("FP64", "FP32"): kernel.FP64_TO_32,

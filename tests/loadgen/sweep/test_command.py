@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import psutil
+import pytest
 
 from freshrank import Publisher
 from freshrank.loadgen.original import open_original
