@@ -22,6 +22,8 @@ type Prediction struct {
 	ServedBy string
 	// FeatureVersions has, by key, the version of each feature set that inputs were filled from.
 	FeatureVersions map[string]int64
+	// RequestID names the request in the prediction log, and is empty if the model has none.
+	RequestID string
 }
 
 // Ranking holds the best candidates, best first. Row i of each output belongs to the candidate at Positions[i].
@@ -147,6 +149,7 @@ func decodeReply(reply *wire.ModelInferResponse) (*Prediction, error) {
 		}
 	}
 	prediction := &Prediction{Version: version, Outputs: outputs, ServedBy: reply.Parameters["served_by"].GetStringParam()}
+	prediction.RequestID = reply.Id
 	for name, value := range reply.Parameters {
 		if key, found := strings.CutPrefix(name, "feature_version."); found {
 			if prediction.FeatureVersions == nil {

@@ -6,7 +6,7 @@ A driver reads one JSON command a line and writes one JSON answer a line. It onl
     connect   targets, connections, max_attempts, monotonic, token, ca,       nothing
               cert, key, hosts_file (JSON, read in place of DNS)
     predict   model, inputs, outputs, version, min_version, priority,         version, served_by, outputs
-              timeout_s, parameters
+              timeout_s, parameters                                           and request_id
     rank      the same, with user, candidates, top_k, by, column              the same, and positions
     recommend model, user, set, top_k, exclude (as keys), where (JSON), weights outputs, found (as keys)
     together  calls (predict or rank), all in flight at once                  answers

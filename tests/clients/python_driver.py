@@ -32,7 +32,7 @@ def read_hosts(path):
 
 
 def show(result):
-    origin = {"version": result.version, "served_by": result.served_by or ""}
+    origin = {"version": result.version, "served_by": result.served_by or "", "request_id": result.request_id}
     return origin | {"outputs": dict(result), "feature_versions": dict(result.feature_versions)}
 
 

@@ -1,7 +1,10 @@
 """Every client on a route whose arms are at different versions."""
 
+import asyncio
+
 import pytest
 
+from freshrank_client import AsyncClient
 from tests.api.calls import Scrape
 from tests.support import routes
 
@@ -10,7 +13,8 @@ pytestmark = pytest.mark.timeout(900)  # a first build downloads its libraries
 
 @pytest.fixture(scope="session")
 def route_server(start, tmp_path_factory):
-    with start(routes.write_repository(tmp_path_factory.mktemp("models")), "--drain-delay-s=0") as server:
+    repository, log = routes.write_repository(tmp_path_factory.mktemp("models")), tmp_path_factory.mktemp("log")
+    with start(repository, "--drain-delay-s=0", overrides=[f"prediction_log={log}"]) as server:
         yield server
 
 
@@ -35,3 +39,18 @@ def test_a_monotonic_client_asks_each_arm_for_the_version_that_it_has_seen(drive
         assert driver.call(op="predict", model="ab", inputs=routes.request())["served_by"] == server.served_by
     floors = [call.parameters for call in server.calls]
     assert floors == [{}, {"min_version.old": 7}, {"min_version.old": 7, "min_version.new": 2}]
+
+
+def test_an_answer_has_the_id_that_the_log_gave_its_request(driver, route_server):
+    driver.connect(route_server.grpc)
+    predicted = driver.call(op="predict", model="ab", inputs=routes.request())
+    ranked = driver.call(op="rank", model="ab", user={}, candidates=routes.request(), top_k=2)
+    assert len({predicted["request_id"], ranked["request_id"]} - {""}) == 2
+
+
+def test_requests_on_two_streams_never_share_an_id(route_server):
+    async def first_id():
+        async with AsyncClient(route_server.grpc, streams=1) as client:
+            return (await client.predict("ab", routes.request())).request_id
+
+    assert asyncio.run(first_id()) != asyncio.run(first_id())

@@ -67,7 +67,8 @@ def test_a_ranking_of_the_catalogue_has_the_inputs_of_the_items_that_it_gave(ser
 
 
 def test_a_shadows_row_has_the_key_although_its_model_does_not_take_it(served):
-    _, rows, copies = served
+    replies, rows, copies = served
+    assert [row["request_id"] for row in rows] == [reply.request_id for reply in replies]
     assert [(row["request_id"], row["shadow"]) for row in copies] == [(row["request_id"], True) for row in rows]
     assert (copies[0]["item_id"], copies[0]["price"]) == ([3, 9, 5], rows[0]["price"])
 

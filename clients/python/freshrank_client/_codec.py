@@ -51,7 +51,7 @@ def encode_request(
 def decode_reply(reply: bytes) -> Prediction:
     try:
         envelope = messages.ReplyEnvelope.FromString(reply)
-        version, tensors = int(envelope.model_version), envelope.tensors[:]
+        version, request_id, tensors = int(envelope.model_version), envelope.id, envelope.tensors[:]
         for field in ("model_version", "id", "tensors"):
             envelope.ClearField(field)
         header, served_by, features = _reply_header(envelope.SerializeToString())
@@ -62,6 +62,7 @@ def decode_reply(reply: bytes) -> Prediction:
     except (DecodeError, KeyError, ValueError, struct.error) as error:
         raise ServerError(f"the reply cannot be read: {error!r}") from error
     prediction = Prediction(outputs, version, served_by)
+    prediction.request_id = request_id
     if features:
         prediction.feature_versions.update(features)
     return prediction

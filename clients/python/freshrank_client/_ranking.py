@@ -55,14 +55,14 @@ def _listed(value: Any) -> Any:
 def read_ranking(reply: Prediction, by: str | None, column: int | None) -> Ranking:
     outputs, positions, scores = _read(reply, POSITIONS, by, column)
     ranking = Ranking(outputs, reply.version, positions, scores, reply.served_by)
-    ranking.feature_versions = reply.feature_versions
+    ranking.feature_versions, ranking.request_id = reply.feature_versions, reply.request_id
     return ranking
 
 
 def read_recommendation(reply: Prediction, by: str | None, column: int | None) -> Recommendation:
     outputs, keys, scores = _read(reply, KEYS, by, column)
     recommendation = Recommendation(outputs, reply.version, keys, scores, reply.served_by)
-    recommendation.feature_versions = reply.feature_versions
+    recommendation.feature_versions, recommendation.request_id = reply.feature_versions, reply.request_id
     return recommendation
 
 

@@ -12,16 +12,18 @@ Array: TypeAlias = npt.NDArray[Any]
 class Prediction(Mapping[str, Array]):
     """A model's outputs by name. `version` is the version that answered, and under a route `served_by` is its model.
 
-    `feature_versions` has, by key, the version of each feature set that inputs were filled from.
+    `feature_versions` has, by key, the version of each feature set that inputs were filled from. `request_id`
+    names the request in the prediction log, and may be empty if the model has none.
     """
 
-    __slots__ = ("_outputs", "feature_versions", "served_by", "version")
+    __slots__ = ("_outputs", "feature_versions", "request_id", "served_by", "version")
 
     def __init__(self, outputs: dict[str, Array], version: int, served_by: str | None = None) -> None:
         self._outputs = outputs
         self.version = version
         self.served_by = served_by
         self.feature_versions: dict[str, int] = {}
+        self.request_id = ""
 
     def __getitem__(self, name: str) -> Array:
         return self._outputs[name]

@@ -5,6 +5,7 @@ A request on a stream ends as it would alone: with its own deadline, and with th
 
 import asyncio
 import itertools
+import secrets
 import time
 from functools import lru_cache
 from typing import Any
@@ -32,7 +33,8 @@ class Stream:
     def __init__(self, call: Any) -> None:
         self.ended = self._finishing = False
         self._call, self._loop = call, asyncio.get_running_loop()
-        self._numbers = itertools.count()
+        # A prediction log keeps these ids, so no other stream may have the same.
+        self._prefix, self._numbers = secrets.token_hex(12), itertools.count()
         self._waiting: dict[str, asyncio.Future[bytes]] = {}
         self._unsent: dict[str, tuple[bytes, float]] = {}  # in order of arrival
         self._news = asyncio.Event()
@@ -43,7 +45,7 @@ class Stream:
         return len(self._waiting) >= MAX_UNANSWERED
 
     async def infer(self, request: bytes, timeout_s: float) -> bytes:
-        name = str(next(self._numbers))
+        name = f"{self._prefix}-{next(self._numbers)}"
         future: asyncio.Future[bytes] = self._loop.create_future()
         self._waiting[name] = future
         self._unsent[name] = request, time.monotonic() + timeout_s

@@ -97,7 +97,7 @@ func run(c command) (object, error) {
 			return nil, err
 		}
 		return object{
-			"version": result.Version, "served_by": result.ServedBy,
+			"version": result.Version, "served_by": result.ServedBy, "request_id": result.RequestID,
 			"outputs": write(result.Outputs), "feature_versions": result.FeatureVersions,
 		}, nil
 	case "rank":
@@ -106,7 +106,7 @@ func run(c command) (object, error) {
 			return nil, err
 		}
 		return object{
-			"version": result.Version, "served_by": result.ServedBy,
+			"version": result.Version, "served_by": result.ServedBy, "request_id": result.RequestID,
 			"outputs": write(result.Outputs), "positions": result.Positions, "feature_versions": result.FeatureVersions,
 		}, nil
 	case "recommend":

@@ -75,8 +75,8 @@ final class Codec {
         features.put(name.substring(FEATURE_VERSION.length()), value.getInt64Param());
       }
     });
-    return new Prediction(
-        version(reply.getModelVersion()), Collections.unmodifiableMap(outputs), servedBy, Map.copyOf(features));
+    return new Prediction(version(reply.getModelVersion()), Collections.unmodifiableMap(outputs), servedBy,
+        Map.copyOf(features), reply.getId());
   }
 
   static Ranking ranking(Prediction prediction) {
@@ -87,7 +87,7 @@ final class Codec {
     }
     List<Integer> places = Arrays.stream(positions.toLongs()).mapToObj(position -> (int) position).toList();
     return new Ranking(prediction.version(), places, Collections.unmodifiableMap(outputs), prediction.servedBy(),
-        prediction.featureVersions());
+        prediction.featureVersions(), prediction.requestId());
   }
 
   static Recommendation recommendation(Prediction prediction) {
@@ -97,7 +97,7 @@ final class Codec {
       throw new ServerFailure("the reply has no output \"" + KEYS + "\", so the server did not rank a catalogue");
     }
     return new Recommendation(prediction.version(), keys, Collections.unmodifiableMap(outputs), prediction.servedBy(),
-        prediction.featureVersions());
+        prediction.featureVersions(), prediction.requestId());
   }
 
   static ModelMetadata metadata(ModelMetadataResponse reply) {

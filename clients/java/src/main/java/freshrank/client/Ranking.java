@@ -5,16 +5,17 @@ import java.util.Map;
 
 /**
  * The best candidates, best first. Row i of each output belongs to the candidate at {@code positions.get(i)}, counted
- * from 0 among those that were sent. {@code servedBy} and {@code featureVersions} are as in {@link Prediction}.
+ * from 0 among those that were sent. The last three components are as in {@link Prediction}.
  */
 public record Ranking(
     long version,
     List<Integer> positions,
     Map<String, Tensor> outputs,
     String servedBy,
-    Map<String, Long> featureVersions) {
+    Map<String, Long> featureVersions,
+    String requestId) {
   public Ranking(long version, List<Integer> positions, Map<String, Tensor> outputs) {
-    this(version, positions, outputs, "", Map.of());
+    this(version, positions, outputs, "", Map.of(), "");
   }
 
   /** Throws {@link java.util.NoSuchElementException} if the reply has no such output. */

@@ -151,13 +151,13 @@ public final class Driver {
   private static Object show(Prediction result) {
     return Map.of(
         "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()),
-        "feature_versions", result.featureVersions());
+        "feature_versions", result.featureVersions(), "request_id", result.requestId());
   }
 
   private static Object show(Ranking result) {
     return Map.of(
         "version", result.version(), "served_by", result.servedBy(), "outputs", TextTensor.write(result.outputs()),
-        "positions", result.positions(), "feature_versions", result.featureVersions());
+        "positions", result.positions(), "feature_versions", result.featureVersions(), "request_id", result.requestId());
   }
 
   private static Object show(ModelMetadata m) {
