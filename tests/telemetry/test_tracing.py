@@ -11,16 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+import numpy as np
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
+from freshrank import FeaturePublisher, Publisher
 from freshrank.runtime.launch import launch
 from freshrank.telemetry.tracing import open_tracing, wanted_exporters
+from freshrank_client import Client
 from freshrank_client._codec import INFER_METHOD
 from session_group.errors import SettingsError
 from tests.api import models
 from tests.api.calls import STREAM_METHOD, TRANSPORTS, channel, infer, infer_message, post, rank_body, wait_until
+from tests.support.models import ranker, save
 
 CALLER = "b7ad6b7169203331"
 IDS = {"item_id": [1, 2]}
@@ -153,6 +157,19 @@ def test_a_refused_request_has_a_span_that_says_so(traced):
     assert send(server, "http", parent(trace_id), model="absent").status == 404
     ((name, span),) = receiver.trace(trace_id).items()
     assert (name, span.status.code, attributes(span)["error.type"]) == ("infer", Status.STATUS_CODE_ERROR, "not_found")
+
+
+@pytest.mark.full
+def test_the_stages_of_a_ranking_in_many_turns_lie_within_its_span(tmp_path):
+    items, trace_id = 200_000, secrets.token_hex(16)
+    Publisher(tmp_path / "ctr").publish(save(ranker(items=items), tmp_path / "ctr.onnx"))
+    FeaturePublisher(tmp_path / "ctr", key="item_id").update(np.arange(items), {"price": np.ones((items, 1), "f")})
+    with traced_server(tmp_path, "grpc", "--gateways=0", OTEL_BSP_SCHEDULE_DELAY="20") as (server, receiver):
+        with Client(server.grpc) as client:
+            client.recommend("ctr", {"user_id": 1, "history": [[2]]}, "item_id", 3, parameters=parent(trace_id))
+        spans = receiver.trace(trace_id)
+    assert spans.keys() == {"infer", "queue", "lookup", "compute"}
+    assert spans["compute"].end_time_unix_nano <= spans["infer"].end_time_unix_nano
 
 
 @pytest.mark.full
