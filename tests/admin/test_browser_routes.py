@@ -80,10 +80,12 @@ def test_arms_and_shadows_are_side_by_side_with_the_figures_of_their_answers(vis
     assert clipped(page) == []
 
     page.select_option("#period", "recent")
-    (repository / "home" / "config.yaml").write_text("split: {ctr_next: 1, absent: 1}")
+    (repository / "broken" / "1").mkdir(parents=True)
+    (repository / "broken" / "1" / "model.onnx").write_text("not a model")
+    (repository / "home" / "config.yaml").write_text("split: {ctr_next: 1, broken: 1}")
     expect(row(page, "Version")).to_have_text(["not ready", "1"])
     expect(row(page, "Answered")).to_have_text(["0", "0"])
-    expect(page.locator("#route-problem")).to_contain_text('The arm "absent" is not ready')
+    expect(page.locator("#route-problem")).to_contain_text('The arm "broken" is not ready')
     page.select_option("#period", "all")
     expect(row(page, "Answered")).to_have_text(["0", str(counts[1])])
 
