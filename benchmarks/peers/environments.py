@@ -16,7 +16,13 @@ _RUNTIME = f"onnxruntime=={runtime.VERSION}"  # every peer gets the version that
 PINS = {
     "onnxruntime": (_RUNTIME, "numpy==2.4.6"),
     "triton": (_RUNTIME, "nvidia-pytriton==0.7.0", "numpy==1.26.4"),
-    "mlserver": (_RUNTIME, "mlserver==1.7.1", "uvloop==0.21.0"),  # it does not start with a later uvloop
+    "mlserver": (
+        _RUNTIME,
+        "mlserver==1.7.1",
+        "uvloop==0.21.0",  # it does not start with a later one
+        "opentelemetry-instrumentation-fastapi==0.55b1",  # pip finds no matching pair of these by itself
+        "opentelemetry-instrumentation-grpc==0.55b1",
+    ),
 }
 
 
