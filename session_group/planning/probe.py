@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from session_group.accuracy.compare import disagreement
-from session_group.errors import InvalidRequestError
+from session_group.errors import InvalidRequestError, ModelError
 from session_group.execution.binding import broadcast
 from session_group.graph.graph import Graph
 from session_group.graph.independence.proof import Proof, aligned_inputs, prove, required_lengths
@@ -45,7 +45,7 @@ class ProbeResult:
 
 class Prober:
     def __init__(self, graph: Graph, ports: Sequence[Port], weights: Weights) -> None:
-        self._graph, self._ports = graph, ports
+        self._graph, self._ports, self._weights = graph, ports, weights
         self.original = Evaluator(graph, weights)
         self._proof = prove(graph)
         self._obstacle = self._declared_obstacle() or (self._proof.obstacle and f"{_MIXING}: {self._proof.obstacle}")
@@ -130,7 +130,15 @@ class Prober:
                     break
             if len(found) == 2:
                 break
-        return found
+        return [source for source in found if self._runs_unfused(source, shared)] or found
+
+    def _runs_unfused(self, source: Source, shared: Collection[str]) -> bool:
+        """ONNX Runtime may fuse away the node that refuses a sample, and rewrites need to see every node's value."""
+        try:
+            Evaluator(self._graph, self._weights, optimise=False).run(Batch.draw(source, _PROBES[0], shared).arrays)
+        except (InvalidRequestError, ModelError):
+            return False
+        return True
 
     def _declared_obstacle(self) -> str | None:
         for port in self._ports:
