@@ -14,6 +14,7 @@ from session_group.tensors import Array, Layout, Shape, pack, unpack
 
 # What a value's first axis counts: a batch's candidate rows, its users, or neither.
 Side: TypeAlias = Literal["rows", "users"] | None
+Emptying: TypeAlias = Literal["empty inputs", "shapes", "values"]
 Precision: TypeAlias = Literal["fp32", "fp16", "bf16", "int8"]
 TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
@@ -365,7 +366,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     dense: DenseGraph
     dense_supplied: bytes  # the same graph, with its weights as external initializers
     dense_inputs: tuple[str, ...]  # besides the blocks' views and the weights
-    concat_check: DenseGraph | None = None  # is run too for a request with an empty input, and may refuse it
+    concat_check: DenseGraph | None = None  # is run too for a request that may empty a value, and may refuse it
+    emptied_by: Emptying = "empty inputs"
     weights: dict[str, Derived]  # of every dense graph here
     lowering: Lowering | None
     engine: Engine | None = None

@@ -16,7 +16,7 @@ from session_group.plan import Bag, Plan
 from session_group.request import Request
 from session_group.tables import pooling
 from session_group.tables.store import Table
-from session_group.tensors import MAX_ELEMENTS, Array, pack, quote
+from session_group.tensors import MAX_ELEMENTS, Array, Shape, pack, quote
 
 if TYPE_CHECKING:
     from session_group.features.item_store import ItemStore
@@ -30,6 +30,7 @@ class Program:
         self.max_batch_bytes = limit = options.max_batch_bytes
         self.index = CpuGraph(plan.index_graph, max_bytes=limit) if plan.index_graph and not plan.id_steps else None
         self.exact = Reference(plan.lowering.exact, limit) if plan.lowering else None
+        self.passed_shapes: set[tuple[Shape, ...]] = set()  # those that `concat_check` need not see again
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
         self.block_rows = min(self.max_batch_rows, _BLOCK_ROWS)  # a catalogue is ranked in blocks of this many
         self.item_store: ItemStore | None = None
@@ -45,7 +46,7 @@ class Program:
 
     @cached_property
     def concat_check(self) -> CpuGraph | None:
-        """Opened when it is first needed, since most servers never get an empty input."""
+        """Opened when it is first needed, since most servers never get a request that needs it."""
         return CpuGraph(check.model, max_bytes=self.max_batch_bytes) if (check := self.plan.concat_check) else None
 
     def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:

@@ -18,6 +18,7 @@ from session_group.tables.version import Version
 from session_group.tensors import DTYPES, Array, quote
 
 _log = logging.getLogger(__name__)
+_MAX_PASSED_SHAPES = 4096
 
 
 class Runner:
@@ -104,7 +105,7 @@ class Runner:
             self._feeder.trim()
             for name, count in self._feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
-        if batch[0].binding.has_empty_input:
+        if self._plan.concat_check:
             self._check_concats([*batch] * copies, rows * copies, version, keys)
         if self._plan.unbatched is None:
             for port, output in zip(self._plan.outputs, outputs, strict=True):
@@ -130,11 +131,18 @@ class Runner:
 
     def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> None:
         """Raises if ONNX Runtime has filled a gap in some Concat's result with whatever its memory held."""
+        binding, cause, passed = batch[0].binding, self._plan.emptied_by, self._program.passed_shapes
+        if (cause == "empty inputs" and not binding.has_empty_input) or binding.row_shapes in passed:
+            return
         if check := self._program.concat_check:
             feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
             given = {**feeder.feed(batch, rows, version.view, keys).arrays, **version.weights}
             feeder.trim()
             check.run({name: given[name] for name in check.inputs})
+        if cause == "shapes" and not binding.has_empty_input:
+            if len(passed) >= _MAX_PASSED_SHAPES:
+                passed.clear()
+            passed.add(binding.row_shapes)
 
     def _beyond_limits(self, feeds: Feeds) -> Array | None:
         beyond = None

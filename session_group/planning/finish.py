@@ -9,10 +9,10 @@ from msgspec import structs
 from session_group.errors import SettingsError
 from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph
-from session_group.graph.rewrites.empty_values import concat_check
+from session_group.graph.rewrites.empty_values import concat_check, what_empties
 from session_group.graph.rewrites.id_arithmetic import translate_index
 from session_group.graph.rewrites.lift import Lifted
-from session_group.plan import Block, Brief, DenseGraph, Engine, IdSteps, ItemSide, Lowering, Plan, Port, Sharing
+from session_group.plan import Block, Brief, Emptying, Engine, IdSteps, ItemSide, Lowering, Plan, Port, Sharing
 from session_group.planning.evaluate import Evaluator, check_id_steps, observe
 from session_group.planning.items import ItemPlanner
 from session_group.planning.lowering import Lowerer
@@ -54,6 +54,8 @@ class Finisher:
         tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))
         switches = lowering.switches if lowering else {}
         views = {view for block in blocks for view in block.views}
+        check = concat_check(exact)
+        emptied_by = what_empties(check, has_proof=self._probed.proof is not None)
         return Plan(
             inputs=model.inputs,
             outputs=tuple(map(self._observed_output, model.outputs)),
@@ -80,7 +82,8 @@ class Finisher:
             dense=dense.as_dense(),
             dense_supplied=dense.serialised(weights_as_inputs=False),
             dense_inputs=tuple(name for name in dense.inputs if name not in views),
-            concat_check=self._concat_check(exact),
+            concat_check=check.as_dense() if check.outputs and self._may_be_empty(emptied_by) else None,
+            emptied_by=emptied_by,
             weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | switches,
             lowering=lowering,
             engine=self._engine(draft, dense),
@@ -97,12 +100,10 @@ class Finisher:
             notes=tuple(self._notes),
         )
 
-    def _concat_check(self, exact: Graph) -> DenseGraph | None:
-        """None if no input can be empty. A batch always has rows."""
+    def _may_be_empty(self, emptied_by: Emptying) -> bool:
+        """A batch always has rows."""
         first = 0 if self._probed.unbatched else 1
-        if all(port.shape is not None and -1 not in port.shape[first:] for port in self._model.ports):
-            return None
-        return check.as_dense() if (check := concat_check(exact)).outputs else None
+        return emptied_by == "values" or any(p.shape is None or -1 in p.shape[first:] for p in self._model.ports)
 
     def _engine(self, draft: Draft, served: Graph) -> Engine | None:
         if not (self._brief.tensorrt_rows and self._probed.checks):

@@ -13,10 +13,13 @@ import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from session_group.graph.graph import Graph, all_nodes, operator, subgraphs
-from session_group.plan import CHECKED_PREFIX
+from session_group.plan import CHECKED_PREFIX, Emptying
 
 # Of [length, batch, features].
 _REFUSED_AXES = {"GRU": (0, 1), "LSTM": (1,), "com.microsoft.DynamicQuantizeLSTM": (1,)}
+
+_EMPTY_BY_VALUES = frozenset({"NonZero", "Compress", "Unique"})
+_EMPTY_BY_SHAPES = frozenset({"Slice", "Split", "Pad", "Range", "TopK", "Loop", "If", "Conv", "MaxPool", "AveragePool"})
 
 _Guard: TypeAlias = Callable[[NodeProto, Iterator[int]], Iterator[NodeProto]]  # gives the nodes that replace one
 
@@ -31,6 +34,15 @@ def concat_check(graph: Graph) -> Graph:
     nodes = (node for node in graph.nodes if any(operator(inner) in joining for inner in all_nodes([node])))
     outputs = {name: ValueInfoProto(name=name) for node in nodes for name in node.output if name in graph.sources}
     return _with_guard(replace(graph, outputs=outputs).with_used_inputs(), _guard_concat)
+
+
+def what_empties(graph: Graph, *, has_proof: bool) -> Emptying:
+    """What in a request can leave one of a graph's values with no entries. Under a proof, shapes follow from shapes."""
+    nodes = (*graph.nodes, *(node for function in graph.shell.functions for node in function.node))
+    kinds = set(map(operator, all_nodes(nodes)))
+    if kinds & _EMPTY_BY_VALUES and not has_proof:
+        return "values"
+    return "shapes" if kinds & (_EMPTY_BY_SHAPES | _EMPTY_BY_VALUES) else "empty inputs"
 
 
 def _with_guard(graph: Graph, guard: _Guard) -> Graph:

@@ -86,6 +86,25 @@ def test_an_empty_history_is_scored_unless_the_score_would_come_from_unwritten_m
     assert_close(call(group.submit, usual), reference(model, usual))
 
 
+@pytest.mark.parametrize("emptied_by", ["shapes", "values"])
+def test_a_value_that_the_graph_empties_is_not_joined_either(serve, emptied_by):
+    net = Net()
+    x = net.input("x", np.float32, "batch", 2)
+    if emptied_by == "shapes":
+        rest = net.Slice(x, *(net.constant([n]) for n in (1, 2, 0)))
+    else:
+        rest = net.Compress(
+            x, net.Greater(net.ReduceSum(x, net.constant([1]), keepdims=0), net.constant(0, np.float32)), axis=0
+        )
+    model = net.model(y=net.Concat(net.ReduceMax(x, axes=[0]), rest, axis=1))
+    group, usual = serve(model), {"x": np.array([[-1, -2], [3, 4]], np.float32)}
+    emptying = {"x": usual["x"][:1] if emptied_by == "shapes" else -abs(usual["x"])}
+    for _ in range(2):
+        assert_close(call(group.submit, usual), reference(model, usual))
+        with pytest.raises(InvalidRequestError, match="Concat cannot join an empty value to a longer one"):
+            call(group.submit, emptying)
+
+
 JOINS = {
     "in a branch": """n = Size(a)  m = Size(b)  fits = LessOrEqual(n, m)
         y = If<then_branch = p () => (float[] j) { j = Concat<axis = 2>(a, b) },

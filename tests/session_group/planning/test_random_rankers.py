@@ -42,23 +42,23 @@ def plain_answer(model, request, min_rows):
 
 
 def allowed_answers(model, request, plan):
-    """With None for a refusal. An empty input needs a second look, at a graph that gives every value."""
+    """With None for a refusal. An empty value needs a second look, at a graph that gives every value."""
     answer = plain_answer(model, request, plan.min_rows)
-    if all(array.size for array in request.values()):
-        return [answer]
+    is_full = all(array.size for array in request.values())
     opened = ModelProto.FromString(model.SerializeToString())
     nodes = [node for node in opened.graph.node if node.output[0] not in ("score", "extra")]
     opened.graph.output.extend(ValueInfoProto(name=node.output[0]) for node in nodes)
     rows = max(plan.min_rows, len(request["item_id"]))
     whole = {name: np.resize(array, (rows, *array.shape[1:])) for name, array in request.items()}
     if (values := plain_answer(opened, whole, 1)) is None:
-        return [answer, None]  # ONNX Runtime answers, if at all, only by fusing away the node that refuses
+        # ONNX Runtime answers, if at all, only by fusing away the node that refuses.
+        return [answer] if is_full else [answer, None]
     values |= whole | weights_of(model)
     concats = (node for node in nodes if node.op_type == "Concat")
     if any(values[node.output[0]].size > sum(values[name].size for name in node.input) for node in concats):
         return [None]  # the rest of that result is whatever the memory held
     # A Reshape reads a length of 0 as "keep this size", so it can pass a request that lacks a length which it needs.
-    return [answer] if all(has_length(request, length) for length in plan.lengths) else [answer, None]
+    return [answer] if is_full or all(has_length(request, length) for length in plan.lengths) else [answer, None]
 
 
 def has_length(request, length):
