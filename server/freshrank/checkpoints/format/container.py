@@ -139,9 +139,9 @@ def pack_keys(role: str, name: str, keys: Array) -> dict[str, Array]:
     """Keys as tensors: int64 as they are, and strings as their UTF-8 bytes and where each ends."""
     if keys.dtype.kind in "iu":
         return {f"{role}/{name}": keys}
-    texts = [key.encode() for key in keys.tolist()]
-    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)))
-    return {f"{role}/{name}": ends, f"{role}_text/{name}": np.frombuffer(b"".join(texts), np.uint8)}
+    texts = keys.tolist()
+    ends = np.cumsum(np.fromiter(map(len, map(str.encode, texts)), np.int64, len(texts)))
+    return {f"{role}/{name}": ends, f"{role}_text/{name}": np.frombuffer("".join(texts).encode(), np.uint8)}
 
 
 def take_vector(tensors: dict[str, Array], name: str, dtype: type[np.generic] = np.int64) -> Array:

@@ -57,6 +57,9 @@ def as_keys(what: str, given: Any) -> Array:
     try:
         if all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
             return np.array([int(item) for item in items], np.int64)
+        if kinds == {str}:  # they are not copied, which for millions is most of the cost
+            "".join(items).encode()
+            return array.astype(object)
         if all(issubclass(kind, str | bytes) for kind in kinds):
             texts = ((item if isinstance(item, bytes) else item.encode()).decode() for item in items)
             return np.fromiter(texts, object, len(items))
