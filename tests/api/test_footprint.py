@@ -1,5 +1,6 @@
 """What a serving process loads and keeps."""
 
+import os
 import re
 
 import psutil
@@ -33,7 +34,8 @@ def second_start(tmp_path_factory):
 def test_a_serving_process_has_not_imported_what_serving_does_not_use(second_start):
     imported = set(re.findall(r"^import '([\w.]+)' #", second_start.log(), re.MULTILINE))
     assert {"onnxruntime", "uvicorn"} <= imported
-    assert imported & {*UNUSED, *(["grpc"] if choose_transport() == "native" else [])} == set()
+    is_native = choose_transport(os.environ.get("FRESHRANK_GRPC_TRANSPORT", "auto")) == "native"
+    assert imported & {*UNUSED, *(["grpc"] if is_native else [])} == set()
 
 
 def test_the_compiler_does_not_stay_in_memory(second_start):
