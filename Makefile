@@ -18,7 +18,7 @@ test: .venv/.test $(NATIVE)
 
 # The tests of the wire again, on the transport that serves where the native one was not built. It leaves out the
 # files whose results do not depend on that choice.
-SAME_ON_BOTH := decoders deeprec_route frames grpc_transports json native_split openapi proto
+SAME_ON_BOTH := decoders deeprec_route frames grpc_transports json manual names native_split openapi proto
 test-grpcio: .venv/.test
 	FRESHRANK_GRPC_TRANSPORT=grpcio $(PYTEST) $(PARALLEL) tests/api $(SAME_ON_BOTH:%=--ignore tests/api/test_%.py) $(ARGS)
 

@@ -190,7 +190,8 @@ def test_the_page_needs_nothing_from_outside(admin):
     assert [one["version"] for one in admin.get("/models/ctr").json()["history"]] == [1]
 
 
-@pytest.mark.parametrize("gateways", [pytest.param(0, marks=pytest.mark.full), 1])
+@pytest.mark.parametrize("gateways", [0, 1])
+@pytest.mark.full
 def test_it_works_under_mutual_tls_and_tokens_and_ends_with_the_server(repository, tmp_path, gateways):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(context)
@@ -217,6 +218,7 @@ def test_it_works_under_mutual_tls_and_tokens_and_ends_with_the_server(repositor
         assert not list(tmp_path.glob("freshrank-scratch-*/**/payloads"))
 
 
+@pytest.mark.full
 def test_a_server_that_is_asked_to_stop_cancels_its_benchmark(tmp_path):
     export = models.save(models.ranker(), tmp_path / "ctr.onnx")
     with launch(export, "--gateways=0", "--drain-delay-s=0") as server, admin_of(server) as admin:

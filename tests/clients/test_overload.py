@@ -118,6 +118,7 @@ def refusals(start, tmp_path_factory):
     return texts
 
 
+@pytest.mark.full
 def test_a_spent_budget_loses_no_call_to_a_replica_that_is_loading(driver, stand_in, refusals):
     server = stand_in()
     driver.connect(server.address)

@@ -45,6 +45,7 @@ def test_each_unpaced_scenario_keeps_its_own_number_in_flight(bench, scenario, i
     assert result.latency_ms.p50 >= 2
 
 
+@pytest.mark.full
 def test_several_processes_send_for_one_loadgen(bench):
     with serving() as peer:
         result = bench(peer.grpc, processes=2)
@@ -53,6 +54,7 @@ def test_several_processes_send_for_one_loadgen(bench):
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http-json"])
+@pytest.mark.full
 def test_errors_and_a_lost_answer_end_in_an_invalid_run_and_are_never_fast(bench, protocol):
     with serving(fails=lambda number: number % 50 == 1, hangs=lambda number: number == 200) as peer:
         url = peer.grpc if protocol == "grpc" else peer.http
@@ -65,6 +67,7 @@ def test_errors_and_a_lost_answer_end_in_an_invalid_run_and_are_never_fast(bench
     assert "out of luck" in result.reasons[0]
 
 
+@pytest.mark.full
 def test_an_offline_run_ends_when_the_server_falls_silent(bench):
     silent = threading.Event()
     with serving(hangs=lambda _: silent.is_set()) as peer:

@@ -128,6 +128,7 @@ def test_accuracy_gets_its_verdict_from_a_server_that_it_overloads(bench, protoc
     assert any("sent again" in note for note in result.notes)
 
 
+@pytest.mark.full
 def test_a_running_server_is_measured_by_address_and_held_to_a_reference(bench, export, tmp_path):
     requests = [models.ranking_request(seed, candidates=16) for seed in range(30)]
     labels = [models.reference(export, one)["logit"].ravel() > 0 for one in requests]
@@ -141,6 +142,7 @@ def test_a_running_server_is_measured_by_address_and_held_to_a_reference(bench, 
     assert "under the target of 99.00%" in judged.reasons[0]
 
 
+@pytest.mark.full
 def test_updates_go_to_a_copy_of_a_keyed_model_and_are_timed(bench, export, tmp_path):
     folder = tmp_path / "models" / "ctr"
     with Publisher(folder) as publisher:

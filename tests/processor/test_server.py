@@ -63,6 +63,7 @@ def test_a_refusal_shows_in_the_log_the_metrics_and_the_admin_api(start, folder,
         assert (json.loads(get(server.http, "/v2/health/ready")), look_up(server, 0)) == ({"ready": True}, (1, [0]))
 
 
+@pytest.mark.full
 def test_a_rollback_reaches_every_replica_and_outlives_a_restart(start, folder, publisher):
     def check(server):
         with Client(server.grpc, retries=0) as client:

@@ -42,6 +42,7 @@ def test_the_best_is_confirmed_and_a_missing_gpu_is_recorded(folder, tmp_path):
         assert len(server.status()[0].sessions) == 1
 
 
+@pytest.mark.full
 def test_a_stopped_sweep_keeps_its_points_and_leaves_no_process(folder, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = command(folder, "--gpus", 0, "--backend", "cuda,cpu", "--out", tmp_path / "out")
