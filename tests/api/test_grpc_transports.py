@@ -170,6 +170,12 @@ def test_whole_requests_beyond_the_limit_on_bytes_are_told_when_to_come_back(cha
     assert told == {(True, "100"), (False, None)}  # the others were refused for the version, which is no overload
 
 
+def read_until(caller, wanted):
+    heard = b""
+    while wanted not in heard:
+        heard += caller.recv(MIB) or pytest.fail("the connection was closed")
+
+
 def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass(served, kind, channel):
     if kind == "grpcio":
         pytest.skip("grpcio does not say what it holds of a half-sent message")
@@ -177,13 +183,12 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
     headers = call_headers(INFER_METHOD)
     with contextlib.closing(socket.create_connection(tuple(served.grpc.split(":")), TIMEOUT_S)) as caller:
         caller.sendall(GREETING)
+        read_until(caller, frame(8, 0, 0, bytes(4))[:-4])  # until this WINDOW_UPDATE, only 64 KiB may be sent
         for stream in range(1, 2 * 49, 2):  # each sends one MiB of the 30 that it promises
             caller.sendall(frame(1, 4, stream, headers) + frame(0, 0, stream, struct.pack(">BI", 0, 30 * MIB)))
             caller.sendall(frame(0, 0, stream, bytes(MIB // 64)) * 64)
         caller.sendall(frame(6, 0, 0, b"all read"))  # a ping, which comes back after the rest has been read
-        heard = b""
-        while b"all read" not in heard:
-            heard += caller.recv(MIB) or pytest.fail("the connection was closed")
+        read_until(caller, b"all read")
         assert "--max-bytes-in-flight" in failure_of(channel, wide_request(2)).details()
         assert calls.check_health(channel, "") == "SERVING"
     wait_until(lambda: failure_of(channel, wide_request(31)) is None)
