@@ -51,6 +51,10 @@ class Tensor(NamedTuple):
     shape: Shape
     data: bytes
 
+    @classmethod
+    def of(cls, name: str, array: Array) -> "Tensor":
+        return cls(name, datatype_of(array), array.shape, encode(array))
+
     def array(self) -> Array:
         return decode(Entry(self.name, self.datatype, self.shape), self.data)[0]
 

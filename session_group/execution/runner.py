@@ -9,6 +9,7 @@ import numpy as np
 
 from session_group.backends.interface import Executor, Feeds, PartExecutor
 from session_group.errors import DeadlineError, InvalidRequestError, TooLargeError
+from session_group.execution.binding import Binding
 from session_group.execution.ids import KeyMode
 from session_group.execution.inputs import Feeder
 from session_group.execution.program import Program
@@ -105,7 +106,7 @@ class Runner:
             self._feeder.trim()
             for name, count in self._feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
-        if self._plan.concat_check:
+        if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
             self._check_concats([*batch] * copies, rows * copies, version, keys)
         if self._plan.unbatched is None:
             for port, output in zip(self._plan.outputs, outputs, strict=True):
@@ -129,17 +130,20 @@ class Runner:
                 start = stop
         return outputs
 
+    def _may_leave_a_gap(self, binding: Binding) -> bool:
+        if self._plan.emptied_by == "empty inputs":
+            return binding.has_empty_input
+        return binding.row_shapes not in self._program.passed_shapes
+
     def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> None:
         """Raises if ONNX Runtime has filled a gap in some Concat's result with whatever its memory held."""
-        binding, cause, passed = batch[0].binding, self._plan.emptied_by, self._program.passed_shapes
-        if (cause == "empty inputs" and not binding.has_empty_input) or binding.row_shapes in passed:
-            return
         if check := self._program.concat_check:
             feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
             given = {**feeder.feed(batch, rows, version.view, keys).arrays, **version.weights}
             feeder.trim()
             check.run({name: given[name] for name in check.inputs})
-        if cause == "shapes" and not binding.has_empty_input:
+        binding, passed = batch[0].binding, self._program.passed_shapes
+        if self._plan.emptied_by == "shapes" and not binding.has_empty_input:
             if len(passed) >= _MAX_PASSED_SHAPES:
                 passed.clear()
             passed.add(binding.row_shapes)

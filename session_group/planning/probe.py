@@ -110,6 +110,10 @@ class Prober:
     def _aligned(self) -> tuple[tuple[str, ...], ...]:
         return aligned_inputs(self._graph)
 
+    @cached_property
+    def _unfused(self) -> Evaluator:
+        return Evaluator(self._graph, self._weights, optimise=False)
+
     def _is_read(self, name: str) -> bool:
         return name in self._graph.consumers or name in self._graph.outputs
 
@@ -135,7 +139,7 @@ class Prober:
     def _runs_unfused(self, source: Source, shared: Collection[str]) -> bool:
         """ONNX Runtime may fuse away the node that refuses a sample, and rewrites need to see every node's value."""
         try:
-            Evaluator(self._graph, self._weights, optimise=False).run(Batch.draw(source, _PROBES[0], shared).arrays)
+            self._unfused.run(Batch.draw(source, _PROBES[0], shared).arrays)
         except (InvalidRequestError, ModelError):
             return False
         return True

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from freshrank.demo.ranker import Ranker
+from freshrank.demo.ranker import Ranker, sigmoid
 from freshrank.demo.ratings import Ratings
 from session_group.tensors import Array
 
@@ -36,7 +36,7 @@ class Catalogue:
         terms = _terms(counts[places] - own)  # a rating is not counted among its own features
         rest, weights = _without_bias(ranker, ratings), np.zeros(3)
         for _ in range(_NEWTON_STEPS):
-            score = _sigmoid(rest + terms @ weights)
+            score = sigmoid(rest + terms @ weights)
             curvature = terms.T @ (terms * (score * (1 - score))[:, None]) + _RIDGE * np.eye(3)
             weights -= np.linalg.solve(curvature, terms.T @ (score - ratings.liked) + _RIDGE * weights)
         names = [titles.get(movie, f"movie {movie}") for movie in movies.tolist()]
@@ -48,7 +48,7 @@ class Catalogue:
     def score(self, ranker: Ranker, user: int, movies: Array) -> Array:
         counts = np.stack([values[self.places(movies)] for values in self.counters.values()], axis=1)
         pairs = Ratings(np.full(len(movies), user), movies, np.zeros(len(movies), np.bool_))
-        return _sigmoid(_without_bias(ranker, pairs) + _terms(counts) @ self.weights)
+        return sigmoid(_without_bias(ranker, pairs) + _terms(counts) @ self.weights)
 
 
 def _terms(counts: Array) -> Array:
@@ -59,8 +59,3 @@ def _without_bias(ranker: Ranker, ratings: Ratings) -> Array:
     score, bias = ranker.score(ratings), ranker.movie.tables["bias"][ranker.movie.find(ratings.movies), 0]
     logit: Array = 2 * np.arctanh(2 * score - 1) - bias
     return logit
-
-
-def _sigmoid(logit: Array) -> Array:
-    score: Array = 0.5 + 0.5 * np.tanh(logit / 2)
-    return score

@@ -111,7 +111,7 @@ class Ranker:
         logit = hidden @ self.dense["output.weight"] + self.dense["output.bias"]
         logit += self.user.tables["bias"][users] + self.movie.tables["bias"][movies]
         logit += np.sum(user * movie, axis=1, keepdims=True)
-        return user, movie, hidden, 0.5 + 0.5 * np.tanh(logit / 2)
+        return user, movie, hidden, sigmoid(logit)
 
     def _step(self, users: Array, movies: Array, liked: Array) -> None:
         """Descends the batch's summed log loss."""
@@ -132,3 +132,8 @@ class Ranker:
         for name, gradient in gradients.items():
             self._squares[name] += gradient**2
             self.dense[name] -= _RATES["dense"] * gradient / np.sqrt(self._squares[name])
+
+
+def sigmoid(logit: Array) -> Array:
+    score: Array = 0.5 + 0.5 * np.tanh(logit / 2)
+    return score

@@ -9,7 +9,7 @@ from freshrank.checkpoints.publishing.feature_publisher import FeaturePublisher
 from freshrank.demo.catalogue import Catalogue
 from freshrank.demo.ranker import Ranker
 from freshrank.demo.ratings import Ratings
-from freshrank.demo.replay import SERVE_TIMEOUT_S
+from freshrank.demo.replay import PROBE_PAUSE_S, SERVE_TIMEOUT_S
 from freshrank_client import Client
 from session_group.errors import DeltaError, ModelError
 from session_group.tensors import Array
@@ -17,7 +17,6 @@ from session_group.tensors import Array
 RECOMMENDER, KEY = "recommender", "movie_id"
 _SHOWN = 10
 _NEW_DISLIKES = 1000
-_PROBE_PAUSE_S = 0.001
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ def recommend(
     users, counts = np.unique(past.users, return_counts=True)
     user = int(users[np.argsort(counts, kind="stable")[len(users) // 2]])
     history, inputs = past[past.users == user], {"user_id": np.array([user])}
+    seen = np.unique(history.movies)
 
     def check(movies: Array, scores: Array) -> None:
         difference = np.abs(scores - catalogue.score(ranker, user, movies)).max(initial=0)
@@ -52,7 +52,7 @@ def recommend(
             raise ModelError(f"model {RECOMMENDER} gave scores that differ from the trainer's by {difference:.2g}")
 
     def best() -> list[Pick]:
-        found = client.recommend(RECOMMENDER, inputs, KEY, _SHOWN, exclude=np.unique(history.movies))
+        found = client.recommend(RECOMMENDER, inputs, KEY, _SHOWN, exclude=seen)
         check(found.item_keys, found.scores)
         titles = [catalogue.titles[place] for place in catalogue.places(found.item_keys)]
         return [Pick(*one) for one in zip(found.item_keys.tolist(), titles, found.scores.tolist(), strict=True)]
@@ -66,7 +66,6 @@ def recommend(
     while client.predict(RECOMMENDER, history[:1].inputs()).feature_versions[KEY] < version:
         if time.perf_counter() > called + SERVE_TIMEOUT_S:
             raise DeltaError(f"version {version} of the features was not served within {SERVE_TIMEOUT_S} s")
-        time.sleep(_PROBE_PAUSE_S)
+        time.sleep(PROBE_PAUSE_S)
     served_ms = round(1000 * (time.perf_counter() - called), 3)
-    seen = len(np.unique(history.movies))
-    return Recommendations(len(catalogue.movies), user, seen, before, _NEW_DISLIKES, served_ms, best())
+    return Recommendations(len(catalogue.movies), user, len(seen), before, _NEW_DISLIKES, served_ms, best())

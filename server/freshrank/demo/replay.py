@@ -19,7 +19,7 @@ from session_group.tensors import Array
 FROZEN, FRESH = "frozen", "fresh"
 TOLERANCE = {"cpu": 1e-5, "cuda": 1e-3}
 SERVE_TIMEOUT_S = 30
-_PROBE_PAUSE_S = 0.001  # or the probe would take a core from the update that it times
+PROBE_PAUSE_S = 0.001  # or the probe would take a core from the update that it times
 
 
 @dataclass
@@ -87,4 +87,4 @@ class Replay:
             if time.monotonic() > deadline:
                 reasons = "".join(f"; {each.reason}" for model in self._server.status() for each in model.refusals)
                 raise DeltaError(f"version {version} was not served within {SERVE_TIMEOUT_S} s{reasons}")
-            time.sleep(_PROBE_PAUSE_S)
+            time.sleep(PROBE_PAUSE_S)

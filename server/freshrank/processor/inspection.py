@@ -18,7 +18,7 @@ from session_group.execution.binding import Signature
 from session_group.features.fills import FillFinder
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
-from session_group.plan import Plan, Sharing, Verdict
+from session_group.plan import Plan, Port, Sharing, Verdict
 from session_group.scheduling.placement import place_sessions
 from session_group.tables.budget import Budget
 from session_group.tables.layout import lay_out_tables
@@ -107,8 +107,7 @@ class Report(Struct):
     filled: list[FillReport] = []
 
 
-def _fill_reports(opened: Opened, keyed: dict[str, str]) -> list[FillReport]:
-    ports = Signature(opened.plan.inputs, keyed, batchable=False).inputs
+def _fill_reports(opened: Opened, ports: tuple[Port, ...]) -> list[FillReport]:
     finder = FillFinder(ports, opened.setup.schemas, opened.setup.settings.feature_inputs)
     return [FillReport(name, *fill, finder.why_not(name)) for name, fill in finder.wanted.items()]
 
@@ -124,6 +123,7 @@ def _item_report(plan: Plan, options: GroupOptions) -> ItemReport:
 def inspect_model(opened: Opened, builder: Builder) -> Report:
     plan, settings, types = opened.plan, opened.setup.settings, opened.base.export.types()
     keyed = {name: vocabulary.kind for vocabulary in opened.base.vocabularies.values() for name in vocabulary.inputs}
+    ports = Signature(plan.inputs, keyed, batchable=False).inputs
     try:
         options, note = builder.options(plan, settings)
         gpu_bytes = None if options.backend == "cpu" else free_gpu_bytes(options.gpus)
@@ -168,10 +168,7 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
             notes.append(f"its partitions cannot be shown: {error}")
     return Report(
         model=as_text(opened.name),
-        inputs=[
-            TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in keyed)
-            for p in Signature(plan.inputs, keyed, batchable=False).inputs
-        ],
+        inputs=[TensorReport(p.name, p.datatype, p.shape, p.name in shared, p.name in keyed) for p in ports],
         outputs=[TensorReport(port.name, port.datatype, port.shape) for port in plan.outputs],
         tables=tables,
         lookup_blocks=len(plan.blocks),
@@ -186,6 +183,6 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         ),
         tensorrt=partitions,
         notes=notes,
-        filled=_fill_reports(opened, dict(keyed)),
+        filled=_fill_reports(opened, ports),
         items=_item_report(plan, options) if opened.setup.schemas else None,
     )

@@ -31,7 +31,7 @@ from session_group.errors import NotFoundError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.plan import Port
 from session_group.request import Request
-from session_group.tensors import Tensor, datatype_of, encode, quote
+from session_group.tensors import Tensor, quote
 
 if TYPE_CHECKING:
     from session_group.features.sets import FeatureSets, FeatureVersion
@@ -116,7 +116,7 @@ class Model:
     def example(self) -> tuple[Tensor, ...]:
         with self._lock:
             arrays = self._find(None).group.example_request() or {}
-        return tuple(Tensor(name, datatype_of(array), array.shape, encode(array)) for name, array in arrays.items())
+        return tuple(Tensor.of(name, array) for name, array in arrays.items())
 
     def why_not_serving(self) -> str:
         if not self.settled:

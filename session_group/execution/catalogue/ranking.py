@@ -26,7 +26,7 @@ from session_group.features.sets import FeatureSets, FeatureVersion
 from session_group.plan import OWNER
 from session_group.request import Request
 from session_group.tables.version import Version
-from session_group.tensors import Array, Layout, Tensor, datatype_of, encode, pack, quote, unpack
+from session_group.tensors import Array, Layout, Tensor, datatype_of, pack, quote, unpack
 
 _TURN_S = 0.002
 _IN_PLACE_BYTES, _IN_PLACE_BLOCKS = 2**20, 32  # of the largest value computed from kept ones in one call, and its rows
@@ -90,7 +90,7 @@ class CatalogueRanking:
         if self._query.scores_output:
             outputs[self._query.scores_output] = scores
         outputs[self._query.keys_output] = keys
-        request.results = [Tensor(name, datatype_of(a), a.shape, encode(a)) for name, a in outputs.items()]
+        request.results = [Tensor.of(name, array) for name, array in outputs.items()]
         with contextlib.suppress(TooLargeError):  # the prediction log wants the inputs that go with these outputs
             best = self._joined(keys)
             request.layout_key, request.data = best.layout_key, best.data

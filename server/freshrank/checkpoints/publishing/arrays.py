@@ -58,7 +58,7 @@ def as_keys(what: str, given: Any) -> Array:
         if all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
             return np.array([int(item) for item in items], np.int64)
         if kinds == {str}:  # they are not copied, which for millions is most of the cost
-            "".join(items).encode()
+            "".join(items).encode()  # raises for a key that UTF-8 cannot hold
             return array.astype(object)
         if all(issubclass(kind, str | bytes) for kind in kinds):
             texts = ((item if isinstance(item, bytes) else item.encode()).decode() for item in items)
