@@ -39,8 +39,8 @@ lint: .venv/.test
 	$(BIN)/mypy benchmarks deploy/image/probe.py docs/generate.py
 	$(BIN)/lint-imports
 
-# The S3 server, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
-tools: .tools/bin/weed .tools/bin/grpcurl .tools/deploy
+# The S3 server, Valkey, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
+tools: .tools/bin/weed .tools/bin/valkey-server .tools/bin/grpcurl .tools/deploy
 
 # The browser tests use the Chromium on PATH. Without one, root gets Debian's and anyone else Playwright's own.
 browser: .venv/.full
@@ -52,6 +52,10 @@ browser: .venv/.full
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs
 	mkdir -p .tools/bin && ln -sf ../s3/bin/weed $@
+
+.tools/bin/valkey-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/valkey --channel conda-forge valkey-server
+	mkdir -p .tools/bin && ln -sf ../valkey/bin/valkey-server $@
 
 .tools/bin/grpcurl:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl
