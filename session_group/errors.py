@@ -1,7 +1,7 @@
 """One exception tree. Each transport has one table from `kind` to its own status."""
 
 import copy
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 
 class FreshrankError(Exception):
@@ -45,6 +45,17 @@ class UnavailableError(FreshrankError):
         """An overloaded model gives `retry_after_s`: how long it needs before it could take the request."""
         super().__init__(text)
         self.retry_after_s = retry_after_s
+
+
+class RemoteError(UnavailableError):
+    """A remote store is slow, is gone, or does not hold the values of the version that is read."""
+
+
+class MissingRowsError(Exception):
+    """A pass over a batch needs values from a remote store first. `rows` has a `source` and can `fetch` them."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
 
 
 class DeadlineError(FreshrankError):

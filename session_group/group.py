@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from session_group.execution.join import Joiner
     from session_group.features.item_store import ItemCounts
     from session_group.features.sets import FeatureSets
+    from session_group.tables.remote.version import RemoteVersion
 
 _GUARD_EXAMPLES = 8
 _EXAMPLE_ROWS = 2
@@ -51,13 +52,17 @@ _CATALOGUES_A_SESSION = 32  # requests that rank a whole catalogue, at once
 
 @dataclass(frozen=True)
 class Source:
-    """A whole model. Its tensors are copied, so its files may change or go once the group is made."""
+    """A whole model. Its tensors are copied, so its files may change or go once the group is made.
+
+    With `remote`, the tables that it has are `Fetched` tensors, and `vocabularies` need hold only a few keys each.
+    """
 
     number: int
     plan: Plan
     tensors: Mapping[str, Stored | Array]
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
     warmup: Sequence[Mapping[str, Array]] = ()
+    remote: "RemoteVersion | None" = None
 
 
 class SessionGroup:
@@ -87,11 +92,14 @@ class SessionGroup:
         )
         types = {name: TensorType(source.tensors[name].dtype, source.tensors[name].shape) for name in plan.tables}
         room = memory.ram.free_bytes(), self._backend.free_device_bytes()
-        self.tables = lay_out_tables(plan, types, source.vocabularies, options, *room)
+        stored = source.remote.source.tables if source.remote else ()
+        self.tables = lay_out_tables(plan, types, source.vocabularies, options, *room, stored)
         self._program = Program(plan, rules, self.tables, options)
         self._output_names = {port.name for port in plan.outputs}
-        self._history = History(plan, source.number, source.tensors, source.vocabularies, self.tables, memory)
-        first, self._first_number = self._history.held[0], source.number
+        remote = source.remote and self._with_cache(source.remote, source)
+        self._history = History(plan, source.number, source.tensors, source.vocabularies, self.tables, memory, remote)
+        # The plan's samples have this version's answers, unless stand-ins took the place of its tables.
+        first, self._planned_number = self._history.held[0], None if remote else source.number
         self._guards = Guards(self._program, _guard_samples(source), options.max_score_drift)
         first.scores = self._guards.score(first)
 
@@ -127,8 +135,9 @@ class SessionGroup:
             raise
 
     def join(self, request: Request, sets: "FeatureSets") -> None:
-        """Fills the inputs that a request leaves out, before `submit`. Any thread may call it."""
-        self.joiner(sets).join(request, sets)
+        """Fills the inputs that a request leaves out, before `submit`. Any thread may call it, and it never waits."""
+        self.joiner(sets).join(request, sets, wait=False)
+        request.fetched = None
         if store := self._program.item_store:
             request.item_rows = store.rows_for(request, sets)
 
@@ -168,7 +177,7 @@ class SessionGroup:
             for version in self._history.held:
                 self._prepare(version)
             newest = self.newest
-            warmup = Warmup(self._program, self._warmup, newest, self._guards, newest.number == self._first_number)
+            warmup = Warmup(self._program, self._warmup, newest, self._guards, newest.number == self._planned_number)
             warming = [session.start(partial(self._warmed_runner, warmup)) for session in self.sessions]
             wait(warming)
             for future in warming:
@@ -191,6 +200,10 @@ class SessionGroup:
     def retain(self, numbers: Collection[int]) -> None:
         """Keeps these versions and the newest. Others are freed here, now or once no request is pinned to them."""
         self._history.drop_all_but(numbers)
+
+    def raise_floor(self, floor: int) -> None:
+        """Drops the changed rows that the remote store has absorbed, up to this ancestor of the newest version."""
+        self._history.raise_floor(floor)
 
     def check_as_successor(self, parent: "SessionGroup", before: Version) -> None:
         """The guards for a whole new export, against a version of the group that it follows."""
@@ -236,6 +249,15 @@ class SessionGroup:
     def looks_sound(self) -> bool:
         """Whether the guards that need no parent found nothing."""
         return not self._history.bad_values and all_finite(self.newest.scores)
+
+    @property
+    def scores_nan(self) -> bool:
+        """For a sample. An infinite score may be the model's own mask."""
+        return any(np.isnan(output).any() for outputs in self.newest.scores for output in (outputs or {}).values())
+
+    @property
+    def has_bad_weights(self) -> bool:
+        return bool(self._history.bad_values)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -284,6 +306,13 @@ class SessionGroup:
     def unknown_ids(self) -> Counter[str]:
         return sum((session.unknown_ids for session in self._readers), Counter())
 
+    def _with_cache(self, remote: "RemoteVersion", source: Source) -> "RemoteVersion":
+        formats = {name: table.format for name, table in self.tables.items() if table.home.remote}
+        sizes = {name: source.tensors[name].shape[0] for name in formats}
+        keyed = {name: self.plan.keyed_tables[one.inputs[0]][0] for name, one in source.vocabularies.items()}
+        keys = {name: source.tensors[table].shape[0] for name, table in keyed.items()}
+        return remote.for_serving(formats, sizes, keys, self._options.hot_rows_bytes)
+
     def _prepare(self, version: Version) -> None:
         if self._started and version.dense is None:
             twin = next((v for v in self._history.held if v.weights is version.weights and v.dense is not None), None)
@@ -297,11 +326,11 @@ class SessionGroup:
         return runner
 
     def _open_inline_session(self, warmup: Warmup) -> None:
-        """Only where nobody has said where requests must run, and nothing can make one wait for a disk."""
+        """Only where nobody has said where requests must run, and nothing can make one wait for a row."""
         options = self._options
         placed = options.sessions or options.threads or options.cpusets or options.selection != "least_busy"
-        on_disk = any(table.home.on_disk for table in self.tables.values())
-        if placed or on_disk or options.backend != "cpu" or self.plan.unbatched or not warmup.samples:
+        may_wait = self.newest.remote or any(table.home.on_disk for table in self.tables.values())
+        if placed or may_wait or options.backend != "cpu" or self.plan.unbatched or not warmup.samples:
             return
         runner = Runner(self._program, self._backend.open(0, self.tables))
         if max_bytes := largest_tiny_request(runner, self.newest, warmup.samples):

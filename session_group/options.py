@@ -13,7 +13,8 @@ from session_group.tensors import quote
 BackendName: TypeAlias = Literal["cpu", "cuda", "tensorrt"]
 UnknownIds: TypeAlias = Literal["error", "zeros", "default"]
 Selection: TypeAlias = Literal["least_busy", "round_robin", "by_connection"]
-Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk"]
+Tier: TypeAlias = Literal["auto", "gpu", "ram", "disk", "remote"]
+FEATURE_TABLES = "features/"  # in `table_tiers`, this and a key name a feature set
 _T = TypeVar("_T")
 
 
@@ -57,6 +58,7 @@ class GroupOptions:
     memory_budget_bytes: int | None = None
     gpu_memory_budget_bytes: int | None = None
     table_tiers: Mapping[str, Tier] = field(default_factory=dict)  # by pattern of table names
+    hot_rows_bytes: int = 2**28
     state_dir: Path | None = None
     cache_dir: Path | None = None
     tensorrt_min_nodes: int = 3

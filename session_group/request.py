@@ -32,6 +32,7 @@ class Request:
         "defer",
         "error",
         "features",
+        "fetched",
         "item_rows",
         "layout_key",
         "lookup_s",
@@ -82,6 +83,7 @@ class Request:
         self.binding: Any = None
         self.item_rows: Any = None  # each row's item in its feature set, unless the item store is bypassed
         self.catalogue: Any = None  # a `CatalogueRanking`, while it ranks every key of a feature set
+        self.fetched: Any = None  # what has been read from a remote store for it, between two attempts
         self.packed = data
         self.arrays: Any = None
         self.owned: Any = None

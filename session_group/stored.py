@@ -1,14 +1,17 @@
-"""A tensor that lies in a file."""
+"""A tensor that lies in a file, or in a remote store."""
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from session_group.errors import ModelError
 from session_group.tensors import Array, Shape
+
+_FETCHED_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,28 @@ class Stored:
                     rest = rest[count:]
         except OSError as error:
             raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        return array
+
+
+@dataclass(frozen=True)
+class Fetched(Stored):
+    """A table that lies in a remote store. `offset` counts rows, and no value's magnitude is beyond `largest`."""
+
+    get: Callable[[Array], Array]  # the rows for some ids
+    largest: float
+    bad_values: int  # NaN, infinite or huge
+
+    def map(self) -> Array:
+        return self.read()
+
+    def rows(self, start: int, count: int) -> "Fetched":
+        return replace(self, offset=self.offset + start, shape=(count, *self.shape[1:]))
+
+    def take(self, ids: Array) -> Array:
+        return self.get(ids + self.offset)
+
+    def read(self, into: Array | None = None) -> Array:
+        array = np.empty(self.shape, self.dtype) if into is None else into
+        for start in range(0, len(array), _FETCHED_ROWS):
+            array[start : start + _FETCHED_ROWS] = self.take(np.arange(start, min(start + _FETCHED_ROWS, len(array))))
         return array

@@ -17,7 +17,7 @@ from session_group.plan import OWNER, USER_PREFIX, Bag, Block, Lookup
 from session_group.request import Request
 from session_group.tables import pooling
 from session_group.tables.gather import ADDRESS, LENGTH, REFUSE, ZEROS
-from session_group.tables.keys import NO_ROW, map_keys, rows_of
+from session_group.tables.keys import NO_ROW, map_keys
 from session_group.tables.reader import Buffer, Read, Reader, Strip
 from session_group.tables.rows import SIZE
 from session_group.tables.store import View
@@ -55,6 +55,8 @@ class Lookups:
                 lead = (count,) if block.fused else values[block.lookups[0].ids].shape
                 for name, dtype, shape in parts:
                     arrays[name] = np.ndarray(lead + shape, dtype, looked_up, start)
+        if view.remote:
+            view.remote.require()
 
 
 class Feeder:
@@ -148,7 +150,8 @@ class Feeder:
         for keyed, source in self._keyed:
             if keyed.fallback == REFUSE and keyed.name in inputs and not self._shared[source]:
                 codes = ids_in(source, 8)
-                found = rows_of(view.keys[keyed.vocabulary], view.epoch, codes.ravel()).reshape(codes.shape)
+                found = codes.copy()
+                self._to_rows(keyed._replace(row_bytes=8), found.reshape(-1), view, NO_ROW)
                 refused |= ((found == NO_ROW) & ~np.isin(codes, keyed.padding[:1])).any(axis=1)
         values, _ = self.stage([request], rows, view, "lenient")  # they own the computed ids
         for lookup in (lookup for block in self._blocks if block.side == "rows" for lookup in block.lookups):
@@ -194,8 +197,7 @@ class Feeder:
             keys.view(f"i{keyed.row_bytes}")[: len(keys)] = keys.copy()
             return
         fallback = NO_SUCH_ROW if keyed.fallback == ZEROS else max(keyed.fallback, 0)
-        entries = view.keys[keyed.vocabulary]
-        if missing := map_keys(entries, view.epoch, keys, keyed.row_bytes, fallback, keyed.padding, self._unknown_key):
+        if missing := self._to_rows(keyed, keys, view, fallback):
             self.unknown_ids[keyed.name] = missing
             if keyed.fallback == REFUSE and mode == "strict":
                 raise UnknownIdError(
@@ -203,6 +205,13 @@ class Feeder:
                     "in the vocabulary; publish its row, set unknown_ids to default or zeros, or if it only "
                     "fills a list, name it in padding_key"
                 )
+
+    def _to_rows(self, keyed: KeyedInput, keys: Array, view: View, fallback: int) -> int:
+        """Returns how many keys are unknown."""
+        how = keys, keyed.row_bytes, fallback, keyed.padding, self._unknown_key
+        if view.remote:
+            return view.remote.map_keys(keyed.vocabulary, *how)
+        return map_keys(view.keys[keyed.vocabulary], view.epoch, *how)  # type: ignore[no-any-return]
 
     def _pool(
         self, bag: Bag, bags: Array, reader: Reader, view: View, keys: KeyMode, batch: Sequence[Request]

@@ -14,6 +14,7 @@ from session_group.plan import Block, ItemSide, Plan
 from session_group.request import Request
 from session_group.tables.gather import ADDRESS
 from session_group.tables.reader import Buffer
+from session_group.tables.store import View
 from session_group.tables.version import Version
 from session_group.tensors import Array
 
@@ -42,12 +43,14 @@ class ItemRunner:
         self.tags = _NOWHERE  # of the last batch's rows
         self.arrays: dict[str, Array] = {}  # what the rest of the graph was fed then
 
-    def run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> tuple[Feeds, list[Array]]:
+    def run(
+        self, batch: Sequence[Request], rows: int, version: Version, view: View, keys: KeyMode
+    ) -> tuple[Feeds, list[Array]]:
         """The outputs, and feeds that have at least the request's own numbers."""
         feeder, store = self._feeder, self.store
-        values, users = feeder.stage(batch, rows, version.view, keys)
+        values, users = feeder.stage(batch, rows, view, keys)
         arrays = {name: values[name] for name in self._dense_inputs}
-        self._rest_lookups.read(version.view, feeder.sources, values, arrays)
+        self._rest_lookups.read(view, feeder.sources, values, arrays)
         if rows > self._room:
             self._grow(rows)
         items = batch[0].item_rows if len(batch) == 1 else np.concatenate([_item_rows(request) for request in batch])
@@ -56,7 +59,7 @@ class ItemRunner:
         misses = store.fetch(items, seed, feeder.sources, self._read, tags, self._missed, self._addresses)
         self.looked_up_at = time.monotonic()
         if misses:
-            computed = self._compute(values, rows, self._missed[:misses], version)
+            computed = self._compute(values, rows, self._missed[:misses], version, view)
             whole = misses == rows >= self._least_rows
             addresses = np.array([address_of(array) for array in computed], np.int64)
             store.keep(items, tags, self._missed[:misses], addresses, _NOWHERE if whole else self._addresses)
@@ -66,7 +69,7 @@ class ItemRunner:
         self.arrays = {name: arrays[name] for name in self._side.rest.inputs}
         return Feeds(arrays, rows, users), self.executor.rest.run(version, Feeds(self.arrays, rows, users))
 
-    def _compute(self, values: dict[str, Array], rows: int, missed: Array, version: Version) -> list[Array]:
+    def _compute(self, values: dict[str, Array], rows: int, missed: Array, version: Version, view: View) -> list[Array]:
         sources, count = self._feeder.sources, max(len(missed), self._least_rows)
         if not len(missed) == rows == count:
             buffer, whole, sources = self._missed_inputs, sources, self._missed_sources
@@ -84,7 +87,7 @@ class ItemRunner:
                 for name, source in self._shaped
             }
         arrays = {name: values[name] for name in self._given}
-        self._item_lookups.read(version.view, sources, values, arrays)
+        self._item_lookups.read(view, sources, values, arrays)
         feeds = Feeds({name: arrays[name] for name in self._side.item.inputs}, count, 1)
         return self.executor.item.run(version, feeds)
 

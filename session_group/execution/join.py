@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from session_group.delta import key_codes
-from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
+from session_group.errors import InvalidRequestError, MissingRowsError, TooLargeError, UnknownIdError
 from session_group.execution import join_kernel as kernel
 from session_group.execution.binding import convert
 from session_group.execution.ids import NO_SUCH_ROW
@@ -98,8 +98,12 @@ class Joiner:
         self._recipes: dict[bytes, _Recipe | None] = {}
         self._cached_bytes = 0
 
-    def join(self, request: Request, sets: FeatureSets) -> None:
-        """Replaces the request's layout and data, and sets its `features`, unless it leaves nothing out."""
+    def join(self, request: Request, sets: FeatureSets, *, wait: bool = True) -> None:
+        """Replaces the request's layout and data, and sets its `features`, unless it leaves nothing out.
+
+        Without `wait`, a request that needs a remote store raises MissingRowsError. It can be joined again with those
+        rows, once fetched, as its `fetched`.
+        """
         try:
             recipe = self._recipes[request.layout_key]
         except KeyError:
@@ -108,11 +112,15 @@ class Joiner:
             return
         if recipe.recast:
             _recast(request, recipe.recast)
-            self.join(request, sets)
+            self.join(request, sets, wait=wait)
             return
         data = np.frombuffer(request.data, np.uint8)
         out, work = np.empty(len(data) + recipe.filled_bytes + 1, np.uint8), np.empty(recipe.work_size, np.int64)
-        if (size := kernel.join(data, *recipe.arguments, sets.descriptors, out, work)) < 0:
+        if sets.any_remote:
+            size = _join_remote(request, sets, wait, data, recipe.arguments, out, work)
+        else:
+            size = kernel.join(data, *recipe.arguments, sets.descriptors, out, work)
+        if size < 0:
             self._refuse(size, recipe, sets, work, data, out)
         request.layout_key, request.features = recipe.layout_key, Joined(recipe, sets, work) if recipe.keys else None
         request.data = request.packed = out[:size].tobytes()
@@ -165,7 +173,9 @@ class Joiner:
                 copies.append((schema.spans()[column.name].start, items, column.dtype.itemsize, form, *bounds))
                 entries.append(entry)
             key_bytes = 0 if keys.datatype == "BYTES" else DTYPES[keys.datatype].itemsize
-            steps.append((self._sets[key], source, key_bytes, count, refuses, *self._padding(keys, key), len(copies)))
+            steps.append(
+                (self._sets[key], source, key_bytes, count, refuses, *self._padding(keys, key), len(copies), 0)
+            )
             rows[by], end = slice(end, end + count), end + count
         if filled_bytes > MAX_FILLED_BYTES:
             raise TooLargeError(
@@ -178,7 +188,7 @@ class Joiner:
             (max(size, 0), math.prod(entry.shape) * (size < 0), entry.name not in self.extra_inputs)
             for entry, size in zip(layout.entries, layout.sizes, strict=True)
         ]
-        matrices = (np.array(part, np.int64).reshape(-1, n) for part, n in ((described, 3), (steps, 8), (copies, 7)))
+        matrices = (np.array(part, np.int64).reshape(-1, n) for part, n in ((described, 3), (steps, 9), (copies, 7)))
         arguments: tuple[Array, ...] = (*matrices, np.frombuffer(bytes(fillers), np.uint8))
         sets, longest = tuple(sorted({key for key, _ in lookups})), max((s[kernel.COUNT] for s in steps), default=0)
         return _Recipe(result.key, entries, filled, sets, rows, recast, arguments, filled_bytes, end + longest)
@@ -247,6 +257,21 @@ class Joiner:
             f"is not in version {version.number} of the features of {quote(version.schema.key)}; publish its "
             "features, send them, or set unknown_ids to default or zeros"
         )
+
+
+def _join_remote(
+    request: Request, sets: FeatureSets, wait: bool, data: Array, arguments: Sequence[Array], out: Array, work: Array
+) -> int:
+    from session_group.execution.remote_join import JoinRows  # other models do not load its kernels
+
+    rows, request.fetched = request.fetched or JoinRows(sets), None
+    while True:
+        try:
+            return rows.join(data, arguments, out, work)
+        except MissingRowsError:
+            if not wait:
+                raise
+            rows.fetch()
 
 
 def _if_held(value: int | str, entry: Entry) -> int | str:

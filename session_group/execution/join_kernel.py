@@ -20,10 +20,11 @@ from session_group.tensors import Array
 
 SENT_BYTES, SENT_STRINGS, SENT_KEPT = range(3)
 SET, SOURCE, KEY_BYTES, COUNT, REFUSES, PADDING, PADDING_CODE, COPIES_END = range(8)  # KEY_BYTES is 0 for strings
+GIVEN = 8  # for a step in a remote set, the address of its keys' rows and then of their records' addresses
 OFFSET, ITEMS, ITEM_BYTES, FORM, FOR_UNKNOWN, FOR_PADDING, FILLERS_END = range(7)
 NO_PADDING, NAMED_PADDING, USUAL_PADDING = range(3)  # the usual is 0, -1 or "", unless the set has that key
 AS_STORED, TEXT, FP64_TO_32, INT32_TO_64, INT64_TO_32 = range(5)
-TOO_SHORT, UNKNOWN_KEY, OUT_OF_RANGE = range(-3, 0)
+NOT_GIVEN, TOO_SHORT, UNKNOWN_KEY, OUT_OF_RANGE = range(-4, 0)
 DETAILS = 2  # `work` starts with what a failure was about, and then has each input's address, and each key's row
 
 _UNKNOWN, _PADDED = 0, 1  # in place of a record's address
@@ -51,7 +52,7 @@ def _place_sent(data: Array, sent: Array, target: int, places: Array) -> int:
 
 @inlined
 def _find_records(step: Array, version: Array, at: int, rows: Array, records: Array) -> int:
-    """Returns the position of a key that is refused, or -1. Each loop prefetches what the next one reads."""
+    """Returns the position of a key that is refused, -1, or `NOT_GIVEN`. Each loop prefetches for the next."""
     for i in range(len(rows)):
         if step[KEY_BYTES]:
             records[i] = native.load64(at) if step[KEY_BYTES] == 8 else native.load32(at)
@@ -60,10 +61,16 @@ def _find_records(step: Array, version: Array, at: int, rows: Array, records: Ar
             size = native.load32(at) & 0xFFFFFFFF
             records[i], at = xxh3(at + 4, size), at + 4 + size
         prefetch_key(version[KEYS], version[KEY_SLOTS], records[i])
+    given = step[GIVEN]
+    if not (version[KEYS] or given):
+        return NOT_GIVEN
     for i in range(len(rows)):
         code = records[i]
         padded = step[PADDING] == NAMED_PADDING and code == step[PADDING_CODE]
-        rows[i] = NO_ROW if padded else find_row(version[KEYS], version[KEY_SLOTS], version[EPOCH], code)
+        if padded or given:
+            rows[i] = NO_ROW if padded else native.load64(given + i * 8)
+        else:
+            rows[i] = find_row(version[KEYS], version[KEY_SLOTS], version[EPOCH], code)
         if rows[i] != NO_ROW:
             native.prefetch(version[HEAD] + rows[i] * 8)
         elif padded or (step[PADDING] == USUAL_PADDING and (code == step[PADDING_CODE] or code == -1)):
@@ -75,7 +82,7 @@ def _find_records(step: Array, version: Array, at: int, rows: Array, records: Ar
                 return i
     for i in range(len(rows)):
         if rows[i] != NO_ROW:
-            records[i] = record_address(version, rows[i])
+            records[i] = native.load64(given + (len(rows) + i) * 8) if given else record_address(version, rows[i])
             native.prefetch(records[i])
             native.prefetch(records[i] + 64)
     return -1
@@ -134,9 +141,9 @@ def _fill(sent: int, steps: Array, copies: Array, fillers: int, versions: Array,
         step = steps[position]
         rows, records = work[first_row : first_row + step[COUNT]], work[len(work) - step[COUNT] :]
         refused = _find_records(step, versions[step[SET]], work[DETAILS + step[SOURCE]], rows, records)
-        if refused >= 0:
+        if refused != -1:
             work[0], work[1] = position, refused
-            return UNKNOWN_KEY
+            return UNKNOWN_KEY if refused >= 0 else NOT_GIVEN
         while number < step[COPIES_END]:
             work[DETAILS + sent + number] = target
             target = _copy_column(copies[number], records, fillers, target, work)

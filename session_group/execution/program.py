@@ -61,7 +61,7 @@ class Program:
         arrays = request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
         piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
         self._binders[True].rows.bind(piece)  # its string keys are codes by now
-        piece.context = request  # which owns the ids of the bags
+        piece.context, piece.deadline = request, request.deadline  # that request owns the ids of the bags
         piece.item_rows = None if request.item_rows is None else request.item_rows[start:stop]
         return piece
 

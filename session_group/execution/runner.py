@@ -1,9 +1,13 @@
 """Runs one batch on one version."""
 
 import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -15,9 +19,14 @@ from session_group.execution.inputs import Feeder
 from session_group.execution.program import Program
 from session_group.plan import OWNER, USER_PREFIX
 from session_group.request import Request
+from session_group.tables.store import View
 from session_group.tables.version import Version
 from session_group.tensors import DTYPES, Array, quote
 
+if TYPE_CHECKING:
+    from session_group.tables.remote.batch_rows import BatchRows
+
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _MAX_PASSED_SHAPES = 4096
 
@@ -41,8 +50,14 @@ class Runner:
 
             self.items = ItemRunner(self._plan, self._plan.items, program.item_store, self._feeder, executor)
 
-    def run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode = "strict") -> list[Array]:
-        """Each output for all rows. Only a batch of one request may have no rows, or more than a batch's limit."""
+    def run(
+        self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode = "strict", *, wait: bool = True
+    ) -> list[Array]:
+        """Each output for all rows. Only a batch of one request may have no rows, or more than a batch's limit.
+
+        Without `wait`, a batch that needs a remote store raises MissingRowsError, unless it runs in pieces. It can be
+        run again with those rows, once fetched, as its first request's `fetched`.
+        """
         self.unknown_ids.clear()
         if not rows:
             return [
@@ -51,7 +66,7 @@ class Runner:
         if rows > self._program.max_batch_rows:
             return self._run_in_pieces(batch[0], self._program.max_batch_rows, version, keys)
         try:
-            return self._run(batch, rows, version, keys)
+            return self._run(batch, rows, version, keys, wait)
         except TooLargeError:
             if len(batch) > 1 or rows == 1:  # a model whose rows mix sees each request as one row
                 raise
@@ -67,12 +82,29 @@ class Runner:
         if request.binding.rows > self._program.max_batch_rows:
             request = self._program.piece(request, 0, self._program.max_batch_rows, keys)
         copies = -(-self._plan.min_rows // request.binding.rows)
-        feeds = self._feeder.feed([request] * copies, request.binding.rows * copies, version.view, keys)
+        feed = partial(self._feeder.feed, [request] * copies, request.binding.rows * copies, keys=keys)
+        feeds = self._reading(version, feed)
         return feeds._replace(arrays={name: array.copy() for name, array in feeds.arrays.items()})
 
     def refused_rows(self, request: Request, version: Version, inputs: Collection[str]) -> Array:
         """For each row, whether it has an unknown id or key in one of `inputs`, which would fail the request."""
-        return self._feeder.refused_rows(request, version.view, inputs)
+        return self._reading(version, partial(self._feeder.refused_rows, request, inputs=inputs), request.deadline)
+
+    def _reading(
+        self,
+        version: Version,
+        read: Callable[[View], _T],
+        deadline: float | None = math.inf,
+        rows: "BatchRows | None" = None,
+    ) -> _T:
+        """Calls `read` until it has all that it needs of a remote store. With no deadline it does not wait for that."""
+        if version.remote is None:
+            return read(version.view)
+        from session_group.tables.remote.batch_rows import BatchRows  # other models do not load its kernels
+
+        rows = rows or BatchRows(version.remote, self._program.max_batch_bytes)
+        once = partial(read, replace(version.view, remote=rows))
+        return rows.attempt(once) if deadline is None else rows.complete(once, deadline)
 
     def _run_in_pieces(self, request: Request, step: int, version: Version, keys: KeyMode) -> list[Array]:
         """Pieces of `step` rows, which is halved whenever one needs more memory than a batch may have."""
@@ -91,23 +123,34 @@ class Runner:
                 step, self.unknown_ids = piece.binding.rows // 2, counted
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
-    def _run(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> list[Array]:
+    def _run(
+        self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode, wait: bool = True
+    ) -> list[Array]:
+        if version.remote is None:
+            return self._run_once(batch, rows, version, keys, version.view)
+        fetched, batch[0].fetched = batch[0].fetched, None
+        run = partial(self._run_once, batch, rows, version, keys)
+        return self._reading(version, run, batch[0].deadline if wait else None, fetched)
+
+    def _run_once(
+        self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode, view: View
+    ) -> list[Array]:
         copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows
         began = time.monotonic()
         try:
             if self.items and any(request.item_rows is not None for request in batch):
-                feeds, outputs = self.items.run([*batch] * copies, rows * copies, version, keys)
+                feeds, outputs = self.items.run([*batch] * copies, rows * copies, version, view, keys)
                 self.lookup_s += self.items.looked_up_at - began
             else:
-                feeds = self._feeder.feed([*batch] * copies, rows * copies, version.view, keys)
+                feeds = self._feeder.feed([*batch] * copies, rows * copies, view, keys)
                 self.lookup_s += time.monotonic() - began
                 outputs = self.executor.run(version, feeds)
         finally:
             self._feeder.trim()
-            for name, count in self._feeder.unknown_ids.items():
+            for name, count in () if view.remote and view.remote.missing else self._feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
         if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
-            self._check_concats([*batch] * copies, rows * copies, version, keys)
+            self._check_concats([*batch] * copies, rows * copies, version, view, keys)
         if self._plan.unbatched is None:
             for port, output in zip(self._plan.outputs, outputs, strict=True):
                 if output.shape[:1] != (rows * copies,):
@@ -135,11 +178,11 @@ class Runner:
             return binding.has_empty_input
         return binding.row_shapes not in self._program.passed_shapes
 
-    def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode) -> None:
+    def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, view: View, keys: KeyMode) -> None:
         """Raises if ONNX Runtime has filled a gap in some Concat's result with whatever its memory held."""
         if check := self._program.concat_check:
             feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
-            given = {**feeder.feed(batch, rows, version.view, keys).arrays, **version.weights}
+            given = {**feeder.feed(batch, rows, view, keys).arrays, **version.weights}
             feeder.trim()
             check.run({name: given[name] for name in check.inputs})
         binding, passed = batch[0].binding, self._program.passed_shapes

@@ -6,9 +6,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from session_group.errors import DeadlineError, DeviceError, FreshrankError, UnavailableError
+from session_group.errors import DeadlineError, DeviceError, FreshrankError, MissingRowsError, UnavailableError
 from session_group.execution.runner import Runner
 from session_group.machine import pin_thread
 from session_group.plan import Plan
@@ -18,6 +20,9 @@ from session_group.scheduling.placement import Placement
 from session_group.scheduling.queue import MAX_WAIT_S, Batch
 from session_group.tables.version import Version
 from session_group.tensors import Array, Tensor, encode
+
+if TYPE_CHECKING:
+    from session_group.tables.remote.batch_rows import BatchRows
 
 _log = logging.getLogger(__name__)
 
@@ -87,16 +92,19 @@ class Session:
             self._take_turn(runner, batch.requests[0], started)
         elif batch.requests:
             self.running = True
-            self._run(runner, batch.requests, batch.rows, batch.requests[0].pinned)
+            done = self._run(runner, batch.requests, batch.rows, batch.requests[0].pinned)
             self.running = False
-            _unpin(batch.requests)
             compute_s = monotonic() - started
-            self.batches, self.requests = self.batches + 1, self.requests + len(batch.requests)
-            self.rows, self.busy_s, self.exact_rows = self.rows + batch.rows, self.busy_s + compute_s, runner.exact_rows
-            for request in batch.requests:
-                request.queue_s, request.batch_rows = started - request.submitted, batch.rows
-                request.compute_s, request.lookup_s = compute_s, runner.lookup_s
-            _hand_back(batch.requests)
+            self.busy_s += compute_s
+            if done:
+                _unpin(done)
+                rows = batch.rows if done is batch.requests else _rows_of(done)
+                self.batches, self.requests = self.batches + 1, self.requests + len(done)
+                self.rows, self.exact_rows = self.rows + rows, runner.exact_rows
+                for request in done:
+                    request.queue_s, request.batch_rows = started - request.submitted, rows
+                    request.compute_s, request.lookup_s = compute_s, runner.lookup_s
+                _hand_back(done)
         return True
 
     def _take_turn(self, runner: Runner, request: Request, started: float) -> None:
@@ -121,18 +129,37 @@ class Session:
         _unpin([request])
         _hand_back([request])
 
-    def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> None:
-        """A batch that fails is run again in halves, so only the requests at fault fail."""
+    def _run(self, runner: Runner, batch: list[Request], rows: int, version: Version) -> list[Request]:
+        """Returns the requests that have their outcome. The others come back once their remote rows are here.
+
+        A batch that fails is run again in halves, so only the requests at fault fail.
+        """
         try:
-            self._answer(batch, runner.run(batch, rows, version), version.number)
+            try:
+                self._answer(batch, runner.run(batch, rows, version, wait=False), version.number)
+            except MissingRowsError as missing:
+                if len(batch) > 1 and missing.rows.source.is_slow:
+                    raise  # so that those which need nothing do not wait with the rest
+                self._fetch(Batch(batch, rows, []), missing.rows)
+                return []
         except Exception as error:
             if len(batch) > 1 and not isinstance(error, DeviceError):
-                for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
-                    self._run(runner, half, sum(request.binding.rows for request in half), version)
-                return
+                halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+                return [request for half in halves for request in self._run(runner, half, _rows_of(half), version)]
             self._fail(batch, error)
         if runner.unknown_ids:
             self.unknown_ids.update(runner.unknown_ids)
+        return batch
+
+    def _fetch(self, batch: Batch, rows: "BatchRows") -> None:
+        """The session goes on to other batches meanwhile."""
+
+        def resume(failure: Exception | None) -> None:
+            rows.failure, batch.requests[0].fetched = failure, rows
+            self._batcher.resume(batch, self.number)
+
+        self._batcher.set_aside(batch, self.number)
+        rows.source.in_background(partial(rows.fetch, min(request.deadline for request in batch.requests)), resume)
 
     def _fail(self, batch: list[Request], error: Exception) -> None:
         for request in batch:
@@ -155,6 +182,10 @@ class Session:
                 output = outputs[position] if whole else outputs[position][start:stop]
                 request.results.append(Tensor(name, datatype, output.shape, encode(output)))
             start = stop
+
+
+def _rows_of(requests: list[Request]) -> int:
+    return sum(request.binding.rows for request in requests)
 
 
 def _unpin(requests: list[Request]) -> None:

@@ -21,6 +21,8 @@ def item_rows(request: Request, side: ItemSide, sets: FeatureSets) -> Array | No
     if rows is not None:
         return rows
     # The model reads the key alone, so the join had nothing to look up.
+    if sets.by_key[side.key].remote:
+        return None  # nothing may wait for the store here
     short, start = len(request.layout_key) <= _MAX_CACHED_KEY_BYTES, 0
     layout = (_layout if short else Layout.from_key)(request.layout_key)
     for entry, size in zip(layout.entries, layout.sizes, strict=True):

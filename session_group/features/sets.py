@@ -2,14 +2,15 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from session_group import native
-from session_group.delta import Delta, Rows, TensorType, Vocabulary, check_delta, check_keys, key_codes
-from session_group.errors import DeltaError
+from session_group.delta import Delta, TensorType, Vocabulary, key_codes
+from session_group.features.records import RECORDS, ReadRows, changed_records, read_records
 from session_group.features.schema import FeatureSchema
 from session_group.native import BYTES, INT, READ_VECTOR, kernel
 from session_group.tables.budget import Budget
@@ -18,24 +19,26 @@ from session_group.tables.keys import NO_ROW, rows_of, visible_rows
 from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
 from session_group.tables.store import KeyRows, Memory, Store, Table, View
 from session_group.tables.tiers import Home
-from session_group.tensors import DTYPES, Array, quote
+from session_group.tensors import DTYPES, Array
+
+if TYPE_CHECKING:
+    from session_group.tables.remote.version import RemoteVersion
 
 # A version's descriptor is its table's, as in `tables.rows`, followed by these.
 EPOCH, KEYS, KEY_SLOTS, UNKNOWN_COUNT = range(6, 10)
-_RECORDS = "records"
-
-ReadRows = Callable[[str, int, int], Array]  # a column's table, and a range of its rows
 
 
 class FeatureVersion:
     """Any thread can read it, for as long as it holds this object. Its old rows are reused only once nobody does."""
+
+    remote: "RemoteVersion | None" = None  # set if its base is in a remote store
 
     def __init__(
         self, number: int, schema: FeatureSchema, view: View, count: int, live: list[Array], unknown: Array
     ) -> None:
         self.number, self.schema, self.count = number, schema, count
         self.size = int(view.tables[0, 0, SIZE])  # rows, counting those whose keys were removed
-        self._view, self._live, self._unknown = view, live, unknown
+        self._view, self._live, self.unknown = view, live, unknown
         self._keys = keys = view.keys[schema.key]
         self.descriptor = np.append(view.tables[0, 0], [view.epoch, keys.ctypes.data, len(keys), unknown.ctypes.data])
 
@@ -49,18 +52,25 @@ class FeatureVersion:
             self._live.append(visible_rows(self._keys, self._view.epoch, self.size))
         return self._live[0]
 
+    def rows_between(self, start: int, stop: int) -> Array:
+        live = self.rows()
+        return live[np.searchsorted(live, start) : np.searchsorted(live, stop)]
+
     def column(self, name: str, rows: Array | None = None) -> Array:
         """A column's values in some rows, by default all that have a key. Strings are UTF-8 in a NumPy `S` array."""
         rows = self.rows() if rows is None else np.ascontiguousarray(rows, np.int64)
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.size:
             raise IndexError(f"a row is outside the feature set (0-{self.size - 1})")
-        column, start = self.schema.by_name[name], self.schema.spans()[name].start
+        column = self.schema.by_name[name]
         values = np.empty((len(rows), *column.shape), column.dtype)
-        _read_column(self.descriptor, rows, start, column.nbytes, values.reshape(-1).view(np.uint8))
+        self._read(rows, self.schema.spans()[name], values.reshape(-1).view(np.uint8))
         return values
 
     def keys(self, rows: Array | None = None) -> Array:
         return self.column(self.schema.key, rows)
+
+    def _read(self, rows: Array, span: slice, out: Array) -> None:
+        _read_column(self.descriptor, rows, span.start, span.stop - span.start, out)
 
 
 class FeatureSets:
@@ -72,6 +82,7 @@ class FeatureSets:
         # The same object while the columns are the same, so that a request can compare by identity.
         self.schemas: tuple[FeatureSchema, ...] = before.schemas if before and before.schemas == schemas else schemas
         self.descriptors = np.array([version.descriptor for version in self.by_key.values()], np.int64)
+        self.any_remote = any(version.remote for version in self.by_key.values())
 
 
 class FeatureSet:
@@ -83,8 +94,8 @@ class FeatureSet:
         self._schema, self._unknown = schema, unknown
         record = RowFormat(PLAIN, TensorType(DTYPES["UINT8"], (schema.record_bytes,)))
         self._store = Store(
-            {_RECORDS: Table(0, record, Home())},
-            {_RECORDS: cast(Array, _Records(schema, size, read))},
+            {RECORDS: Table(0, record, Home())},
+            {RECORDS: cast(Array, _Records(schema, size, read))},
             {schema.key: KeyRows(key_codes(keys.keys), np.array(keys.rows, np.int64))},
             Memory(Budget()),
         )
@@ -99,7 +110,7 @@ class FeatureSet:
         """Makes the next version, whole. If it raises, no request sees any of the delta."""
         self.reclaim()
         parent, view = self.newest, self._held[-1][1]
-        records = self._changed_records(delta, parent.size, view)
+        records = changed_records(self._schema, delta, parent.size, partial(self._store.read, view, RECORDS))
         keys, count, live = {}, parent.count, parent._live
         if change := delta.keys.get(self._schema.key):
             added, removed = key_codes(change.added), key_codes(change.removed)
@@ -108,7 +119,7 @@ class FeatureSet:
             left = parent.find(codes)
             count, live = count + len(added) - len(np.unique(left[left != NO_ROW])), []
         try:
-            view = self._store.write(view, {_RECORDS: records}, keys)
+            view = self._store.write(view, {RECORDS: records}, keys)
         except BaseException:
             self._store.abort()
             raise
@@ -126,29 +137,6 @@ class FeatureSet:
         self._held.append((weakref.ref(version), view))
         return version
 
-    def _changed_records(self, delta: Delta, before: int, view: View) -> Rows:
-        """The whole record of each row that has a changed column."""
-        schema, spans = self._schema, self._schema.spans()
-        check_delta(delta, {column.table: column.table_type(before) for column in schema.columns}, {})
-        if delta.weights or delta.keys.keys() - {schema.key}:
-            raise DeltaError(f"a change to the features of {quote(schema.key)} may hold only their rows and keys")
-        changes = list(delta.rows.values())
-        size = max((change.size for change in changes), default=before)
-        if keys := delta.keys.get(schema.key):
-            check_keys(schema.key, keys, size)
-        ids = changes[0].ids if changes else np.empty(0, np.int64)
-        if not all(np.array_equal(change.ids, ids) for change in changes):
-            ids = np.unique(np.concatenate([change.ids for change in changes]))
-        if np.count_nonzero(ids >= before) != size - before:
-            raise DeltaError(f"the features of {quote(schema.key)} gain rows that have no values")
-        records = np.zeros((len(ids), schema.record_bytes), np.uint8)
-        records[ids < before] = self._store.read(view, _RECORDS, ids[ids < before])
-        for column in schema.columns:
-            if change := delta.rows.get(column.table):
-                places = slice(None) if np.array_equal(change.ids, ids) else np.searchsorted(ids, change.ids)
-                records[places, spans[column.name]] = _as_bytes(change.values, column.nbytes)
-        return Rows(ids, records, size)
-
 
 class _Records:
     """Looks to the store like an array of all records, and makes only the piece that it asks for."""
@@ -158,12 +146,7 @@ class _Records:
         self.shape, self.nbytes = (size, schema.record_bytes), size * schema.record_bytes
 
     def __getitem__(self, rows: slice) -> Array:
-        parts = [_as_bytes(self._read(one.table, rows.start, rows.stop), one.nbytes) for one in self._schema.columns]
-        return np.concatenate(parts, axis=1)
-
-
-def _as_bytes(values: Array, row_bytes: int) -> Array:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(-1, row_bytes)
+        return read_records(self._schema, self._read, rows.start, rows.stop)
 
 
 @native.inlined

@@ -12,6 +12,7 @@ from session_group.tensors import quote
 
 _ID_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _SELECTIONS = frozenset({"Cast", "Slice", "Split", "Gather", "Transpose", "Expand", "Tile"})
+_READ_NO_VALUES = frozenset({"Shape", "Size", "CastLike"})
 _COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 
 
@@ -50,6 +51,19 @@ class Lookups:
             for inner in all_nodes(body.node)
             if _reads_rows(inner) and graph.origin(inner.input[0]) in graph.weights
         }
+
+    def only_looked_up(self) -> list[str]:
+        """The tables of floats whose values the graph reads in no other way than by the request's ids."""
+        sites = {site.node.output[0] for site in self.sites if site.stays is None}
+        return [
+            name
+            for name in dict.fromkeys((*self.tables, *self.nested_tables))
+            if self._graph.weights[name].dtype.kind == "f" and self._graph.weights[name].shape
+            if all(
+                node.output[0] in sites or operator(node) in _READ_NO_VALUES or any(True for _ in subgraphs(node))
+                for node in self._readers(name)
+            )
+        ]
 
     def fixed_sizes(self) -> dict[str, str]:
         """For every initializer whose row count must not change, the reason."""

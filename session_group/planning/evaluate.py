@@ -20,13 +20,15 @@ from session_group.graph.independence.values import Value
 from session_group.graph.rewrites.lift import Lifted
 from session_group.plan import IdSteps, Length, Side
 from session_group.planning.samples import Arrays, Batch
+from session_group.planning.stand_in import stand_in
+from session_group.stored import Fetched, Stored
 from session_group.tensors import Array, quote
 
 _SIDES: dict[Size, Side] = {ROWS: "rows", USERS: "users"}
 
 
 class Weights:
-    """An export's weights, and those that rewrites derive from them."""
+    """An export's weights, and those that rewrites derive from them. A table in a remote store has a stand-in."""
 
     def __init__(self, export: Export) -> None:
         self._export = export
@@ -37,8 +39,20 @@ class Weights:
 
     def get(self, recipe: Derived) -> Array:
         if recipe not in self._known:
-            self._known[recipe] = recipe.compute(self._export.array(recipe.source))
+            if isinstance(table := self.stored(recipe.source), Fetched):
+                rows = sum(one.shape[0] for one in self._export.tensors.values() if isinstance(one, Fetched))
+                self._known[recipe] = recipe.compute(stand_in(table, rows))
+            else:
+                self._known[recipe] = recipe.compute(self._export.array(recipe.source))
         return self._known[recipe]
+
+    def stored(self, name: str) -> Stored | Array:
+        return self._export.tensors[name]
+
+    def exact(self, recipe: Derived) -> Array:
+        """Never a stand-in. For values that go into the plan, or that decide a precision."""
+        is_remote = isinstance(self.stored(recipe.source), Fetched)
+        return recipe.compute(self._export.array(recipe.source)) if is_remote else self.get(recipe)
 
 
 class Evaluator:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from msgspec import structs
 
+from session_group.derived_weights import Derived
 from session_group.errors import SettingsError
 from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph
@@ -48,7 +49,7 @@ class Finisher:
         baked = {*model.original.constants, *draft.relied_on}
         if index:
             baked.update(index.weights)
-            values = {name: np.array(self._weights.original(name)) for name in index.weights}
+            values = {name: np.array(self._weights.exact(Derived(name))) for name in index.weights}
             index = replace(index, weights={}, constants=index.constants | values)
         blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), model.form.bags
         tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))

@@ -21,6 +21,7 @@ from session_group.planning.cases import make_cases
 from session_group.planning.evaluate import Evaluator
 from session_group.planning.original import OriginalModel
 from session_group.planning.samples import Arrays
+from session_group.stored import Fetched
 from session_group.tables.formats import LARGEST_HALF
 
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.05}
@@ -47,8 +48,8 @@ class Lowerer:
         precision, reasons = self._brief.precision, self._obstacles()
         emulated, switches, int8 = switched(self._graph, [n for n in self._layers if n not in reasons], precision)
         spec = self._spec(tuple(switches.values()))
-        judged = JudgedRows.read(spec, self._lookups, self._tables)
-        weights = {n: self._weights.get(emulated.recipe(n)) for n in emulated.weights if n not in spec.layers}
+        judged = JudgedRows.read(spec, self._lookups, {name: self._weights.stored(name) for name in self._tables})
+        weights = {n: self._weights.exact(emulated.recipe(n)) for n in emulated.weights if n not in spec.layers}
         run = partial(Reference(emulated.as_dense()).compute, weights)
         gate = Gate(judged, run, {name: table.nbytes for name, table in self._tables.items()})
 
@@ -94,7 +95,9 @@ class Lowerer:
         for name, table in self._tables.items() if brief.table_precision != "fp32" else ():
             if table.dtype != np.float32 or table[:1].size < _NARROWEST_TABLE or name in pooled:
                 continue
-            if outside := [at for at in (table.argmax(), table.argmin()) if not abs(table.flat[at]) <= limit]:
+            if isinstance(stored := self._weights.stored(name), Fetched):
+                tables += [name] * (stored.largest <= limit)
+            elif outside := [at for at in (table.argmax(), table.argmin()) if not abs(table.flat[at]) <= limit]:
                 oversized[name] = (int(outside[0]) // table[0].size, limit)
             else:
                 tables.append(name)

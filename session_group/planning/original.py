@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from session_group.accuracy.compare import disagreement
 from session_group.errors import FreshrankError, InvalidRequestError, ModelError
 from session_group.execution.binding import Signature, broadcast
-from session_group.graph.export import read_export
+from session_group.graph.export import Export
 from session_group.graph.graph import Graph
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
@@ -25,8 +24,7 @@ _PROBED_EXAMPLES = 64
 
 
 class OriginalModel:
-    def __init__(self, path: Path, brief: Brief) -> None:
-        export = read_export(path)
+    def __init__(self, export: Export, brief: Brief) -> None:
         whole = Graph.of(export)
         self.fixed_sizes = Lookups(whole).fixed_sizes()
         declared = with_tensor_outputs(whole)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from session_group.accuracy.compare import disagreement
+from session_group.graph.export import Export, read_export
 from session_group.graph.facts import Facts, group_concats
 from session_group.graph.graph import Graph
 from session_group.graph.independence.proof import prove
@@ -29,8 +30,8 @@ from session_group.planning.original import OriginalModel
 _FUSIONS = (("one-position layer", narrow_positions), ("row loop", join_row_loops))
 
 
-def make_plan(path: Path, brief: Brief) -> Plan:
-    model = OriginalModel(path, brief)
+def make_plan(export: Path | Export, brief: Brief) -> Plan:
+    model = OriginalModel(read_export(export) if isinstance(export, Path) else export, brief)
     return Finisher(model, brief).finish(_Rewriter(model, brief).rewrite())
 
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class _SessionPool:
     def __init__(self, sessions: range) -> None:
         self.queue, self.sessions = RequestQueue(), sessions
         self.free = len(sessions)
+        self.aside = 0  # batches that wait for a remote store
+        self.resumed: deque[Batch] = deque()  # and those that no longer do, which go first
         self.asleep: list[threading.Lock] = []  # each held, with a session blocked on it
 
 
@@ -78,6 +81,22 @@ class Batcher:
             self._pools[session % len(self._pools)].queue.add(request)
             self.queued += 1
 
+    def set_aside(self, batch: Batch, session: int) -> None:
+        """For a session's batch that must wait for something. It counts as queued, and `resume` must follow."""
+        with self._lock:
+            self._pools[session % len(self._pools)].aside += 1
+            self.queued += len(batch.requests)
+            if running := self._running[session]:
+                self._running[session] = running._replace(typical=False)
+
+    def resume(self, batch: Batch, session: int) -> None:
+        pool = self._pools[session % len(self._pools)]
+        with self._lock:
+            pool.aside -= 1
+            pool.resumed.append(batch)
+            for _ in range(len(pool.asleep) if self._closed else min(1, len(pool.asleep))):
+                pool.asleep.pop().release()
+
     def take(self, session: int) -> Batch | None:
         """Ends the session's last batch and blocks until there is another. After `close`, None once nothing waits."""
         pool, wakeup = self._pools[session % len(self._pools)], self._wakeups[session]
@@ -88,15 +107,16 @@ class Batcher:
                     if running.typical:
                         self.cost.record(running.requests, running.rows, now - running.started, now)
                     self._running[session], pool.free = None, pool.free + 1
-                if pool.queue.count:
-                    batch = pool.queue.form_batch(self._share(pool), now, self.cost)
+                if pool.resumed or pool.queue.count:
+                    resumed = pool.resumed and pool.resumed.popleft()
+                    batch = resumed or pool.queue.form_batch(self._share(pool), now, self.cost)
                     self.queued -= len(batch.requests) + len(batch.dropped)
                     if batch.requests:
                         typical = batch.requests[0].catalogue is None
                         self._running[session] = _Running(now, len(batch.requests), batch.rows, typical)
                         pool.free -= 1
                     return batch
-                if self._closed:
+                if self._closed and not pool.aside:
                     return None
                 pool.asleep.append(wakeup)
             wakeup.acquire()

@@ -20,12 +20,15 @@ class Budget:
         free = max(0, free_memory_bytes() - _HEADROOM_BYTES)
         return free if self._limit_bytes is None else min(free, self._limit_bytes - self.used_bytes)
 
-    def check(self, size: int, what: str) -> None:
+    def check_limit(self, size: int, what: str) -> None:
         if self._limit_bytes is not None and self.used_bytes + size > self._limit_bytes:
             raise CapacityError(
                 f"{what}: {size} bytes are needed, and {max(0, self._limit_bytes - self.used_bytes)} of "
                 f"memory_budget_bytes ({self._limit_bytes}) are free; raise that setting"
             )
+
+    def check(self, size: int, what: str) -> None:
+        self.check_limit(size, what)
         if size > _UNCHECKED_BYTES and size > (free := max(0, free_memory_bytes() - _HEADROOM_BYTES)):
             raise CapacityError(f"{what}: {size} bytes are needed, and {free} bytes of memory are free")
 

@@ -2,18 +2,19 @@
 
 Lookups are laid side by side in blocks, each of which becomes an input of the dense graph. A lookup can ask for
 its rows' addresses instead of their values, with 0 for a row of zeros: that is how a GPU reads its own copy.
+For a remote table it gets row numbers instead, with -1 for zeros, and its caller then supplies the addresses.
 """
 
 from session_group import native
 from session_group.native import BYTES, INT, MATRIX, VECTOR, inlined, kernel
 from session_group.tables import gil
 from session_group.tables.formats import HALF, PLAIN
-from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
+from session_group.tables.rows import DIRECTORY, HEAD, NUMBERED_HEADS, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
 from session_group.tensors import Array
 
 # A lookup's columns. FALLBACK is the row for unknown ids, REFUSE or ZEROS. FORM is a row format's code or ADDRESSES.
-# The kernel fills in the last two, which count its ids.
-TABLE, SOURCE, ID_BYTES, PER_ROW, BLOCK, OFFSET, FALLBACK, FORM, ITEM_BYTES, COUNT, UNKNOWN = range(11)
+# SUPPLIED is where the addresses of a remote table's rows are. The kernel fills in the last two, which count its ids.
+TABLE, SOURCE, ID_BYTES, PER_ROW, BLOCK, OFFSET, FALLBACK, FORM, ITEM_BYTES, SUPPLIED, COUNT, UNKNOWN = range(12)
 REFUSE, ZEROS = -1, -2
 ADDRESSES = -1
 # A source of ids.
@@ -79,6 +80,12 @@ def _find_rows(table: Array, epoch: int, form: int, count: int, tile: Array) -> 
 
 
 @inlined
+def _find_remote_rows(supplied: int, first: int, count: int, tile: Array) -> None:
+    for i in range(count):
+        tile[i] = native.load64(supplied + (first + i) * 8) if supplied else (tile[i] - NUMBERED_HEADS) >> 3
+
+
+@inlined
 def _write_rows(lookup: Array, out: int, stride: int, first: int, count: int, tile: Array) -> None:
     form, size, per_row = lookup[FORM], lookup[ITEM_BYTES], lookup[PER_ROW]
     row, place = first // per_row, first % per_row
@@ -139,7 +146,10 @@ def gather(
             detail[0] += unknown
         for k in range(len(lookups)):
             lookup, count = lookups[k], min(TILE, lookups[k, COUNT] - first)
-            _find_rows(tables[lookup[TABLE]], epoch, lookup[FORM], count, tiles[k])
+            if tables[lookup[TABLE], DIRECTORY]:
+                _find_rows(tables[lookup[TABLE]], epoch, lookup[FORM], count, tiles[k])
+            else:
+                _find_remote_rows(lookup[SUPPLIED], first, count, tiles[k])
         for k in range(len(lookups)):
             block, count = blocks[lookups[k, BLOCK]], min(TILE, lookups[k, COUNT] - first)
             _write_rows(lookups[k], native.address(out) + block[START], block[STRIDE], first, count, tiles[k])

@@ -1,15 +1,15 @@
 """Gives each of a plan's tables its number, format and home."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from session_group.delta import TensorType, Vocabulary
-from session_group.options import GroupOptions, check_patterns, choice_for
+from session_group.options import FEATURE_TABLES, GroupOptions, check_patterns, choice_for
 from session_group.plan import Plan
 from session_group.tables.formats import CODES, RowFormat
 from session_group.tables.keys import key_map_bytes
 from session_group.tables.store import Table
-from session_group.tables.tiers import Demand, place_tables
+from session_group.tables.tiers import Demand, Home, place_tables
 
 _GPU_SHARE = 0.8  # of a card's free memory, unless a budget says otherwise; the rest is for sessions
 # Rough sizes, which only rank the tables by how much they are read.
@@ -23,9 +23,12 @@ def lay_out_tables(
     options: GroupOptions,
     ram_bytes: int,
     free_gpu_bytes: int | None,
+    in_remote_store: Collection[str] = (),
 ) -> dict[str, Table]:
+    """A table that is meant to be remote, and is not among those in the store, is placed like any other."""
+    patterns = [pattern for pattern in options.table_tiers if not pattern.startswith(FEATURE_TABLES)]
     # A position table stays a dense weight, so a pattern may name it to no effect.
-    check_patterns("table_tiers", options.table_tiers, "lifted table", (*plan.tables, *plan.position_tables))
+    check_patterns("table_tiers", patterns, "lifted table", (*plan.tables, *plan.position_tables))
     precisions = plan.lowering.tables if plan.lowering else {}
     formats = {
         name: RowFormat(CODES[precisions.get(name, "fp32")], TensorType(types[name].dtype, types[name].shape[1:]))
@@ -39,19 +42,23 @@ def lay_out_tables(
     host_only = {bag.table for bag in plan.bags} - set(reads)
     for bag in plan.bags:
         reads[bag.table] += _IDS_PER_LIST * (1 if bag.name in plan.shared else _CANDIDATES_PER_USER)
+    tiers = {name: choice_for(options.table_tiers, name, "auto") for name in formats}
+    remote = {name: Home(remote=True) for name, tier in tiers.items() if tier == "remote" and name in in_remote_store}
     demands = {
         name: Demand(
             types[name].shape[0],
             row.row_bytes,
             reads[name],
-            choice_for(options.table_tiers, name, "auto"),
+            "auto" if tiers[name] == "remote" else tiers[name],
             name in host_only,
         )
         for name, row in formats.items()
+        if name not in remote
     }
     gpu_bytes = None
     if free_gpu_bytes is not None:
         gpu_bytes = min(free_gpu_bytes, options.gpu_memory_budget_bytes or int(free_gpu_bytes * _GPU_SHARE))
     key_bytes = sum(key_map_bytes(len(vocabulary.keys)) for vocabulary in vocabularies.values())
     homes = place_tables(demands, ram_bytes, gpu_bytes, has_disk=options.state_dir is not None, key_bytes=key_bytes)
+    homes |= remote
     return {name: Table(number, formats[name], homes[name]) for number, name in enumerate(plan.tables)}

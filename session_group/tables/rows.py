@@ -11,6 +11,7 @@ from session_group.native import BYTES, INT, READ_BYTES, READ_VECTOR, VECTOR, in
 from session_group.tensors import Array
 
 HEAD, SIZE, DIRECTORY, PREVIOUS, SHIFT, ROW_BYTES = range(6)
+NUMBERED_HEADS = 8  # with no directory, for a remote table: the address of a head then just tells the row's number
 EMPTY = -1  # the head of a row that was never written
 SLOT_MASK = 2**32 - 1
 MAX_EPOCH = 2**31 - 1

@@ -3,13 +3,13 @@
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from session_group.delta import Rows
 from session_group.errors import ReplanError
-from session_group.stored import Stored
+from session_group.stored import Fetched, Stored
 from session_group.tables import rows as kernels
 from session_group.tables.budget import Budget
 from session_group.tables.disk import Disk
@@ -19,6 +19,9 @@ from session_group.tables.keys import KeyMap, rows_of
 from session_group.tables.pool import Mirror, Pool
 from session_group.tables.tiers import Home
 from session_group.tensors import Array
+
+if TYPE_CHECKING:
+    from session_group.tables.remote.batch_rows import BatchRows
 
 _INDEX = "a table's index"
 _FEW_ROWS = 2**19  # from here on, NumPy asks for huge pages for a table's own array of heads
@@ -39,6 +42,7 @@ class View:
     tables: Array  # [place, table, column], as the kernels take them
     owned: tuple[Array | Pool, ...]  # all that `tables` points into
     keys: Mapping[str, Array]
+    remote: "BatchRows | None" = None  # one batch's own copy of a view has it, if the model uses a remote store
 
 
 class _Written(NamedTuple):
@@ -64,7 +68,7 @@ class Memory(NamedTuple):
 
 
 class Store:
-    """Rows go in and come out as bytes, in their tables' formats."""
+    """Rows go in and come out as bytes, in their tables' formats. Of a remote table it knows only the size."""
 
     def __init__(
         self,
@@ -74,7 +78,8 @@ class Store:
         memory: Memory,
     ) -> None:
         self.tables, self.memory, budget = tables, memory, memory.ram
-        self.bad_values = 0  # in the tables as loaded
+        remote = [values[name] for name, table in tables.items() if table.home.remote]
+        self.bad_values = sum(one.bad_values for one in remote if isinstance(one, Fetched))  # in the tables as loaded
         self._places = 1 + len(memory.mirrors)
         kinds = [(table.format.row_bytes, table.home.on_gpu, table.home.on_disk) for table in tables.values()]
         pools = {
@@ -83,14 +88,16 @@ class Store:
         }
         self._pools = [pools[kind] for kind in kinds]
         self._indexes = [self._allocator(table.home.index_on_disk) for table in tables.values()]
-        counts = [values[name].shape[0] for name in tables]
+        self._remote = [table.home.remote for table in tables.values()]
+        sizes = [values[name].shape[0] for name in tables]
+        counts = [0 if remote else size for size, remote in zip(sizes, self._remote, strict=True)]
         self._joined = {n for n, count in enumerate(counts) if count < _FEW_ROWS and self._indexes[n] is budget}
         self._heads = self._first_heads(counts)
         for (_, on_gpu, on_disk), pool in pools.items():
             own = [
                 Filling(values[name], table.format, self._heads[table.number])
                 for name, table in tables.items()
-                if self._pools[table.number] is pool
+                if self._pools[table.number] is pool and not table.home.remote
             ]
             # A device is written from one thread, and a disk gains nothing from more.
             self.bad_values += fill_pool(pool, own, on_disk, 1 if on_gpu or on_disk else memory.load_threads)
@@ -102,7 +109,7 @@ class Store:
         self._written: list[_Written] = []
         self._assigned: list[tuple[KeyMap, Array, Array]] = []
         self._retired: deque[tuple[int, Pool, Array]] = deque()  # slots, with the first epoch that cannot reach them
-        self.first = self._view(counts)
+        self.first = self._view(sizes)
 
     def size(self, view: View, table: str) -> int:
         return int(view.tables[0, self.tables[table].number, kernels.SIZE])
@@ -189,7 +196,7 @@ class Store:
     def _make_room(self, table: int, size: int) -> None:
         """Earlier views keep the old array of heads, which no longer changes."""
         old = self._heads[table]
-        if size > len(old):
+        if size > len(old) and not self._remote[table]:
             self._heads[table] = self._new_head(table, max(size, len(old) * 3 // 2))
             self._heads[table][: len(old)] = old
             if table not in self._joined:
@@ -212,7 +219,9 @@ class Store:
             pool: [array.ctypes.data for array in (pool.previous, *pool.directories)] for pool in {*self._pools}
         }
         tables = [
-            (
+            (kernels.NUMBERED_HEADS, size, 0, 0, 0, pool.row_bytes)
+            if remote
+            else (
                 head.ctypes.data,
                 size,
                 addresses[pool][1 + place * (len(pool.directories) > 1)],
@@ -221,7 +230,7 @@ class Store:
                 pool.row_bytes,
             )
             for place in range(self._places)
-            for head, size, pool in zip(self._heads, sizes, self._pools, strict=True)
+            for head, size, pool, remote in zip(self._heads, sizes, self._pools, self._remote, strict=True)
         ]
         return View(
             self._epoch,

@@ -25,10 +25,11 @@ class Home(NamedTuple):
     on_gpu: bool = False
     on_disk: bool = False  # the host's copy
     index_on_disk: bool = False
+    remote: bool = False
 
     @property
     def tier(self) -> str:
-        return "gpu" if self.on_gpu else "disk" if self.on_disk else "ram"
+        return "remote" if self.remote else "gpu" if self.on_gpu else "disk" if self.on_disk else "ram"
 
 
 def place_tables(

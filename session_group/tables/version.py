@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from session_group.tables.store import View
 from session_group.tensors import Array
+
+if TYPE_CHECKING:
+    from session_group.tables.remote.version import RemoteVersion
 
 
 @dataclass(eq=False)
@@ -21,5 +24,6 @@ class Version:
     unjudged: float = 0  # the share of them that has changed since it last ran
     scores: list[dict[str, Array] | None] = field(default_factory=list)  # for the guards' samples
     item_stamp: int = 0  # equal for a group's versions in which the item's side has the same weights, rows and keys
+    remote: "RemoteVersion | None" = None  # replaced, by one with the same values, as the store moves on
     # The requests that are pinned to it. Nothing that it reaches is reused or freed while there are any.
     pins: set[object] = field(default_factory=set)

@@ -1,7 +1,7 @@
 """The versions that a group holds, and how a delta makes the next one: check, write, prepare, guard."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from session_group.errors import DeltaError, ReplanError
 from session_group.plan import Plan
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
-from session_group.tables.formats import HALF, LARGEST_HALF
-from session_group.tables.keys import NO_ROW
+from session_group.tables.changes import key_changes, merge_keys, merge_rows, row_changes
 from session_group.tables.store import KeyRows, Memory, Store, Table
 from session_group.tables.version import Version
 from session_group.tensors import Array, quote
 from session_group.versions.guards import Guards
 from session_group.versions.precision_guard import PrecisionGuard
+
+if TYPE_CHECKING:
+    from session_group.tables.remote.version import RemoteVersion
 
 
 class _Touched(NamedTuple):
@@ -38,8 +40,10 @@ class History:
         vocabularies: Mapping[str, Vocabulary],
         tables: Mapping[str, Table],
         memory: Memory,
+        remote: "RemoteVersion | None" = None,
     ) -> None:
-        self._plan = plan
+        """With `remote`, that holds all keys, and the rows of the tables whose home it is."""
+        self._plan, self._formats = plan, {name: table.format for name, table in tables.items()}
         self._types = {name: TensorType(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
         self._keyed = {
             name: (entry.kind, {table for source in entry.inputs for table in plan.keyed_tables[source]})
@@ -48,12 +52,14 @@ class History:
         for name, entry in vocabularies.items():
             self._check_keys(name, Keys(entry.keys, entry.rows, entry.keys[:0]), self._types, {})
         keys = {name: KeyRows(key_codes(e.keys), np.array(e.rows, np.int64)) for name, e in vocabularies.items()}
-        self.store = Store(tables, tensors, keys, memory)
+        self.store = Store(tables, tensors, {} if remote else keys, memory)
         sources = {name: tensors[name] for name in plan.dense_sources()}
         Budget().check(2 * sum(tensor.nbytes for tensor in sources.values()), "the dense weights")
         originals = {name: t.read() if isinstance(t, Stored) else np.array(t) for name, t in sources.items()}
         self.bad_values = self.store.bad_values + sum(int(np.isnan(array).sum()) for array in originals.values())
-        self.held = [Version(number, self.store.first, originals, self._derive(originals, originals, {}))]
+        self.held = [
+            Version(number, self.store.first, originals, self._derive(originals, originals, {}), remote=remote)
+        ]
         self._touched: list[_Touched] = []
         self._precision = plan.lowering and PrecisionGuard(plan, plan.lowering, tensors, vocabularies, self.held[0])
 
@@ -62,15 +68,20 @@ class History:
     ) -> Version:
         """Adds a version, or raises and leaves every held version as it was."""
         self._check(parent, delta)
+        sizes = {name: size for name, (size, _) in self.store.sizes(parent.view).items()}
+        new_rows = row_changes(delta, self._formats, sizes)
+        new_keys, remote = {name: key_changes(change) for name, change in delta.keys.items()}, None
+        if parent.remote:
+            theirs = {name: change for name, change in new_rows.items() if self.store.tables[name].home.remote}
+            remote, new_keys = parent.remote.after(number, theirs, new_keys), {}
+            self.store.memory.ram.check_limit(remote.changed_bytes, "the rows changed since the remote store's base")
+            new_rows.update((name, Rows(one.ids[:0], one.values[:0], one.size)) for name, one in theirs.items())
         rows, keys = self._undo(parent)
-        for name, change in self._table_changes(parent, delta).items():
-            rows[name] = _merge_rows(rows[name], change) if name in rows else change
-        for name, entry in delta.keys.items():
-            added, removed = KeyRows(key_codes(entry.added), entry.rows), key_codes(entry.removed)
-            keys[name] = _merge_keys(keys.get(name), KeyRows(removed, np.full(len(removed), NO_ROW)), added)
+        rows.update((name, merge_rows(rows[name], one) if name in rows else one) for name, one in new_rows.items())
+        keys.update((name, merge_keys(keys[name], one) if name in keys else one) for name, one in new_keys.items())
         try:
             view = self.store.write(parent.view, rows, keys)
-            version = Version(number, view, parent.originals, parent.weights, parent.dense)
+            version = Version(number, view, parent.originals, parent.weights, parent.dense, remote=remote)
             if changed := self._dense_changes(parent, delta):
                 version.originals = {**parent.originals, **changed}
                 version.weights, version.dense = self._derive(version.originals, changed, parent.weights), None
@@ -98,6 +109,14 @@ class History:
         self.held = [v for v in self.held if v.number in numbers or v.pins or v is self.held[-1]]
         self.store.reclaim(self.held[0].view)
         self._touched = [touched for touched in self._touched if touched.epoch > self.held[0].view.epoch]
+
+    def raise_floor(self, floor: int) -> None:
+        """The remote store has absorbed this version, which the newest descends from."""
+        from session_group.tables.remote.version import raise_floor
+
+        moved = raise_floor([version.remote for version in self.held if version.remote], floor)
+        for version, remote in zip(self.held, moved, strict=True):
+            version.remote = remote
 
     def types(self, version: Version) -> dict[str, TensorType]:
         types = dict(self._types)
@@ -146,23 +165,6 @@ class History:
             keys[name] = self.store.read_keys(parent.view, name, codes)
         return rows, keys
 
-    def _table_changes(self, parent: Version, delta: Delta) -> dict[str, Rows]:
-        """In the tables' own formats, with zeros for new rows that were not given."""
-        tables = self.store.tables
-        given = {name: Rows(np.arange(len(v)), v, len(v)) for name, v in delta.weights.items() if name in tables}
-        given.update((name, change) for name, change in delta.rows.items() if name in tables)
-        changes = {}
-        for name, change in given.items():
-            row, before = tables[name].format, self.store.size(parent.view, name)
-            if row.code == HALF and np.abs(change.values).max(initial=0) > LARGEST_HALF:
-                raise ReplanError(f"table {quote(name)} gets a value that FP16 cannot hold")
-            changes[name] = Rows(change.ids, row.encode(change.values), change.size)
-            if change.size > before and change.size - before > (change.ids >= before).sum():
-                gaps = np.setdiff1d(np.arange(before, change.size), change.ids, assume_unique=True)
-                zeros = Rows(gaps, np.zeros((len(gaps), row.row_bytes), np.uint8), change.size)
-                changes[name] = _merge_rows(zeros, changes[name])
-        return changes
-
     def _dense_changes(self, parent: Version, delta: Delta) -> dict[str, Array]:
         changed = {name: np.array(values) for name, values in delta.weights.items() if name in parent.originals}
         for name in delta.rows.keys() & parent.originals.keys():
@@ -183,16 +185,3 @@ def _distinct(parts: list[Array]) -> Array:
     """`np.unique` hashes, which for millions of values is many times slower than sorting."""
     ordered = np.sort(np.concatenate(parts))
     return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
-
-
-def _merge_rows(under: Rows, over: Rows) -> Rows:
-    kept = ~np.isin(under.ids, over.ids)
-    return Rows(
-        np.concatenate([under.ids[kept], over.ids]), np.concatenate([under.values[kept], over.values]), over.size
-    )
-
-
-def _merge_keys(*layers: KeyRows | None) -> KeyRows:
-    """Each key takes its row from the last layer that has it."""
-    given = [layer for layer in layers if layer is not None]
-    return KeyRows(np.concatenate([layer.keys for layer in given]), np.concatenate([layer.rows for layer in given]))

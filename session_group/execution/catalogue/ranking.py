@@ -134,8 +134,8 @@ class CatalogueRanking:
 
     def _block(self, runner: Runner, version: Version, start: int) -> int:
         """Scores one block as a request by id would be scored, and returns its end."""
-        store, live, stop = self._program.item_store, self._catalogue.rows(), start + self._program.block_rows
-        rows = live[np.searchsorted(live, start) : np.searchsorted(live, stop)]
+        store, stop = self._program.item_store, start + self._program.block_rows
+        rows = self._catalogue.rows_between(start, stop)
         # A block can be read in place next time only if all of it is kept now, whatever this caller wants of it.
         whole = bool(self._token and store and min(stop, self._catalogue.size) <= store.slots)
         given, exact_rows = rows if whole else rows[self._wanted(rows)], runner.exact_rows
