@@ -1,19 +1,30 @@
 """One model's settings: `config.yaml` in its folder, under the server's `--set` flags."""
 
+import io
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from freshrank.config import notation
+from freshrank.config.remote_url import check_client, checked_url
 from freshrank.config.server import describe_problems
 from freshrank.files.text import decode_text
 from session_group.delta import MAX_TABLE_ROWS, nearest
 from session_group.errors import SettingsError
-from session_group.options import BackendName, Fill, GroupOptions, Selection, Tier, UnknownIds
+from session_group.options import (
+    FEATURE_TABLES,
+    BackendName,
+    Fill,
+    GroupOptions,
+    Selection,
+    Tier,
+    UnknownIds,
+    choice_for,
+)
 from session_group.plan import Precision, TablePrecision
 from session_group.tensors import quote
 
@@ -121,7 +132,19 @@ class ModelSettings(BaseModel):
     label: str = Field("label", description="The array in the warm-up file that holds labels, if there is one.")
     table_tiers: Annotated[dict[str, Tier], BeforeValidator(notation.by_input)] = Field(
         {},
-        description="`auto` (the default), `gpu`, `ram` or `disk`: one word, or a mapping from table globs to words.",
+        description="`auto` (the default), `gpu`, `ram`, `disk` or `remote`: one word, or a mapping from table globs "
+        "to words. `features/KEY` names a feature set, which is in RAM unless it is `remote`.",
+    )
+    remote_store: Annotated[str, AfterValidator(checked_url)] | None = Field(
+        None,
+        repr=False,
+        description="The Valkey or Redis of [the remote tier](remote-tables.md), such as `redis://valkey:6379`.",
+    )
+    hot_rows_bytes: Annotated[int, BeforeValidator(notation.byte_count)] = Field(
+        2**28,
+        ge=0,
+        le=2**40,
+        description="The most memory for the most used rows, keys and features of the remote tier, such as `4GiB`.",
     )
     gpu_memory_budget_bytes: _Bytes = Field(
         None, description="The most GPU memory for one export's tables at load. By default 80% of what is free."
@@ -199,6 +222,24 @@ class ModelSettings(BaseModel):
     def gpu_backend(self) -> BackendName:
         return "cuda" if self.backend in ("auto", "cpu") else self.backend
 
+    @property
+    def has_remote_tables(self) -> bool:
+        return any(tier == "remote" and not name.startswith(FEATURE_TABLES) for name, tier in self.table_tiers.items())
+
+    def check_remote_store(self) -> None:
+        """Once the flags and the file are put together, since each may give one of the two."""
+        if "remote" in self.table_tiers.values():
+            if not self.remote_store:
+                raise SettingsError("setting table_tiers: remote needs the setting remote_store, as redis://HOST:PORT")
+            check_client()
+
+    def has_remote_features(self, key: str) -> bool:
+        return choice_for(self.table_tiers, FEATURE_TABLES + key, "auto") == "remote"
+
+    def hot_rows_share(self, keys: Iterable[str]) -> int:
+        """The tables together, and each remote one among the feature sets of these keys, get equal shares."""
+        return self.hot_rows_bytes // max(1, self.has_remote_tables + sum(map(self.has_remote_features, keys)))
+
     def group_options(
         self, backend: BackendName, cores: int, state_dir: Path | None, cache_dir: Path | None = None
     ) -> GroupOptions:
@@ -219,7 +260,7 @@ def parse_overrides(flags: Sequence[str]) -> dict[str, Any]:
     for flag in flags:
         name, equals, text = flag.partition("=")
         if not equals:
-            raise SettingsError(f"--set takes KEY=VALUE, not {quote(flag)}")
+            raise SettingsError(f"--set takes KEY=VALUE, not {quote(flag.rpartition('@')[2])}")
         key, dot, pattern = name.strip().partition(".")
         key, value = notation.word(key), notation.flag_value(text)
         values[key] = _by_pattern(values.get(key)) | {pattern: value} if dot else value
@@ -231,10 +272,11 @@ def parse_config(data: bytes, where: str) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise SettingsError(f"{where} is over the limit of {MAX_CONFIG_BYTES} bytes")
     try:
-        values = yaml.load(decode_text(data), _Loader)
+        values = yaml.load(io.StringIO(decode_text(data)), _Loader)  # of a stream, an error quotes no line or password
     except notation.YAML_ERRORS as error:
         hint = "; put quotes round a value that starts with *" if "alias" in str(error) else ""
-        raise SettingsError(f"{where} is not YAML: {' '.join(str(error).split())[:300]}{hint}") from None
+        problem = " ".join(str(error).replace('in "<file>",', "at").split())
+        raise SettingsError(f"{where} is not YAML: {problem[:300]}{hint}") from None
     if not isinstance(values, dict | None):
         raise SettingsError(f"{where} must hold lines of the form `key: value`")
     keys = [notation.word(str(key)) for key in values or {}]

@@ -80,6 +80,6 @@ class ServerSettings(BaseSettings):
 def describe_problems(error: ValidationError) -> str:
     return "; ".join(
         f"setting {'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')} "
-        f"(got {str(problem['input'])[:80]!r})"
+        + ("(it is not shown)" if "remote_store" in problem["loc"] else f"(got {str(problem['input'])[:80]!r})")
         for problem in error.errors()
     )

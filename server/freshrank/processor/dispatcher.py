@@ -20,7 +20,7 @@ from freshrank.telemetry.metrics import Metrics
 from freshrank.telemetry.request_log import RequestLog
 from freshrank.telemetry.timeline import Timeline
 from freshrank.telemetry.tracing import Trace
-from session_group.errors import FreshrankError, UnknownIdError
+from session_group.errors import FreshrankError, RemoteError, UnknownIdError
 from session_group.request import Request, Sink
 from session_group.tensors import Tensor, quote
 
@@ -198,7 +198,9 @@ class Dispatcher:
     def _count_failure(self, request: Request, error: FreshrankError) -> None:
         context: Context = request.context
         call, cause = context.call, error.kind
-        if cause == "unavailable":
+        if isinstance(error, RemoteError):
+            cause = "remote_store"
+        elif cause == "unavailable":
             serving = self._processor.is_serving(context.model)
             cause = "behind" if isinstance(error, BehindError) else "overloaded" if serving else "not_ready"
         elif cause == "deadline" and request.abandoned:

@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from freshrank.checkpoints.format.schema import graph_of
 from freshrank.processor.item_status import why_no_store
 from freshrank.processor.loading.builder import Builder
 from freshrank.processor.opening import Opened
@@ -16,6 +17,7 @@ from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
 from session_group.execution.binding import Signature
 from session_group.features.fills import FillFinder
+from session_group.graph.lookups import Lookups
 from session_group.machine import allowed_cpus
 from session_group.options import GroupOptions
 from session_group.plan import Plan, Port, Sharing, Verdict
@@ -131,7 +133,8 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         options, note = builder.group_options(settings, settings.gpu_backend), f"it cannot run here: {error}"
         gpu_bytes = options.gpu_memory_budget_bytes or 2**62
     ram_bytes = Budget(options.memory_budget_bytes).free_bytes()
-    homes = lay_out_tables(plan, types, opened.base.vocabularies, options, ram_bytes, gpu_bytes)
+    storable = Lookups(graph_of(opened.base.export)).only_looked_up() if settings.has_remote_tables else ()
+    homes = lay_out_tables(plan, types, opened.base.vocabularies, options, ram_bytes, gpu_bytes, storable)
     lowering, tables = plan.lowering, []
     for name in dict.fromkeys((*plan.tables, *plan.tables_left)):
         dtype, shape = types[name]

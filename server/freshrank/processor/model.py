@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from freshrank.config.model import ModelSettings
 from freshrank.prediction_log.model_log import ModelLog
 from freshrank.processor.item_status import item_status, lasting_counts
 from freshrank.processor.ranking import prepare_ranking
+from freshrank.processor.remote_status import remote_status
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.context import KeepInputs
 from freshrank.service.status import (
@@ -21,14 +23,16 @@ from freshrank.service.status import (
     ModelMetadata,
     ModelStatus,
     Refusal,
+    RemoteStatus,
     Served,
     SessionStatus,
     TableStatus,
     TensorMetadata,
 )
 from freshrank.service.top_k import EXCLUDE
-from session_group.errors import NotFoundError, UnavailableError
+from session_group.errors import FreshrankError, MissingRowsError, NotFoundError, UnavailableError
 from session_group.group import SessionGroup
+from session_group.options import FEATURE_TABLES
 from session_group.plan import Port
 from session_group.request import Request
 from session_group.tensors import Tensor, quote
@@ -83,7 +87,7 @@ class Model:
     def submit(self, request: Request, keep_inputs: KeepInputs | None = None) -> None:
         """A route gives `keep_inputs`. It is applied here, so that it goes by the very version that will answer."""
         with self._lock:
-            entry = self._find(request.version)
+            entry, sink = self._find(request.version), request.sink
             if keep_inputs:
                 names = self._input_names(entry)
                 request.layout_key, request.data = keep_inputs(names, request.layout_key, request.data)
@@ -91,7 +95,14 @@ class Model:
             if request.top is not None:
                 prepare_ranking(request, request.top, entry.group, self.features)
             if self.features and request.catalogue is None:
-                entry.group.join(request, self.features)
+                try:
+                    entry.group.join(request, request.fetched.sets if request.fetched else self.features)
+                except MissingRowsError as missing:
+                    request.sink, request.fetched, request.defer = sink, missing.rows, None
+                    again = partial(self._submit_again, request, keep_inputs)
+                    missing.rows.source.in_background(partial(missing.rows.fetch, request.deadline), again)
+                    del entry
+                    return
             entry.group.submit(request, entry.version)
             del entry  # before the lock is released
 
@@ -182,6 +193,25 @@ class Model:
             _log.error("model %s: %s", quote(self.name), problem)
         self.problem = problem
 
+    def _submit_again(self, request: Request, keep_inputs: KeepInputs | None, failure: Exception | None) -> None:
+        """On the thread that has fetched some of its features from a remote store."""
+        try:
+            if failure:
+                raise failure
+            self.submit(request, keep_inputs)
+            return
+        except FreshrankError as error:
+            request.error = error.without_frames()
+        except Exception as error:
+            _log.exception("a request failed unexpectedly")
+            request.error = FreshrankError(f"the request failed unexpectedly: {error!r}")
+        request.sink([request])
+
+    def _remote_parts(self, newest: Retained) -> tuple[RemoteStatus, ...]:
+        sets = self.features.by_key if self.features else {}
+        parts = {"tables": newest.version.remote} | {FEATURE_TABLES + key: one.remote for key, one in sets.items()}
+        return tuple(remote_status(part, version) for part, version in parts.items() if version)
+
     def _input_names(self, entry: Retained) -> frozenset[str]:
         if (names := self._known_inputs.get(entry.number)) is None:
             names = frozenset([EXCLUDE, *(tensor.name for tensor in self._inputs(entry.group))])
@@ -236,6 +266,7 @@ class Model:
             item_store=item_status(newest, versions.groups | self._closing, self._items) if self.features else None,
             keyed_inputs=tuple(newest.plan.keyed_tables),
             prediction_log=self.log.status(),
+            remote=self._remote_parts(versions.newest),
             unknown_ids=dict(sum((g.unknown_ids() for g in versions.groups | self._closing), self._unknown_ids)),
             queued_requests=sum(group.queued_requests for group in versions.groups),
             table_bytes=sum(group.table_bytes for group in versions.groups),

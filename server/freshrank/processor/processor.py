@@ -247,16 +247,20 @@ class Processor:
         def closed() -> None:
             model.close()
             features.close()
+            if follower:
+                follower.close()
 
         stop, interval_s = threading.Event(), self._settings.poll_interval_s
         features = FeatureWatch(model, interval_s)
         poll: Callable[[], None]
+        follower = None
         if store is None:
             poll = partial(model.report, "its name is not UTF-8, so no request can name it; rename it")
         elif self._file:
             poll = FileFollower(model, self._file, self._builder).poll
         else:
-            poll = Follower(model, ModelFolder(store), self._builder, stop, partial(features.find_sets, store)).poll
+            follower = Follower(model, ModelFolder(store), self._builder, stop, partial(features.find_sets, store))
+            poll = follower.poll
         poller = Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed, features.wake)
         features.columns_changed = poller.wake
         return poller

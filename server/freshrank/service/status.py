@@ -65,6 +65,24 @@ class LogStatus(Struct, frozen=True):
     problem: str  # why rows were last dropped by the writer; empty again once a file is written
 
 
+class RemoteStatus(Struct, frozen=True):
+    """Of a model's tables, or of one feature set, in a remote store. The counts are since its last whole load."""
+
+    part: str  # `tables` or `features/KEY`
+    store: str  # without a password
+    base: int  # the version up to which changes have been left to the store
+    changed_bytes: int  # of the later ones
+    hits: int
+    misses: int
+    cached: int  # rows and keys
+    cached_bytes: int
+    limit_bytes: int
+    fetches: int
+    fetch_s: float
+    failures: int
+    problem: str  # why the last fetch failed; else empty
+
+
 class FeatureStatus(Struct, frozen=True):
     key: str
     version: int | None  # None if no version of the set has loaded
@@ -117,3 +135,4 @@ class ModelStatus(Struct, frozen=True):
     features: tuple[FeatureStatus, ...] = ()
     item_store: ItemStatus | None = None  # if it has features
     prediction_log: LogStatus | None = None
+    remote: tuple[RemoteStatus, ...] = ()

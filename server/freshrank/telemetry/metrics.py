@@ -95,6 +95,7 @@ class Metrics(Collector):
         yield from _route_families(self._models.route_status())
         yield from _feature_families(models)
         yield from _item_families(models)
+        yield from _remote_families(models)
         yield from _log_families(models)
 
 
@@ -212,6 +213,23 @@ def _item_families(models: list[ModelStatus]) -> Iterator[Metric]:
         (_counter, "catalogue_skipped_items", "skipped", "Items left out of a ranking for an id that is unknown."),
     ):
         yield family(name, text, "model", [((m.name,), getattr(m.item_store, field)) for m in models if m.item_store])
+
+
+def _remote_families(models: list[ModelStatus]) -> Iterator[Metric]:
+    parts = [((model.name, one.part), one) for model in models for one in model.remote]
+    for family, name, field, text in (
+        (_counter, "hot_rows_hits", "hits", "Remote rows and keys that a batch found in memory."),
+        (_counter, "hot_rows_misses", "misses", "Those that it had to fetch."),
+        (_gauge, "hot_rows_entries", "cached", "Rows and keys in the cache."),
+        (_gauge, "hot_rows_bytes", "cached_bytes", "Bytes that they take."),
+        (_gauge, "hot_rows_limit_bytes", "limit_bytes", "The most that they may take."),
+        (_counter, "remote_fetches", "fetches", "Fetches from the remote store."),
+        (_counter, "remote_fetch_seconds", "fetch_s", "Time that they took."),
+        (_counter, "remote_fetch_failures", "failures", "Those that failed."),
+        (_gauge, "remote_base_version", "base", "The version up to which changes have been left to the store."),
+        (_gauge, "remote_changed_bytes", "changed_bytes", "Bytes of the later changes, which the replica holds."),
+    ):
+        yield family(name, text, "model part", [(labels, getattr(one, field)) for labels, one in parts])
 
 
 def _route_families(routes: list[RouteStatus]) -> Iterator[Metric]:

@@ -13,7 +13,7 @@ from session_group.tensors import DTYPES
 OUTCOMES = ("ok", "invalid", "not_found", "too_large", "unauthenticated", "unavailable", "deadline", "internal")
 CAUSES = (
     *("invalid", "unknown_id", "not_found", "too_large", "unauthenticated"),
-    *("overloaded", "not_ready", "behind", "deadline", "abandoned", "internal"),
+    *("overloaded", "not_ready", "behind", "remote_store", "deadline", "abandoned", "internal"),
 )
 STAGES = ("total", "queue", "compute")
 BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)

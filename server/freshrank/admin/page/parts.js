@@ -1,4 +1,4 @@
-// What the chosen model keeps beside its weights: feature sets, the item store and the prediction log.
+// What the chosen model keeps beside its weights: feature sets, remote rows, the item store and the prediction log.
 
 import { byId, prose, say, showFigures, showTable } from "./dom.js";
 import { NONE, breakdown, bytes, number, percent, span, sum } from "./format.js";
@@ -7,16 +7,18 @@ import { recent } from "./traffic.js";
 const standingRefusal = (set) => set.refusals.findLast((refusal) => refusal.version > set.version);
 
 // The problems of these parts, each as a sentence.
-export function partProblems({ features, prediction_log: log }) {
+export function partProblems({ features, remote, prediction_log: log }) {
   const ofFeatures = features.flatMap((set) => {
     const refusal = standingRefusal(set), start = `The features of "${set.key}": `;
     return [set.reason && start + set.reason, refusal && `${start}version ${refusal.version} is refused: ${refusal.reason}`];
   });
-  return [...ofFeatures, log?.problem && `The prediction log is dropping rows: ${log.problem}`].filter(Boolean);
+  const ofRemote = remote.map((one) => one.problem && `The last fetch of ${one.part} failed: ${one.problem}`);
+  return [...ofFeatures, ...ofRemote, log?.problem && `The prediction log is dropping rows: ${log.problem}`].filter(Boolean);
 }
 
 export function showParts(model, now, stale) {
   showFeatures(model.features, now);
+  showRemote(model.remote);
   showItemStore(model, stale);
   showLog(model.prediction_log);
 }
@@ -35,6 +37,22 @@ function showFeatures(sets, now) {
   ]);
   const headings = ["Key", "Version", "Serving for", "Commit to serving", "Keys", "Size", "Unknown keys", "Fills"];
   showTable(byId("features"), headings, rows, "");
+}
+
+function showRemote(parts) {
+  byId("remote-card").hidden = !parts.length;
+  const rows = parts.map((one) => [
+    prose(one.part),
+    prose(one.store),
+    `${one.base}`,
+    bytes(one.changed_bytes),
+    percent(one.hits / (one.hits + one.misses)),
+    `${bytes(one.cached_bytes)} of ${bytes(one.limit_bytes)}`,
+    one.fetches ? span(one.fetch_s / one.fetches) : NONE,
+    number(one.failures),
+  ]);
+  const headings = ["Part", "Store", "Base", "Changed since", "Hit rate", "Cached", "Mean fetch", "Failed fetches"];
+  showTable(byId("remote"), headings, rows, "");
 }
 
 function showItemStore({ name, item_store: store }, stale) {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -20,6 +20,9 @@ from session_group.delta import TensorType, Vocabulary
 from session_group.graph.export import Export, read_export, write_export
 from session_group.tensors import Array, quote
 
+if TYPE_CHECKING:
+    from session_group.tables.remote.version import RemoteVersion
+
 SNAPSHOTS = "snapshots"
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
@@ -35,6 +38,7 @@ class Base:
     content_id: str
     time: float
     ledgers: dict[str, Ledger]
+    remote: "RemoteVersion | None" = None  # if it has no files, and its tables and keys are in a remote store
 
     @property
     def path(self) -> Path:

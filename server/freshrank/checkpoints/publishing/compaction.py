@@ -16,6 +16,7 @@ from pathlib import Path
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.format.commit import Header, commit_name
+from freshrank.checkpoints.format.remote import read_records
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS, put_snapshot
 from freshrank.checkpoints.publishing.guard_check import check_guards
 from freshrank.checkpoints.reading.listing import CONTENT_ID, Listing
@@ -26,6 +27,7 @@ from session_group.errors import SettingsError
 
 KEEP_VERSIONS = 32
 _ABANDONED_S = 24 * 3600  # a younger file that no commit names may belong to a writer at work
+_UNSYNCED_S = 7 * 24 * 3600  # after which a remote store counts as given up
 _MIN_BYTES = 64 * 2**20
 _MIN_COMMITS, _MAX_COMMITS = 1024, 4096
 
@@ -54,7 +56,7 @@ def compact(
     guards: bool = True,
     environment: Mapping[str, str] = os.environ,
 ) -> Compaction:
-    """Keeps the last `keep` versions and their parents restorable.
+    """Keeps the last `keep` versions and their parents restorable, and all since the base of a remote store.
 
     Args:
         newest: Also snapshot the last version that can be read.
@@ -63,14 +65,20 @@ def compact(
     """
     if keep < 1:
         raise SettingsError(f"at least 1 version must be kept, not {keep}")
-    if not (versions := folder.list().versions):
+    if not (versions := (listing := folder.list()).versions):
         raise CheckpointError(f"{folder.store} holds no version")
     compactor = _Compactor(folder, environment if guards else None)
-    compactor.prune_before(versions[-keep:][0])
+    compactor.prune_before(min([versions[-keep:][0], *_remote_bases(folder, listing)]))
     if newest:
         compactor.snapshot_newest()
     compactor.sweep()
     return compactor.result
+
+
+def _remote_bases(folder: ModelFolder, listing: Listing) -> set[int]:
+    """Replicas start from these, with every later commit."""
+    records = read_records(folder.store, listing.view).values()
+    return {one.oldest_needed for one in records if time.time() - one.time < _UNSYNCED_S}.intersection(listing.versions)
 
 
 def staging(store: Store) -> tempfile.TemporaryDirectory[str]:

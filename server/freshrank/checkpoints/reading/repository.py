@@ -131,6 +131,11 @@ class ModelFolder:
         with self.open_base(listing, version) as base:
             return base.content_id
 
+    def assume_content_id(self, listing: Listing, version: int, content_id: str) -> None:
+        """Saves reading a hand-dropped version, whose files somebody else has hashed."""
+        with self._lock:
+            self._export_ids[version, listing.folder_stamp(listing.dropped[version])] = content_id
+
     def confirm_parent(self, listing: Listing, child: int, parent: int, wanted_id: str | None) -> str:
         """The parent's content id. Raises unless it is the one that the child was made from."""
         if parent not in listing.commits and parent not in listing.dropped:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -11,29 +12,39 @@ from freshrank.checkpoints.format.features import set_folder
 from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.checkpoints.reading.pruning import Prunable
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
-from freshrank.processor.following.refusals import Fault, Refusals, is_outage
+from freshrank.checkpoints.storage.store import Store
+from freshrank.processor.following.refusals import NOT_SYNCED, Fault, Refusals, is_outage
 from freshrank.processor.following.steps import DeadEnd, find_steps
 from freshrank.processor.model import Model
 from freshrank.service.status import FeatureStatus, Refusal
-from session_group.errors import FreshrankError
+from session_group.errors import FreshrankError, RemoteError
 from session_group.features.sets import FeatureSet
 from session_group.machine import return_free_memory
 from session_group.tensors import quote
 
+if TYPE_CHECKING:
+    from freshrank.processor.following.remote_features import RemoteFeatures
+    from session_group.features.remote_sets import RemoteFeatureSet
+
+RemotePlace: TypeAlias = tuple[str, int]  # a remote store's URL, and the bytes of the set's cache
 _log = logging.getLogger(__name__)
 _KEPT_REFUSALS = 16
 
 
 class FeatureFollower:
-    """Used by one thread at a time. A `StoreError` from `poll` means: try again later.
+    """Used by one thread at a time. A `StoreError` or a `RemoteError` from `poll` means: try later.
 
     Deltas are applied to the set in memory. A full version or a rollback is loaded whole, beside the one that serves.
     """
 
-    def __init__(self, model: Model, folder: ModelFolder) -> None:
-        self._model, self._folder, self._name = model, folder, folder.store.name
-        self._lister, self._refusals = IncrementalLister(folder), Refusals()
-        self._set: FeatureSet | None = None
+    def __init__(self, model: Model, store: Store, place: RemotePlace | None = None) -> None:
+        self._model, self._folder, self._name = model, ModelFolder(store), store.name
+        self._lister, self._refusals = IncrementalLister(self._folder), Refusals()
+        self.wanted_place = place  # any thread may set it
+        self._place: RemotePlace | None = None
+        self._remote: RemoteFeatures | None = None
+        self._is_stale = False  # the set that serves must be loaded again, in another place
+        self._set: FeatureSet | RemoteFeatureSet | None = None
         self._content_id, self._problem = "", ""
         self._served_at: float | None = None
         self._lag_s: float | None = None
@@ -49,8 +60,18 @@ class FeatureFollower:
         if self._set:
             self._set.reclaim()
         listing = self._lister.list()
+        if (place := self.wanted_place) != self._place:
+            self._move_to(place)
+        if remote := self._remote:
+            if remote.refresh(listing):
+                self._refusals.forget(NOT_SYNCED)
+            self._is_stale = self._is_stale or remote.has_left(self._set)
         while not self._catch_up(listing):
             listing = self._folder.list()
+        if remote and listing.versions:
+            remote.follow(listing, None if self._is_stale else self._set, self._content_id)
+            if (fault := self._refusals.fault(listing.versions[-1])) and fault.cause == NOT_SYNCED:
+                raise RemoteError(remote.why_not_stored(listing.versions[-1]))
         gone = self._set and listing.versions[-1:] < [self._newest]
         self.report(
             f"version {self._newest} has gone from {self._folder.store} and goes on serving; "
@@ -58,6 +79,10 @@ class FeatureFollower:
             if gone
             else ""
         )
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
 
     def report(self, problem: str) -> None:
         problem = problem.encode(errors="replace").decode()
@@ -84,12 +109,20 @@ class FeatureFollower:
             refusal_counts=dict(self._refusal_counts),
         )
 
+    def _move_to(self, place: RemotePlace | None) -> None:
+        self.close()
+        self._place, self._remote, self._is_stale, self._refusals = place, None, bool(self._set), Refusals()
+        if place:
+            from freshrank.processor.following import remote_features
+
+            self._remote = remote_features.RemoteFeatures(self._folder.store, *place)
+
     def _catch_up(self, listing: Listing) -> bool:
         """Goes to the newest version that can be had. False if a compaction took files meanwhile."""
         self._refusals.begin(listing)
-        before = Prunable(listing) if listing.versions[-1:] > [self._newest] else None
+        before = Prunable(listing) if listing.versions[-1:] > [self._newest - self._is_stale] else None
         for version in reversed(listing.versions):
-            if before is None or version <= self._newest:
+            if before is None or version <= self._newest - self._is_stale:
                 break
             if not self._refusals.fault(version) and (failure := self._reach(listing, version)):
                 if before.lost_by(self._folder.list()):
@@ -99,12 +132,17 @@ class FeatureFollower:
 
     def _reach(self, listing: Listing, version: int) -> DeadEnd | None:
         self._refusals.stamp(version)
-        steps = find_steps(self._folder, listing, version, {self._newest: self._content_id}, self._refusals)
+        held = {self._newest: self._content_id} if self._set and not self._is_stale else {}
+        starts = self._remote.starts if self._remote else None
+        steps = find_steps(self._folder, listing, version, held, self._refusals, starts)
         if isinstance(steps, DeadEnd):
             return steps
         read = [version]
         try:
-            if not steps.held:
+            if self._remote and not steps.held:
+                loaded, content_id = self._remote.open_set(listing, version, self._unknown_keys)
+                self._serve(loaded, content_id, self._folder.header(listing, version).time)
+            elif not steps.held:
                 self._load(listing, version, read)
             for number in steps.deltas if steps.held else ():
                 read.append(number)
@@ -141,15 +179,18 @@ class FeatureFollower:
         self._set.apply(number, commit.delta)
         self._serve(self._set, commit.content_id, commit.time)
 
-    def _serve(self, features: FeatureSet, content_id: str, written: float) -> None:
+    def _serve(self, features: "FeatureSet | RemoteFeatureSet", content_id: str, written: float) -> None:
         self._model.switch_features(features.newest)
         self._served_at = time.time()
         self._lag_s = max(0.0, self._served_at - written) if self._set else None
         self._set, self._content_id, self._updates = features, content_id, self._updates + 1
+        self._is_stale = False
         self._refusals.served()
 
     def _refuse(self, versions: list[int], fault: Fault) -> None:
         self._refusals.add(versions, fault)
+        if fault.cause == NOT_SYNCED:
+            return
         version, cause, reason = versions[-1], fault.cause, fault.reason.encode(errors="replace").decode()
         if version != fault.culprit:
             cause, reason = "parent", f"it builds on version {fault.culprit}: {reason}"

@@ -4,16 +4,19 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
+from freshrank.config.model import ModelSettings
 from freshrank.processor.following.lineage import Lineage
 from freshrank.processor.following.refusals import FIRST_RETRY_S
 from freshrank.processor.loading.builder import Builder, Setup
 from freshrank.processor.model import Model
-from session_group.errors import FreshrankError
+from session_group.errors import FreshrankError, RemoteError, SettingsError
 from session_group.machine import pin_thread, return_free_memory
 from session_group.plan import Packed
 
@@ -29,7 +32,7 @@ class Follower:
         folder: ModelFolder,
         builder: Builder,
         stop: threading.Event,
-        find_features: Callable[[Listing], None] = lambda _: None,
+        find_features: Callable[[Listing, Callable[[], ModelSettings]], None] = lambda *_: None,
     ) -> None:
         self._find_features = find_features
         self._model, self._folder, self._builder, self._stop = model, folder, builder, stop
@@ -41,10 +44,13 @@ class Follower:
         self._read_again_at = math.inf
         self._rejected = ""
         self._tried_after: int | None = None  # the lineage's loads, when `_wanted` was last tried
+        self._try_again_at = math.inf  # if it failed for want of the remote store
+        self._reload_at, self._stranded = 0.0, ""
 
     def poll(self) -> None:
         listing = self._lister.list()
-        self._find_features(listing)
+        with suppress(SettingsError):  # `_read_setup` reports it
+            self._find_features(listing, partial(self._tiers, listing))
         serving = self._lineage.newest if self._lineage and self._lineage.live else None
         if listing.versions:
             self._read_setup(listing)
@@ -52,7 +58,17 @@ class Follower:
             if self._lineage:
                 self._lineage.catch_up(listing)
                 self._adopt_setup(listing)
+                self._reload_if_stranded(self._lineage, listing)
         self._model.report(self._problem(listing, serving))
+
+    def close(self) -> None:
+        if self._lineage:
+            self._lineage.close()
+
+    def _tiers(self, listing: Listing) -> ModelSettings:
+        if self._lineage and self._lineage.live:
+            return self._lineage.setup.settings
+        return self._builder.read_tiers(self._folder.store, listing)
 
     def _read_setup(self, listing: Listing) -> None:
         schemas = features.schemas if (features := self._model.features) else ()
@@ -80,7 +96,8 @@ class Follower:
     def _adopt_setup(self, listing: Listing) -> None:
         """New settings load the model again beside the one that serves. If they fail, they may fit the next export."""
         old, setup = self._lineage, self._wanted
-        if setup is None or (old and (old.setup is setup or old.loads == self._tried_after)):
+        was_tried = old and old.loads == self._tried_after and time.monotonic() < self._try_again_at
+        if setup is None or was_tried or (old and old.setup is setup):
             return
         pin_thread(setup.settings.update_cpus)
         if not (old and old.live):
@@ -88,21 +105,39 @@ class Follower:
                 old.close()
             self._lineage = Lineage(self._model, self._folder, self._builder, setup, self._stop)
             return
+        reason, may_pass = self._replace(old, setup, listing)
+        self._rejected = reason and f"version {old.newest} does not load with the changed settings: {reason}"
+        self._tried_after, self._try_again_at = old.loads, time.monotonic() + FIRST_RETRY_S if may_pass else math.inf
+
+    def _reload_if_stranded(self, old: Lineage, listing: Listing) -> None:
+        if not old.stranded:
+            self._stranded = ""
+        elif time.monotonic() >= self._reload_at:
+            reason, _ = self._replace(old, old.setup, listing)
+            self._stranded = reason and f"the remote store no longer serves version {old.newest}: {reason}"
+            self._reload_at = time.monotonic() + FIRST_RETRY_S * bool(reason)
+
+    def _replace(self, old: Lineage, setup: Setup, listing: Listing) -> tuple[str, bool]:
+        """Returns why the old lineage stays, if it does, and whether that is for want of the remote store."""
         new = Lineage(self._model, self._folder, self._builder, setup, self._stop, floor=old.newest)
         try:
             new.catch_up(listing)
+        except RemoteError as error:
+            new.awaited = str(error)
         finally:
             (old if new.live else new).close()
             self._lineage = new if new.live else old
             pin_thread(self._lineage.setup.settings.update_cpus)
             return_free_memory()
-        reason = new.last_reason or "it is no longer in the repository"
-        self._rejected = "" if new.live else f"version {old.newest} does not load with the changed settings: {reason}"
-        self._tried_after = old.loads
+        return "" if new.live else new.awaited or new.last_reason or "it is no longer in the repository", bool(
+            new.awaited
+        )
 
     def _problem(self, listing: Listing, serving: int | None) -> str:
         if problem := self._unreadable or self._rejected:
             return f"{problem}; the earlier settings stay" if self._model.serving else problem
+        if problem := self._stranded or (self._lineage.awaited if self._lineage else ""):
+            return problem
         if serving is not None and listing.versions[-1:] < [serving]:
             return (
                 f"version {serving} has gone from {self._folder.store} and goes on serving; "

@@ -6,11 +6,12 @@ import threading
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.checkpoints.reading.repository import Base, Listing, ModelFolder
 from freshrank.checkpoints.storage.scratch import scratch_folder
-from freshrank.processor.following.refusals import VERDICTS, Fault, Refusals, is_outage
+from freshrank.processor.following.refusals import NOT_SYNCED, VERDICTS, Fault, Refusals, is_outage
 from freshrank.processor.following.steps import DeadEnd, Steps, find_steps
 from freshrank.processor.loading.builder import Builder, Setup
 from freshrank.processor.model import Model
@@ -19,6 +20,9 @@ from session_group.errors import DeltaError, FreshrankError, ReplanError, Unavai
 from session_group.group import SessionGroup
 from session_group.machine import return_free_memory
 from session_group.tensors import quote
+
+if TYPE_CHECKING:
+    from freshrank.processor.following.remote_tables import RemoteTables
 
 _log = logging.getLogger(__name__)
 
@@ -47,13 +51,42 @@ class Lineage:
         self._refusals = Refusals()
         self._last_guarded = -1  # the highest version that was refused for what it holds
         self._start_at_once = False  # else a first pass starts only the groups that it ends with
+        self.awaited = ""  # what the newest version needs of the remote store
+        self.stranded = False  # the remote store no longer serves its versions, so it must be replaced
+        self._remote: RemoteTables | None = None
+        if setup.settings.has_remote_tables and setup.settings.remote_store:
+            from freshrank.processor.following import remote_tables
+
+            self._remote = remote_tables.RemoteTables(folder.store, setup.settings.remote_store)
+            self._folder = self._remote.folder
 
     @property
     def newest(self) -> int:
         return self._versions.newest.number if self._versions.newest else -1
 
     def catch_up(self, listing: Listing) -> None:
-        """A `StoreError` means: try again later."""
+        """A `StoreError` or a `RemoteError` means: try again later."""
+        if (remote := self._remote) is None:
+            self._catch_up(listing)
+            return
+        if remote.refresh(listing):
+            self._refusals.forget(NOT_SYNCED)
+        newest = self._versions.newest and self._versions.newest.version.remote
+        if (stranded := bool(newest and remote.is_stranded(newest))) and not self.live:
+            self._drop()
+        self.stranded = stranded and self.live
+        if not self.stranded:
+            self._catch_up(listing)
+            remote.follow(listing, self._versions)
+            fault = listing.versions and self._refusals.fault(listing.versions[-1])
+            self.awaited = remote.why_not_stored(listing.versions[-1]) if fault and fault.cause == NOT_SYNCED else ""
+
+    def close(self) -> None:
+        self._drop()
+        if self._remote:
+            self._remote.close()
+
+    def _catch_up(self, listing: Listing) -> None:
         loads, served = self.loads, self.newest
         self._free_dropped()
         # A limit on drift compares each version with the one before, so none may be skipped.
@@ -74,7 +107,7 @@ class Lineage:
             gc.collect()  # a failure's frames can hold a group in a cycle, which a request's thread would else free
             return_free_memory()
 
-    def close(self) -> None:
+    def _drop(self) -> None:
         """Ends groups that were started and never served."""
         if not self.live:
             for group in self._versions.groups:
@@ -93,7 +126,8 @@ class Lineage:
             while version > self.newest and not self._refusals.fault(version):
                 self._refusals.stamp(version)
                 held = {number: entry.content_id for number, entry in self._versions.by_number.items()}
-                steps = find_steps(self._folder, listing, version, held, self._refusals)
+                starts = self._remote.starts if self._remote else None
+                steps = find_steps(self._folder, listing, version, held, self._refusals, starts)
                 if isinstance(steps, DeadEnd):
                     self._refuse(listing, *steps)
                 else:
@@ -118,7 +152,7 @@ class Lineage:
             if not isinstance(error, FreshrankError):
                 _log.exception("model %s: version %d failed unexpectedly", self._name, number)
             fault = Fault.of(number, error)
-            passable = tip is None and not steps.rebuilt and fault.cause in ("checkpoint", "store")
+            passable = tip is None and not (steps.rebuilt or self._remote) and fault.cause in ("checkpoint", "store")
             if passable and self._is_delta(listing, number):
                 _log.warning("model %s: a snapshot is passed over: %s", self._name, fault.reason)
                 self._refusals.add_snapshot(number, fault.reason)
@@ -132,10 +166,13 @@ class Lineage:
         last = self._versions.newest
         if last and number > last.number and number in listing.dropped and last.group.plan.keyed_tables:
             raise DeltaError("a hand-dropped export has no keys, and this model is keyed; use `freshrank publish`")
-        with self._rebuilt(listing, number) if steps.rebuilt else self._folder.open_base(listing, number) as base:
+        is_stored = not (steps.rebuilt or self._remote)
+        with self._folder.open_base(listing, number) if is_stored else self._rebuilt(listing, number) as base:
             group = self._builder.build(self._model.name, number, base, self.setup)
         if last and (self._succeeds_newest(listing, number) or _is_sound(last.group) > _is_sound(group)):
             group.check_as_successor(last.group, last.version)
+        elif self._remote and not last:
+            self._remote.check_start(listing, group)
         elif not (_is_sound(group) or last or stepwise or number == listing.versions[0]):
             raise _DoubtfulStartError
         elif not group.looks_sound:
@@ -170,6 +207,9 @@ class Lineage:
 
     @contextmanager
     def _rebuilt(self, listing: Listing, number: int) -> Iterator[Base]:
+        if self._remote:
+            yield self._remote.open_base(listing, number, self.setup.warmup)
+            return
         with scratch_folder() as scratch:
             yield self._folder.materialise(listing, number, scratch)
 
@@ -183,6 +223,8 @@ class Lineage:
         left, self._versions = set(self._versions.groups - versions.groups), versions
         if self.live:
             self._serve()
+        if self._remote:
+            self._remote.lease(versions)
         self._free_dropped()
         if left:
             while left:
@@ -200,7 +242,7 @@ class Lineage:
                 for group in self._versions.groups:
                     group.start()
         except Exception as error:
-            self.close()
+            self._drop()
             self._start_at_once, self.last_reason = True, str(error)
             return False
         self.live = True
@@ -218,6 +260,8 @@ class Lineage:
         if fault.cause in ("checkpoint", "model") and _up_to(self._folder.list(), last) != _up_to(listing, last):
             raise _StaleListingError
         self._refusals.add(versions, fault)
+        if fault.cause == NOT_SYNCED:
+            return
         if fault.cause in VERDICTS:
             self._last_guarded = max(self._last_guarded, fault.culprit)
         self.last_reason = fault.reason

@@ -10,7 +10,15 @@ from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreErr
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.storage.store import Store
-from session_group.errors import CapacityError, DeltaError, DeviceError, FreshrankError, ModelError, SettingsError
+from session_group.errors import (
+    CapacityError,
+    DeltaError,
+    DeviceError,
+    FreshrankError,
+    ModelError,
+    RemoteError,
+    SettingsError,
+)
 
 FIRST_RETRY_S, LAST_RETRY_S = 2, 300
 _CAUSES = (
@@ -23,6 +31,7 @@ _CAUSES = (
     (ModelError, "model"),
 )
 VERDICTS = ("guard", "settings", "model")  # on what a version holds, which a later export may put right
+NOT_SYNCED = "remote"  # no refusal: the remote store has no base for it yet
 _PASSING = ("store", "capacity", "device", "internal")  # these may clear with no change to any file
 _WATCHED = 16  # a trainer may pile any number of versions on a refused one, and only the last are looked at again
 
@@ -42,6 +51,8 @@ class Fault(NamedTuple):
 
 def is_outage(store: Store, error: Exception) -> bool:
     """A bucket that fails says nothing about a version. In a folder that can be listed, the file is at fault."""
+    if isinstance(error, RemoteError):
+        return True
     return isinstance(error, StoreError) and not isinstance(error, MissingError) and store.local_path is None
 
 
@@ -112,6 +123,9 @@ class Refusals:
     def snapshot_damage(self, version: int) -> str:
         stamp, reason = self._bad_snapshots.get(version, (None, ""))
         return reason if reason and stamp == self.stamp(None) else ""
+
+    def forget(self, cause: str) -> None:
+        self._refused = {version: entry for version, entry in self._refused.items() if entry.fault.cause != cause}
 
     def served(self) -> None:
         self._delay_s = FIRST_RETRY_S

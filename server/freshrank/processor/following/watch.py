@@ -11,7 +11,7 @@ import watchfiles
 
 from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.storage.local import TEMPORARY_PREFIX
-from session_group.errors import UnavailableError
+from session_group.errors import RemoteError, UnavailableError
 
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 30
@@ -69,6 +69,8 @@ class Poller:
             problem = ""
             try:
                 poll()
+            except RemoteError as error:
+                problem, self._failures = str(error), min(self._failures, 1)  # a store that is down fails at once
             except UnavailableError:
                 break  # it is shutting down
             except StoreError as error:

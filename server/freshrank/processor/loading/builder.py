@@ -71,13 +71,16 @@ class Builder:
         named = setup.settings.warmup_file if setup and "warmup_file" not in self._overrides else None
         return tuple(map(listing.file_stamp, (*CONFIG_NAMES, TRITON_CONFIG, *([named] if named else _WARMUP_NAMES))))
 
+    def read_tiers(self, store: Store, listing: Listing) -> ModelSettings:
+        """The settings as far as they say where tables and features are, which must be known before those load."""
+        values = _read_config(store, listing) | dict(self._overrides)
+        tiers = ModelSettings.of({name: values.get(name) for name in ("table_tiers", "remote_store", "hot_rows_bytes")})
+        tiers.check_remote_store()
+        return tiers
+
     def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
         """A lone export has no folder, and so only the flags."""
-        values: dict[str, Any] = {}
-        reshapes = None
-        present = [name for name in (*CONFIG_NAMES, *_WARMUP_NAMES) if listing and listing.file_stamp(name)]
-        if store and (config := next((name for name in present if name in CONFIG_NAMES), None)):
-            values = parse_config(store.read(config, MAX_CONFIG_BYTES + 1), f"{store}/{config}")
+        values, reshapes = _read_config(store, listing) if store and listing else {}, None
         if store and listing and listing.file_stamp(TRITON_CONFIG):
             data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
             gpu_usable = self._server.device != "cpu" and not why_no_gpu()
@@ -88,8 +91,11 @@ class Builder:
         settings = ModelSettings.of(values | dict(self._overrides))
         check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
         check_log_settings(settings)
+        settings.check_remote_store()
 
-        name = settings.warmup_file or next((name for name in present if name in _WARMUP_NAMES), None)
+        name = settings.warmup_file or next(
+            (name for name in _WARMUP_NAMES if listing and listing.file_stamp(name)), None
+        )
         if name is None:
             return Setup(settings, reshapes=reshapes)
         lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
@@ -134,7 +140,7 @@ class Builder:
             if settings.backend == "tensorrt"
             else None,
         )
-        return self._loader.plan(base.export, base.content_id, brief)
+        return self._loader.plan(base.export, base.content_id + "/remote" * bool(base.remote), brief)
 
     def options(self, plan: Plan, settings: ModelSettings) -> tuple[GroupOptions, str]:
         """With the reason, if the model is on the CPU and nobody asked for that."""
@@ -153,12 +159,16 @@ class Builder:
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
         """The group has its own copy of everything, and is not yet started."""
+        if setup.settings.has_remote_tables and not base.remote:
+            raise SettingsError("setting table_tiers: remote needs a model's folder, with the export as its version")
         setup = setup.for_export(base)
         plan = self.plan(base, setup)
         options, why_cpu = self.options(plan, setup.settings)
+        options = replace(options, hot_rows_bytes=setup.settings.hot_rows_share(one.key for one in setup.schemas))
         if not self.is_serving():
             options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
-        source = Source(number, plan, base.export.tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS])
+        warmup = setup.warmup[:_MAX_WARMUP_REQUESTS]
+        source = Source(number, plan, base.export.tensors, base.vocabularies, warmup, base.remote)
         group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
         summary = [
             f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
@@ -170,6 +180,11 @@ class Builder:
             summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
         _log.info("model %s is built from version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
         return group
+
+
+def _read_config(store: Store, listing: Listing) -> dict[str, Any]:
+    name = next(filter(listing.file_stamp, CONFIG_NAMES), None)
+    return parse_config(store.read(name, MAX_CONFIG_BYTES + 1), f"{store}/{name}") if name else {}
 
 
 def _with_row_numbers(requests: Sequence[Arrays], keyed: Mapping[str, Vocabulary]) -> list[Arrays]:

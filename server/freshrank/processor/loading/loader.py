@@ -5,15 +5,18 @@ import os
 import sys
 import threading
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from freshrank.processor.loading.plan_cache import PlanCache
 from freshrank.runtime.child import ONE_BLAS_THREAD, Child
 from session_group.errors import FreshrankError, ModelError, UnavailableError
 from session_group.graph.export import Export
 from session_group.plan import Brief, Plan
+from session_group.stored import Fetched
 
 _log = logging.getLogger(__name__)
 _IDLE_S = 2
@@ -33,11 +36,11 @@ class Loader:
     def plan(self, export: Export, content_id: str, brief: Brief) -> Plan:
         if plan := self._cache.get(content_id, brief):
             return plan
-        files, path = export.files, export.files[0]
+        files, path = export.files, export.files[0] if export.files else "the model"
         stamps = list(map(file_stamp, files))
         # A loader may be killed from outside; if it dies twice, a generated request is the likely cause.
         for attempt in (brief, brief, msgspec.structs.replace(brief, generate=False)):
-            if plan := self._ask(path, attempt):
+            if plan := self._ask(export, attempt):
                 if attempt is brief and list(map(file_stamp, files)) == stamps:
                     self._cache.put(content_id, brief, plan)
                 return plan
@@ -52,7 +55,7 @@ class Loader:
             process.kill()
         self._stop()
 
-    def _ask(self, path: Path, brief: Brief) -> Plan | None:
+    def _ask(self, export: Export, brief: Brief) -> Plan | None:
         """None if the process died or took too long."""
         with self._turn:
             if self._closed:
@@ -63,11 +66,16 @@ class Loader:
                 self._end_process()
                 self._process = _start()
             try:
-                self._process.link.send((str(path.absolute()), msgspec.msgpack.encode(brief)))
-                answer = self._process.receive(_JOB_TIMEOUT_S)
+                self._process.link.send((_portable(export), msgspec.msgpack.encode(brief)))
+                while isinstance(answer := self._process.receive(_JOB_TIMEOUT_S), tuple):
+                    table = export.tensors[answer[0]]  # it asks for rows of a remote table
+                    self._process.link.send(table.take(answer[1]))
             except OSError:
                 self._end_process()
                 return None
+            except FreshrankError:
+                self._end_process()
+                raise
             self._idle = threading.Timer(_IDLE_S, self._stop)
             self._idle.daemon = True
             self._idle.start()
@@ -85,6 +93,16 @@ class Loader:
         if process := self._process:
             self._process = None
             process.stop()
+
+
+def _portable(export: Export) -> Path | Export:
+    """Its file, or if it has none, itself without the means to read remote tables."""
+    if export.files:
+        return export.files[0].absolute()
+    tensors = {
+        name: replace(one, get=np.asarray) if isinstance(one, Fetched) else one for name, one in export.tensors.items()
+    }
+    return replace(export, tensors=tensors)
 
 
 def file_stamp(path: Path) -> Hashable:

@@ -1,0 +1,80 @@
+"""All that `freshrank sync` does for a model: its feature sets and then its tables, under one lock."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+from freshrank.checkpoints.errors import CheckpointError, MissingError
+from freshrank.checkpoints.format.features import FEATURES
+from freshrank.checkpoints.reading.features import set_names
+from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.storage.location import open_store
+from freshrank.remote.sync import Sync
+from freshrank.remote.valkey import Valkey
+from freshrank.remote.writer_lock import WriterLock
+from session_group.errors import RemoteError
+
+_TIMEOUT_S = 10
+_ATTEMPTS, _RETRY_S = 3, 0.3  # a round that has found lost writes, or was overtaken by a compaction, is made again
+
+
+class ModelSync:
+    def __init__(self, location: str, url: str, lag: int) -> None:
+        self._folder, self._valkey, self._lag = ModelFolder(open_store(location)), Valkey(url, _TIMEOUT_S), lag
+        self._stack = ExitStack()
+        self._stack.callback(self._valkey.close)
+        self._lock: WriterLock | None = None
+        self._syncs: dict[str, Sync] = {}  # the model's own is under ""
+        self._bar: tuple[Progress, TaskID] | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [sync.warning for sync in self._syncs.values() if sync.warning]
+
+    def run(self) -> tuple[int, dict[str, int]]:
+        """The model's base, and that of each feature set. Those go first, since a replica needs them to be ready."""
+        listing = self._folder.list()
+        if not listing.versions:
+            raise CheckpointError(f"{self._folder.store} holds no version; name one model's folder")
+        self._lock = self._lock or self._stack.enter_context(WriterLock(self._valkey, self._folder.store))
+        features = {}
+        for name in set_names(listing.view):
+            folder = ModelFolder(self._folder.store.child(f"{FEATURES}/{name}"))
+            if name in self._syncs or folder.list().versions:
+                features[name] = self._run(name, folder, self._lock)
+        return self._run("", self._folder, self._lock), features
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _run(self, name: str, folder: ModelFolder, lock: WriterLock) -> int:
+        if name not in self._syncs:
+            show = partial(self._show, f"features of {name}" if name else "tables")
+            self._syncs[name] = Sync(folder, self._valkey, self._lag, lock.confirm, show)
+        with self._progress_bar():
+            for _ in range(_ATTEMPTS - 1):
+                try:
+                    return self._syncs[name].run()
+                except (RemoteError, MissingError):
+                    time.sleep(_RETRY_S)
+            return self._syncs[name].run()
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._bar:
+                self._bar[0].stop()
+            self._bar = None
+
+    def _show(self, what: str, done: int, total: int) -> None:
+        if not self._bar:
+            bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+            self._bar = bar, bar.add_task(f"writing {what}")
+            bar.start()
+        self._bar[0].update(self._bar[1], completed=done, total=total)

@@ -1,0 +1,193 @@
+"""One namespace in the store: its keys, how replicas read it, and how `freshrank sync` writes it.
+
+Values are dealt to *partitions*, each of which lies in one slot of a cluster and has a *marker*. Every read gets the
+marker in the same command, and every write replaces it in the same script, only if it is as the writer left it. A store
+loses writes from the end, so a marker is never ahead of its partition's values.
+"""
+
+import secrets
+import struct
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.remote.valkey import SLOTS, Command, Valkey, command, key_slot
+from session_group.errors import RemoteError
+from session_group.tensors import Array
+
+NOT_FILLED = -1
+LEASE_S = 15
+_PARTITIONS_A_SHARD, _MAX_PARTITIONS = 4, 1024
+_MARKER = struct.Struct("<qqq8s")
+_NAME_DIGITS = 12  # in hex: 4 for the space and 8 for the row or the bucket
+_WRITTEN_AT_ONCE = 2000  # Lua can unpack 8,000 values, and the store serves nobody else meanwhile
+_SCRIPT = b"""if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+redis.call('MSET', KEYS[1], unpack(ARGV, 2))
+return 1"""
+
+
+class LostWritesError(RemoteError):
+    """A partition is not as its writer left it."""
+
+
+class Marker(NamedTuple):
+    base: int  # the partition has every value of this version, or of `target` where that differs
+    target: int
+    filled: int = 0  # how far a fill has come
+    token: bytes = bytes(8)  # differs for each write
+
+
+def choose_partitions(valkey: Valkey) -> tuple[str, ...]:
+    """Hash tags whose slots are evenly spread over a cluster."""
+    if not valkey.is_cluster():
+        return ("0000",)
+    count = min(_PARTITIONS_A_SHARD * len(valkey.shards()), _MAX_PARTITIONS)
+    tags = {key_slot(b"%04x" % number): f"{number:04x}" for number in range(2**16)}
+    slots = np.array(sorted(tags))
+    return tuple(tags[slot] for slot in slots[slots.searchsorted((np.arange(count) + 0.5) * SLOTS / count)].tolist())
+
+
+class Namespace:
+    """Any thread may read through it. `lost` collects the partitions in which a read found a value missing."""
+
+    def __init__(self, valkey: Valkey, name: str, partitions: tuple[str, ...]) -> None:
+        self.valkey, self.name, self.lost = valkey, name, set[int]()
+        self.store_name = valkey.name
+        starts = [f"freshrank:{name}{{{tag}}}".encode() for tag in partitions]
+        self._markers = [start + b"base" for start in starts]
+        self._slots = list(map(key_slot, starts))
+        self._packed_markers = list(map(_bulk, self._markers))
+        keys = b"".join([_bulk(start + bytes(_NAME_DIGITS)) for start in starts])
+        self._packed_keys = np.frombuffer(keys, np.uint8).reshape(len(starts), -1)
+        self._leases, self._lost = starts[0] + b"leases", starts[0] + b"lost"
+        self._written: dict[int, bytes] = {}  # each marker, as this writer last saw or left it
+
+    def get(self, spaces: Array, numbers: Array, floor: int, deadline: float) -> tuple[Array | None, list[bytes]]:
+        order, keys, spans = self._dealt(spaces, numbers)
+        commands = [
+            (
+                self._slots[n],
+                b"*%d\r\n$4\r\nMGET\r\n%b%b" % (stop - start + 2, self._packed_markers[n], keys[start:stop].tobytes()),
+            )
+            for n, start, stop in spans
+        ]
+        values: list[bytes] = []
+        for (partition, _, _), reply in zip(spans, self.valkey.exchange(commands, deadline), strict=True):
+            base = marker.base if (marker := _decoded(reply[0])) else NOT_FILLED
+            if base == NOT_FILLED or not all(reply):
+                self.lost.update([partition] if base != NOT_FILLED else [])
+                raise RemoteError(
+                    f"the remote store {self.valkey.name} has lost rows, as by an eviction or a flush; "
+                    "`freshrank sync` writes them again"
+                )
+            if base < floor:
+                raise RemoteError(
+                    f"the remote store {self.valkey.name} has fallen back from version {floor} to {base}, as by a "
+                    "failover; `freshrank sync` brings it forward"
+                )
+            values += reply[1:]
+        return order, values
+
+    def markers(self) -> list[Marker | None]:
+        """Later writes succeed only while they stay as they are now, but for those writes."""
+        found = self.valkey.exchange([command(key, "GET", key) for key in self._markers])
+        self._written = {partition: data or b"" for partition, data in enumerate(found)}
+        return list(map(_decoded, found))
+
+    def write(self, markers: Mapping[int, Marker], space: int, numbers: Array, values: Array | list[bytes]) -> None:
+        """Writes those values that belong to the partitions in `markers`. Rows come as a matrix of bytes."""
+        order, keys, spans = self._dealt(np.full(len(numbers), space), numbers)
+        if isinstance(values, list):
+            ordered = values if order is None else [values[place] for place in order.tolist()]
+            pairs = [key.tobytes() + _bulk(value) for key, value in zip(keys, ordered, strict=True)]
+        else:
+            head, tail = (np.frombuffer(text, np.uint8) for text in (b"$%d\r\n" % values.shape[1], b"\r\n"))
+            parts = keys, head, values if order is None else values[order], tail
+            matrix = np.concatenate([np.broadcast_to(part, (len(keys), part.shape[-1])) for part in parts], axis=1)
+        commands = []
+        for partition, first, end in spans:
+            for start in range(first, end, _WRITTEN_AT_ONCE) if partition in markers else ():
+                stop = min(end, start + _WRITTEN_AT_ONCE)
+                data = b"".join(pairs[start:stop]) if isinstance(values, list) else matrix[start:stop].tobytes()
+                commands.append(self._guarded(partition, markers[partition], stop - start, data))
+        self._run(commands)
+
+    def mark(self, markers: Mapping[int, Marker]) -> None:
+        self._run([self._guarded(partition, marker, 0, b"") for partition, marker in markers.items()])
+
+    def lease(self, replica: str, versions: Collection[int]) -> None:
+        """Keeps the base from passing these versions for `LEASE_S`, or ends the lease if there are none."""
+        key, lost = self._leases + b":" + replica.encode(), list(self.lost)
+        commands = [command(key, "DEL", key)]
+        if versions:
+            commands = [command(key, "SET", key, " ".join(map(str, versions)), "EX", LEASE_S)]
+            commands += [command(key, "SADD", self._leases, key), command(key, "EXPIRE", self._leases, LEASE_S)]
+        self.valkey.exchange(commands + [command(key, "SADD", self._lost, partition) for partition in lost])
+        self.lost.difference_update(lost)
+
+    def leased(self) -> set[int]:
+        """The versions that live replicas hold."""
+        keys = self.valkey.call(self._leases, "SMEMBERS", self._leases)
+        leases = dict(zip(keys, self.valkey.call(self._leases, "MGET", *keys) if keys else (), strict=True))
+        if ended := [key for key, versions in leases.items() if versions is None]:
+            self.valkey.call(self._leases, "SREM", self._leases, *ended)
+        return {int(version) for versions in leases.values() for version in (versions or b"").split()}
+
+    def reported_lost(self) -> set[int]:
+        return self.lost | set(map(int, self.valkey.call(self._lost, "SMEMBERS", self._lost)))
+
+    def forget_lost(self, partitions: Collection[int]) -> None:
+        self.lost.difference_update(partitions)
+        self.valkey.call(self._lost, "SREM", self._lost, *partitions)
+
+    def remove(self) -> None:
+        self.valkey.exchange([command(key, "DEL", key) for key in self._markers])
+        for slot in self.valkey.shards():
+            for keys in self._scan(slot):
+                by_slot: dict[int, list[bytes]] = {}
+                for key in keys:
+                    by_slot.setdefault(key_slot(key), []).append(key)
+                self.valkey.exchange([command(own[0], "UNLINK", *own) for own in by_slot.values()])
+
+    def _scan(self, slot: int) -> Iterator[list[bytes]]:
+        cursor = None
+        while cursor != b"0":
+            _, packed = command(b"", "SCAN", cursor or 0, "MATCH", f"freshrank:{self.name}{{*", "COUNT", 4096)
+            [(cursor, keys)] = self.valkey.exchange([(slot, packed)])
+            yield keys
+
+    def _dealt(self, spaces: Array, numbers: Array) -> tuple[Array | None, Array, list[tuple[int, int, int]]]:
+        """An order that goes by partition, the packed keys in that order, and each partition's range of them."""
+        codes, count = spaces << 32 | numbers, len(self._slots)
+        order, spans = None, [(0, 0, len(codes))]
+        if count == 1:
+            keys = self._packed_keys.repeat(len(codes), 0)
+        else:
+            partitions = (spaces + numbers) % count
+            order, sizes = np.argsort(partitions.astype(np.int16), kind="stable"), np.bincount(partitions, None, count)
+            codes, keys, ends = codes[order], self._packed_keys.repeat(sizes, 0), sizes.cumsum().tolist()
+            spans = [
+                (n, end - size, end) for n, (size, end) in enumerate(zip(sizes.tolist(), ends, strict=True)) if size
+            ]
+        digits = np.frombuffer(codes.astype(">i8").data.hex().encode(), np.uint8).reshape(-1, 16)
+        keys[:, -_NAME_DIGITS - 2 : -2] = digits[:, -_NAME_DIGITS:]
+        return order, keys, spans
+
+    def _guarded(self, partition: int, marker: Marker, count: int, pairs: bytes) -> Command:
+        before, after = self._written[partition], _MARKER.pack(*marker._replace(token=secrets.token_bytes(8)))
+        self._written[partition] = after
+        words = map(_bulk, (b"EVAL", _SCRIPT, b"1", self._markers[partition], before, after))
+        return self._slots[partition], b"".join([b"*%d\r\n" % (6 + 2 * count), *words, pairs])
+
+    def _run(self, commands: Iterable[Command]) -> None:
+        if not all(self.valkey.exchange(list(commands))):
+            raise LostWritesError(f"the remote store {self.valkey.name} has lost writes, or has another writer")
+
+
+def _bulk(word: bytes) -> bytes:
+    return b"$%d\r\n%b\r\n" % (len(word), word)
+
+
+def _decoded(data: bytes | None) -> Marker | None:
+    return Marker(*_MARKER.unpack(data)) if data and len(data) == _MARKER.size else None
