@@ -1,6 +1,6 @@
 """`rank` with its tables in Valkey: Zipf ids, and a cache of a tenth of the tables at their usual size.
 
-For the CPU of a request, a replica on Valkey and one with its tables in RAM take turns. No request is sent twice to one.
+For the CPU of a request, a replica on Valkey and one with its tables in RAM take turns. No request comes twice.
 """
 
 import argparse
