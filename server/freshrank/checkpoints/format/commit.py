@@ -17,6 +17,16 @@ Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
+class Progress(msgspec.Struct, frozen=True):
+    """How far `freshrank ingest` has come. Both maps give, for each partition, the offset of the next message."""
+
+    topic: str
+    topic_id: str
+    generation: _Count  # rises when the offsets are reset, which voids those in the model's other histories
+    offsets: dict[_Count, _Count]  # this history is done with all before these
+    resume: dict[_Count, _Count]  # and so are the model and all of its feature sets
+
+
 class Header(msgspec.Struct, frozen=True):
     """A full version's parent is only the version that it followed: it needs nothing from it."""
 
@@ -30,6 +40,7 @@ class Header(msgspec.Struct, frozen=True):
     sizes: dict[str, _Count] = {}  # of each table that has rows here, afterwards
     exported: bool = False  # the result is a whole export that was published, whatever the parent held
     reason: str = ""  # why a full version is not a delta
+    ingest: Progress | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,13 @@ def commit_name(version: int) -> str:
 
 
 def encode_delta(
-    version: int, parent: int, parent_id: str, time: float, delta: Delta, exported: bool = False
+    version: int,
+    parent: int,
+    parent_id: str,
+    time: float,
+    delta: Delta,
+    exported: bool = False,
+    ingest: Progress | None = None,
 ) -> tuple[Header, list[Bytes]]:
     """An empty delta has its parent's content, and so its content id."""
     tensors: dict[str, Array] = {f"weights/{name}": values for name, values in delta.weights.items()}
@@ -65,7 +82,7 @@ def encode_delta(
     identity = b"".join([parent_id.encode(), msgspec.json.encode(sizes), payload.entries, payload.checksum.encode()])
     content_id = xxhash.xxh3_128_hexdigest(identity) if tensors else parent_id
     row_count = sum(rows.ids.size for rows in delta.rows.values())
-    header = Header(version, "delta", parent, parent_id, content_id, time, row_count, sizes, exported)
+    header = Header(version, "delta", parent, parent_id, content_id, time, row_count, sizes, exported, ingest=ingest)
     return header, container.seal(header, payload)
 
 

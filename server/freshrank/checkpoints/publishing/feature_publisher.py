@@ -39,10 +39,11 @@ class NewColumnError(DeltaError):
     column = ""
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
     keys: Array
     values: dict[str, Values]
     removed: Array
+    places: Mapping[str, Array] = {}  # for a column that only some of the keys have a value in, which those are
 
 
 class FeaturePublisher:
@@ -65,9 +66,9 @@ class FeaturePublisher:
         padding: Mapping[str, int | str] | None = None,
         keep_versions: int | None = KEEP_VERSIONS,
     ) -> None:
-        self.key, self._padding, self._lock = key, dict(padding or {}), threading.RLock()
-        self._model = open_store(model_folder)
-        self._writer = Writer(str(set_store(self._model, key)), keep_versions, True, False)
+        self.key, self._lock, model = key, threading.RLock(), open_store(model_folder)
+        self._writer = open_set(model, key, keep_versions)
+        self._set = SetWriter(model, key, self._writer, dict(padding or {}))
 
     @property
     def version(self) -> int | None:
@@ -84,11 +85,11 @@ class FeaturePublisher:
             columns: For each column that changes, one number, string, vector or list for each key.
             removed: Keys to remove. Unknown ones are passed over.
         """
-        return self._publish(self._change(keys, columns, removed), whole=False)
+        return self._publish(self._set.change(keys, columns, removed), whole=False)
 
     def replace(self, keys: Any, columns: Mapping[str, Any] | None = None) -> int:
         """Publishes these keys and columns as the whole set, which drops all others, and returns the new version."""
-        return self._publish(self._change(keys, columns, ()), whole=True)
+        return self._publish(self._set.change(keys, columns, ()), whole=True)
 
     def close(self) -> None:
         """Waits for a compaction in progress. The interpreter does the same before it exits."""
@@ -100,7 +101,24 @@ class FeaturePublisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _change(self, keys: Any, columns: Mapping[str, Any] | None, removed: Any) -> _Change:
+    def _publish(self, change: Change, whole: bool) -> int:
+        with self._lock:
+            for _ in range(_ATTEMPTS):
+                try:
+                    return self._set.write(change, whole)
+                except ConflictError:
+                    hold.require_no_hold(self._writer.folder.store, self._writer.folder.list())
+                    self._writer.resume(None)
+            raise ConflictError(f"other versions kept arriving in {self._writer.folder.store}; nothing was published")
+
+
+class SetWriter:
+    """Turns changes to one feature set into versions. It raises ConflictError if somebody else has written one."""
+
+    def __init__(self, model: Store, key: str, writer: Writer, padding: Mapping[str, int | str]) -> None:
+        self.key, self._model, self._writer, self._padding = key, model, writer, padding
+
+    def change(self, keys: Any, columns: Mapping[str, Any] | None, removed: Any) -> Change:
         keys = as_keys("keys", keys)
         _refuse_repeats(self.key, keys)
         values = {name: as_values(name, given) for name, given in ({} if columns is None else columns).items()}
@@ -113,23 +131,29 @@ class FeaturePublisher:
         if self.key in values and not np.array_equal(values[self.key], own):
             raise DeltaError(f"column {quote(self.key)} has the name of the key and other values; leave it out")
         values.pop(self.key, None)
-        return _Change(keys, {self.key: own} | values if len(keys) else {}, as_keys("removed", removed))
+        return Change(keys, {self.key: own} | values if len(keys) else {}, as_keys("removed", removed))
 
-    def _publish(self, change: _Change, whole: bool) -> int:
-        with self._lock:
-            for _ in range(_ATTEMPTS):
-                try:
-                    if whole or self._writer.parent is None:
-                        return self._start_afresh(change)
-                    return self._lay_over(*self._writer.head(), change)
-                except ConflictError:
-                    hold.require_no_hold(self._writer.folder.store, self._writer.folder.list())
-                    self._writer.resume(None)
-            raise ConflictError(f"other versions kept arriving in {self._writer.folder.store}; nothing was published")
+    def change_of_cells(self, cells: Mapping[str, Mapping[Any, Any]], keys: list[Any], removed: list[Any]) -> Change:
+        """`cells` has, for each column, the values of some of `keys`."""
+        whole = {name: [column[key] for key in keys] for name, column in cells.items() if len(column) == len(keys)}
+        change, places = self.change(keys, whole, removed), {key: place for place, key in enumerate(keys)}
+        some = {name: column for name, column in cells.items() if name not in whole and column}
+        if self.key in some:
+            raise DeltaError(f"column {quote(self.key)} has the name of the key; leave it out")
+        return change._replace(
+            values=change.values | {name: as_values(name, list(column.values())) for name, column in some.items()},
+            places={name: np.array([places[key] for key in column]) for name, column in some.items()},
+        )
 
-    def _start_afresh(self, change: _Change) -> int:
+    def write(self, change: Change, whole: bool = False) -> int:
+        if whole or self._writer.parent is None:
+            return self._start_afresh(change)
+        return self._lay_over(*self._writer.head(), change)
+
+    def _start_afresh(self, change: Change) -> int:
         if not len(change.keys):
             raise DeltaError(f"the features of {quote(self.key)} must start with at least one key")
+        _require_full_columns(change)
         with suppress(MissingError):
             if (models := find_models(self._model)) and self._model not in models.values():
                 raise SettingsError(
@@ -137,7 +161,7 @@ class FeaturePublisher:
                 )
         return self._write_whole(change.keys, self._fit({}, change))
 
-    def _lay_over(self, listing: Listing, head: Head, change: _Change) -> int:
+    def _lay_over(self, listing: Listing, head: Head, change: Change) -> int:
         schema, book = head.schema.features, head.schema.books.get(self.key)
         if schema is None or book is None:
             raise CheckpointError(f"{self._writer.folder.store} does not hold the features of {quote(self.key)}")
@@ -151,9 +175,10 @@ class FeaturePublisher:
         vacated, rows = vacated[vacated >= 0], book.find(change.keys)
         rows[np.isin(rows, vacated)] = -1  # removal comes first, so a key that is also given starts afresh
         new = np.flatnonzero(rows < 0)
-        for name in (name for name in schema.by_name if len(new) and name not in change.values):
-            key = change.keys[new[:1]].tolist()[0]
-            raise CellError(name, new[0], f"key {key!r:.200} is new, so it needs a value in every column")
+        for name in (name for name in schema.by_name if name not in change.values or name in change.places):
+            for place in np.setdiff1d(new, change.places.get(name, new[:0]))[:1]:
+                key = change.keys[place : place + 1].tolist()[0]
+                raise CellError(name, place, f"key {key!r:.200} is new, so it needs a value in every column")
         size = sum(array.nbytes + 8 * len(rows) for array in given.values())
         if given.keys() - set(schema.columns) or size > MAX_DELTA_BYTES // 2:
             others = without(book.keyed_rows(), np.concatenate([vacated, rows[rows >= 0]]))
@@ -162,7 +187,7 @@ class FeaturePublisher:
         fresh = np.concatenate([book.free.oldest(len(new)), vacated, np.arange(end, end + len(new))])[: len(new)]
         rows[new], end = fresh, max(end, int(fresh.max(initial=-1)) + 1)
         tables = {
-            column.table: Rows(rows, _as_table(column, array), end)
+            column.table: Rows(rows[change.places.get(column.name, slice(None))], _as_table(column, array), end)
             for column, array in given.items()
             if len(new) or column.name != self.key
         }
@@ -171,7 +196,7 @@ class FeaturePublisher:
         head.schema.check(delta)
         return self._writer.append(listing, head, delta)
 
-    def _fit(self, known: Mapping[str, Column], change: _Change) -> dict[Column, Array]:
+    def _fit(self, known: Mapping[str, Column], change: Change) -> dict[Column, Array]:
         ports = column_ports(self._model, self.key) or {} if change.values.keys() - known.keys() else {}
         return dict(
             fitted(known.get(name) or new_column(name, values, ports.get(name), self._padding.get(name)), values)
@@ -183,12 +208,13 @@ class FeaturePublisher:
         head: Head,
         schema: FeatureSchema,
         book: Keybook,
-        change: _Change,
+        change: Change,
         given: dict[Column, Array],
         others: Array,
         rows: Array,
     ) -> int:
         """A full version, for a column that is new or wider. It has the `others` rows, and then the given keys."""
+        _require_full_columns(change)
         changed = {column.name: (column, array) for column, array in given.items()}
         for name in (name for name in changed if len(others) and name not in schema.by_name):
             key = book.keys_of(others[:1]).tolist()[0]
@@ -224,6 +250,15 @@ class FeaturePublisher:
         vocabulary = Vocabulary((self.key,), "string" if keys.dtype == object else "int64", keys, rows)
         export = feature_export(schema, {column.table: _as_table(column, array) for column, array in columns.items()})
         return self._writer.replace(export, {self.key: Ledger(vocabulary, np.full(len(keys), time.time()), rows[:0])})
+
+
+def open_set(model: Store, key: str, keep_versions: int | None) -> Writer:
+    return Writer(str(set_store(model, key)), keep_versions, True, False)
+
+
+def _require_full_columns(change: Change) -> None:
+    for name in change.places:
+        raise DeltaError(f"a full version is needed, so column {quote(name)} needs a value for each key that is given")
 
 
 def column_ports(model: Store, key: str) -> dict[str, Port] | None:

@@ -13,7 +13,6 @@ from freshrank.checkpoints.format.key_index import unique
 from freshrank.checkpoints.format.keybook import Keybook
 from freshrank.checkpoints.publishing.assignment import Admission, Draft
 from freshrank.checkpoints.publishing.compaction import KEEP_VERSIONS
-from freshrank.checkpoints.publishing.ties import reach_copies
 from freshrank.checkpoints.publishing.writer import Writer
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.replay import Replay, spans
@@ -100,10 +99,7 @@ class Publisher:
             listing, head = self._writer.head()
             draft = Draft(head.schema, head.ties, self._admission)
             delta = draft.build(rows or {}, removed or {}, weights or {}, counts or {})
-            head.schema.check(delta)
-            if head.ties:
-                head.schema.check(delta := reach_copies(delta, head.ties, head.schema.types))
-            version = self._writer.append(listing, head, delta)
+            version = self._writer.append(listing, head, head.checked(delta))
             for sighting in draft.sightings:
                 self._admission.record(*sighting)
             return version

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from freshrank.checkpoints.errors import CheckpointError, ConflictError, MissingError
-from freshrank.checkpoints.format.commit import Header, commit_name, encode_delta, encode_full
+from freshrank.checkpoints.format.commit import Header, Progress, commit_name, encode_delta, encode_full
 from freshrank.checkpoints.format.keybook import Ledger
 from freshrank.checkpoints.format.schema import Schema
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS, VOCABULARIES, put_snapshot, write_model
@@ -20,7 +20,7 @@ from freshrank.checkpoints.publishing import compaction, hold
 from freshrank.checkpoints.publishing.auto_compaction import AutoCompaction
 from freshrank.checkpoints.publishing.difference import difference
 from freshrank.checkpoints.publishing.matching import NoDeltaError
-from freshrank.checkpoints.publishing.ties import Reader, Tie, advance_ties, find_ties
+from freshrank.checkpoints.publishing.ties import Reader, Tie, advance_ties, find_ties, reach_copies
 from freshrank.checkpoints.publishing.vocabularies import build_ledgers
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.pruning import Prunable, PrunedError
@@ -53,6 +53,13 @@ class Head:
     schema: Schema
     ties: list[Tie]
 
+    def checked(self, delta: Delta) -> Delta:
+        """Raises unless the delta fits, and extends it to the copies of the tables that it changes."""
+        self.schema.check(delta)
+        if self.ties:
+            self.schema.check(delta := reach_copies(delta, self.ties, self.schema.types))
+        return delta
+
 
 class Writer:
     """For one thread at a time. Automatic compaction runs on a thread of its own."""
@@ -67,6 +74,12 @@ class Writer:
         self._written: int | None = None
         self._newest = _last(self.folder.list(missing_ok=True))  # as last written or opened
         self.parent = self._newest
+        self.progress: Progress | None = None  # what commits record, in place of that of the commit before them
+
+    def follow(self, listing: Listing) -> None:
+        """Goes on from the newest version of `listing`. Unlike `resume`, it never steps round a damaged one."""
+        self._newest = self.parent = _last(listing)
+        self._head = None
 
     def resume(self, parent: int | None) -> int:
         def open_parent(listing: Listing) -> tuple[Head, int | None]:
@@ -242,7 +255,8 @@ class Writer:
     def _write_delta(
         self, listing: Listing, parent: int, parent_id: str, delta: Delta, exported: bool = False
     ) -> Header:
-        header, parts = encode_delta(listing.highest + 1, parent, parent_id, time.time(), delta, exported)
+        progress = self._progress(listing)
+        header, parts = encode_delta(listing.highest + 1, parent, parent_id, time.time(), delta, exported, progress)
         if (size := sum(map(len, parts))) > MAX_DELTA_BYTES:
             raise DeltaError(f"the delta has {size} bytes; the limit is {MAX_DELTA_BYTES}: publish a whole export")
         self._create(header, parts)
@@ -262,10 +276,19 @@ class Writer:
             content_id = put_snapshot(
                 store, folder, ledgers, time.time(), lambda files: xxhash.xxh3_128_hexdigest(b"%d" % version + files)
             )
+        progress = self._progress(listing)
         self._require_number(version)
-        header = Header(version, "full", _last(listing), None, content_id, time.time(), reason=reason)
+        header = Header(version, "full", _last(listing), None, content_id, time.time(), reason=reason, ingest=progress)
         self._create(header, encode_full(header))
         return header
+
+    def _progress(self, listing: Listing) -> Progress | None:
+        """Every commit passes a topic's offsets on, so they outlive the pruning of the one that first had them."""
+        if self.progress is None:
+            for version in sorted(listing.commits, reverse=True):
+                with suppress(CheckpointError, MissingError):
+                    return self.folder.header(listing, version).ingest
+        return self.progress
 
     def _create(self, header: Header, parts: list[Bytes]) -> None:
         if not self.folder.store.create(commit_name(header.version), parts):
