@@ -39,8 +39,8 @@ lint: .venv/.test
 	$(BIN)/mypy benchmarks deploy/image/probe.py docs/generate.py
 	$(BIN)/lint-imports
 
-# The S3 server, Valkey, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
-tools: .tools/bin/weed .tools/bin/valkey-server .tools/bin/grpcurl .tools/deploy
+# The S3 server, Valkey, Kafka, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.
+tools: .tools/bin/weed .tools/bin/valkey-server .tools/kafka .tools/bin/grpcurl .tools/deploy
 
 # The browser tests use the Chromium on PATH. Without one, root gets Debian's and anyone else Playwright's own.
 browser: .venv/.full
@@ -56,6 +56,12 @@ browser: .venv/.full
 .tools/bin/valkey-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/valkey --channel conda-forge valkey-server
 	mkdir -p .tools/bin && ln -sf ../valkey/bin/valkey-server $@
+
+.tools/kafka: benchmarks/kafka.pom.xml
+	@if command -v java >/dev/null && command -v mvn >/dev/null; then \
+		rm -rf $@ $@.new && MAVEN_OPTS="-XX:TieredStopAtLevel=1 $$MAVEN_OPTS" mvn --batch-mode --quiet --file $< \
+			dependency:copy-dependencies -DoutputDirectory=$(CURDIR)/$@.new && mv $@.new $@; \
+	else echo "Kafka is not installed, since it needs java (17 or later) and mvn; its tests will skip"; fi
 
 .tools/bin/grpcurl:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from freshrank.checkpoints.publishing.publisher import Publisher
     from freshrank.checkpoints.publishing.torch_publisher import TorchPublisher
     from freshrank.embedded import EmbeddedProcessor
+    from freshrank.ingest.producer import KafkaProducer
     from session_group.errors import FreshrankError
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "EmbeddedProcessor",
     "FeaturePublisher",
     "FreshrankError",
+    "KafkaProducer",
     "Publisher",
     "TorchPublisher",
     "__version__",
@@ -31,6 +33,7 @@ _HOMES = {
     "EmbeddedProcessor": "freshrank.embedded",
     "FeaturePublisher": "freshrank.checkpoints.publishing.feature_publisher",
     "FreshrankError": "session_group.errors",
+    "KafkaProducer": "freshrank.ingest.producer",
     "Publisher": "freshrank.checkpoints.publishing.publisher",
     "TorchPublisher": "freshrank.checkpoints.publishing.torch_publisher",
 }

@@ -1,0 +1,1 @@
+"""Updates from a Kafka topic: their form, the trainer's producer, and `freshrank ingest`."""
