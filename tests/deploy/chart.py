@@ -7,6 +7,13 @@ from tests.deploy.tools import CHART, attempt, tool
 NAMESPACE = "ranking"
 FROM_VOLUME = {"models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}}
 MUTUAL_TLS = {"secret": "tls", "clientCaSecret": "authority", "probeSecret": "probe"}
+WRITERS = {
+    "remote": {"url": "rediss+cluster://valkey:6379", "passwordSecret": "valkey"},
+    "sync": {"ctr": {"lagVersions": 0}, "CTR_next": {}},
+    "ingest": {
+        "ctr": {"brokers": "a:9092,b:9092", "topic": "ctr", "propertiesSecret": "kafka", "extraArgs": ["--json"]}
+    },
+}
 EVERYTHING = {
     "models": {"s3": {"url": "s3://models/live", "region": "eu-west-1", "credentialsSecret": "s3"}},
     "modelSettings": {"shared_inputs": ["user_*"], "memory_budget_bytes": 8_000_000_000},
@@ -48,9 +55,9 @@ class Helm:
         return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(done.stdout) if one}
 
 
-def pod_of(objects):
-    return objects["Deployment", "freshrank"]["spec"]["template"]["spec"]
+def pod_of(objects, name="freshrank"):
+    return objects["Deployment", name]["spec"]["template"]["spec"]
 
 
 def environment_of(container):
-    return {variable["name"]: variable["value"] for variable in container.get("env", ())}
+    return {variable["name"]: variable.get("valueFrom") or variable["value"] for variable in container.get("env", ())}

@@ -10,7 +10,7 @@ import pytest
 import trustme
 import yaml
 
-from tests.deploy.chart import EVERYTHING, FROM_VOLUME, NAMESPACE, Helm
+from tests.deploy.chart import EVERYTHING, FROM_VOLUME, NAMESPACE, WRITERS, Helm
 from tests.deploy.tools import DEPLOY, attempt, background, run, tool
 from tests.support.s3 import free_ports
 
@@ -101,16 +101,16 @@ def cluster(tmp_path_factory):
 
 def test_the_chart_installs_and_upgrades_and_its_pods_meet_the_restricted_standard(cluster):
     kinds = "deployments,services,serviceaccounts,configmaps,pdb,hpa,networkpolicies,servicemonitors,prometheusrules"
-    for action, values in (("install", FROM_VOLUME), ("upgrade", EVERYTHING), ("upgrade", FROM_VOLUME)):
+    for action, values in (("install", FROM_VOLUME), ("upgrade", EVERYTHING | WRITERS), ("upgrade", FROM_VOLUME)):
         done = cluster.helm.attempt(action, "freshrank", values=values)
         assert done.returncode == 0, done.stderr
         assert "unknown field" not in done.stderr
         listing = cluster.kubectl("get", kinds, "--selector=app.kubernetes.io/instance=freshrank", "--output=json")
         stored = {(one["kind"], one["metadata"]["name"]): one for one in json.loads(listing)["items"]}
         assert stored.keys() == cluster.helm.render(values).keys()
-        pod = stored["Deployment", "freshrank"]["spec"]["template"]["spec"]
-        admitted = cluster.admit_pod(pod)
-        assert admitted.returncode == 0, admitted.stderr
+        for pod in (one["spec"]["template"]["spec"] for (kind, _), one in stored.items() if kind == "Deployment"):
+            admitted = cluster.admit_pod(pod)
+            assert admitted.returncode == 0, admitted.stderr
     assert "violates PodSecurity" in cluster.admit_pod(pod | {"securityContext": {}}).stderr
 
 

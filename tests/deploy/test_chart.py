@@ -1,13 +1,16 @@
 import json
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
+from typer.main import get_command
 
 from freshrank.api.front_end import GRACE_S
+from freshrank.cli import app
 from freshrank.config.model import ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
-from tests.deploy.chart import EVERYTHING, FROM_VOLUME, environment_of, pod_of
+from tests.deploy.chart import EVERYTHING, FROM_VOLUME, WRITERS, environment_of, pod_of
 from tests.deploy.tools import CHART, DEPLOY, ROOT
 
 
@@ -21,7 +24,7 @@ def everything(helm):
     return helm.render(EVERYTHING)
 
 
-@pytest.mark.parametrize("values", [FROM_VOLUME, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("values", [FROM_VOLUME, EVERYTHING | WRITERS], ids=["plain", "everything"])
 def test_the_chart_passes_strict_lint(helm, values):
     done = helm.attempt("lint", "--strict", values=values)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -34,6 +37,9 @@ def test_the_chart_passes_strict_lint(helm, values):
         ({"models": FROM_VOLUME["models"] | {"s3": {"url": "s3://a"}}}, "exactly one"),
         ({"models": {"s3": {"url": "bucket/prefix"}}}, "url"),
         ({"models": FROM_VOLUME["models"] | {"path": "../secrets"}}, "path"),
+        ({"sync": {"ctr": {}}}, "need remote.url"),
+        ({"remote": {"url": "redis://:secret@valkey"}}, "use remote.passwordSecret"),
+        ({"ingest": {"ctr": {"brokers": "kafka:9092"}}}, "topic"),
         ({"replicaCount": 3}, "replicaCount"),
         ({"settings": {"gatewais": 2}}, "gatewais"),
         ({"settings": {"gateways": 1000}}, "gateways"),
@@ -93,6 +99,33 @@ def test_every_selector_finds_its_object(everything):
     assert scraped == ["freshrank-admin"]
 
 
+def test_each_writer_is_one_pod_that_no_service_selects(helm):
+    objects = helm.render(EVERYTHING | WRITERS)
+    writers = [one["spec"] for (kind, name), one in objects.items() if kind == "Deployment" and name != "freshrank"]
+    assert [(one["replicas"], one["strategy"]) for one in writers] == [(1, {"type": "Recreate"})] * 3
+    selectors = [one["selector"]["matchLabels"] for one in writers] + [
+        objects["Service", "freshrank"]["spec"]["selector"]
+    ]
+    for one in writers:
+        labels = one["template"]["metadata"]["labels"].items()
+        assert [each for each in selectors if each.items() <= labels] == [one["selector"]["matchLabels"]]
+
+
+def test_writers_may_write_and_share_the_store_and_its_password_with_the_servers(helm):
+    objects, url = helm.render(FROM_VOLUME | WRITERS), WRITERS["remote"]["url"]
+    names = ("freshrank", "freshrank-sync-ctr", "freshrank-ingest-ctr")
+    server, sync, ingest = (pod_of(objects, name)["containers"][0] for name in names)
+    assert f"--set=remote_store={url}" in server["args"]
+    assert sync["args"] == ["sync", "/models/ctr", f"--to={url}", "--follow", "--lag-versions=0"]
+    for container in (server, sync):
+        password = environment_of(container)["FRESHRANK_REMOTE_PASSWORD"]
+        assert password == {"secretKeyRef": {"name": "valkey", "key": "password"}}
+    assert all({"name": "models", "mountPath": "/models"} in one["volumeMounts"] for one in (sync, ingest))
+    given = get_command(app).commands["ingest"].make_context("ingest", ingest["args"][1:]).params
+    assert (given["model_folder"], given["brokers"], given["as_json"]) == ("/models/ctr", "a:9092,b:9092", True)
+    assert Path(given["properties"]).parent in [Path(mount["mountPath"]) for mount in ingest["volumeMounts"]]
+
+
 def test_a_network_policy_with_no_peers_closes_the_admin_port(helm):
     policy = helm.render(FROM_VOLUME | {"networkPolicy": {"enabled": True}})["NetworkPolicy", "freshrank"]
     assert policy["spec"]["ingress"] == [{"ports": [{"port": "http"}, {"port": "grpc"}]}]
@@ -150,5 +183,10 @@ def test_the_longest_release_name_gives_valid_service_names(helm):
 def test_every_image_tag_is_the_projects_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
-    for name in ("compose/compose.yaml", "compose/compose.gpu.yaml", "kserve/serving-runtime.yaml"):
+    for name in (
+        "compose/compose.yaml",
+        "compose/compose.gpu.yaml",
+        "compose/writer.yaml",
+        "kserve/serving-runtime.yaml",
+    ):
         assert f"image: freshrank:{version}" in (DEPLOY / name).read_text()

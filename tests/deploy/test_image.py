@@ -49,3 +49,19 @@ def test_compose_mounts_files_that_exist_and_publishes_only_on_loopback(tmp_path
     assert all(Path(mount["source"]).exists() and mount["read_only"] for mount in mounts)
     build = services["freshrank"]["build"]
     assert Path(build["context"], build["dockerfile"]) == DEPLOY / "Dockerfile"
+
+
+def test_compose_runs_sync_and_ingest_on_the_servers_repository(tmp_path):
+    files = (f"--file={DEPLOY / 'compose' / f'compose{part}.yaml'}" for part in ("", ".remote", ".kafka"))
+    variables = {"HOME": str(tmp_path), "MODELS": str(tmp_path), "MODEL": "ctr", "FRESHRANK_REMOTE_PASSWORD": "secret"}
+    variables |= {"REMOTE_STORE": "redis://valkey", "KAFKA_BROKERS": "kafka:9092", "KAFKA_TOPIC": "updates"}
+    services = json.loads(run(tool("docker-compose"), *files, "config", "--format=json", env=variables))["services"]
+    server, sync, ingest = (services[name] for name in ("freshrank", "sync", "ingest"))
+    assert server["command"] == ["serve", "/models", "--set=remote_store=redis://valkey"]
+    assert sync["command"] == ["sync", "/models/ctr", "--to=redis://valkey", "--follow"]
+    assert ingest["command"][:4] == ["ingest", "/models/ctr", "--brokers=kafka:9092", "--topic=updates"]
+    assert server["environment"] == sync["environment"] == {"FRESHRANK_REMOTE_PASSWORD": "secret"}
+    for writer in (sync, ingest):
+        mounts = {mount["target"]: mount for mount in writer["volumes"]}
+        assert (mounts["/models"]["source"], mounts["/models"].get("read_only")) == (str(tmp_path), None)
+    assert Path(mounts["/secrets/kafka"]["source"], "client.properties").is_file()

@@ -12,7 +12,7 @@ image:
 replicas: 2
 
 models:
-  # Any Kubernetes volume source, such as {persistentVolumeClaim: {claimName: models}}. It is mounted read-only.
+  # Any Kubernetes volume source, such as {persistentVolumeClaim: {claimName: models}}. Servers mount it read-only.
   volume: {}
   # The repository's folder inside that volume.
   path: ""
@@ -30,6 +30,31 @@ modelSettings: {}
 settings:
   host: 0.0.0.0
   log_format: json
+
+# Your own Valkey or Redis, for models with the setting `table_tiers: remote`.
+remote:
+  # redis://, rediss://, redis+cluster:// or rediss+cluster://. The servers get it as `remote_store`.
+  url: ""
+  # A Secret with the key `password`.
+  passwordSecret: ""
+
+# A pod of `freshrank sync` for each of these models: {ctr: {}}, or {ctr: {lagVersions: 8, extraArgs: []}}.
+sync: {}
+
+# A pod of `freshrank ingest` for each: {ctr: {brokers: "kafka:9092", topic: ctr-updates, propertiesSecret: "", extraArgs: []}}.
+# The Secret has the key client.properties, and is mounted at /secrets/kafka.
+ingest: {}
+
+# The pods of sync and ingest. They write to the models' folders.
+writers:
+  # By default models.s3.credentialsSecret.
+  s3CredentialsSecret: ""
+  resources:
+    requests: {cpu: 500m, memory: 4Gi}
+    limits: {cpu: "2", memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
 
 ports:
   http: 8000

@@ -13,6 +13,12 @@
 {{- if and .models.path .models.s3.url -}}
   {{- fail "models.path is a folder of models.volume; with S3, put the prefix in models.s3.url" -}}
 {{- end -}}
+{{- if and (or .sync .remote.passwordSecret) (not .remote.url) -}}
+  {{- fail "sync and remote.passwordSecret need remote.url, such as redis://valkey:6379" -}}
+{{- end -}}
+{{- if regexMatch "://[^/]*:[^/]*@" .remote.url -}}
+  {{- fail "remote.url holds a password, which anyone who lists pods could read; use remote.passwordSecret" -}}
+{{- end -}}
 {{- if and .tls.clientCaSecret (not .tls.secret) -}}
   {{- fail "tls.clientCaSecret needs tls.secret, the server's own certificate" -}}
 {{- end -}}

@@ -5,7 +5,10 @@
 
 {{- define "freshrank.args" -}}
 - serve
-- {{ .Values.models.s3.url | default (printf "/models/%s" (.Values.models.path | default "") | clean) | quote }}
+- {{ include "freshrank.repository" . | quote }}
+{{- with .Values.remote.url }}
+- {{ printf "--set=remote_store=%s" . | quote }}
+{{- end }}
 {{- range $name, $value := .Values.modelSettings }}
 - {{ printf "--set=%s=%s" $name (include "freshrank.text" $value) | quote }}
 {{- end }}
@@ -25,20 +28,10 @@
 {{- if .auth.adminTokenSecret }}{{ $_ = set $flags "admin_token_file" "/secrets/admin-token/token" }}{{ end -}}
 {{- if .tls.secret }}{{ $_ = merge $flags (dict "tls_cert" "/secrets/tls/tls.crt" "tls_key" "/secrets/tls/tls.key") }}{{ end -}}
 {{- if .tls.clientCaSecret }}{{ $_ = set $flags "tls_client_ca" "/secrets/client-ca/ca.crt" }}{{ end -}}
-- {name: TMPDIR, value: /tmp}
-- {name: FRESHRANK_CACHE_DIR, value: /tmp/cache}
 {{- range $name, $value := $flags }}
 - {name: FRESHRANK_{{ upper $name }}, value: {{ include "freshrank.text" $value | quote }}}
 {{- end }}
-{{- with .models.s3.region }}
-- {name: AWS_REGION, value: {{ quote . }}}
-{{- end }}
-{{- with .models.s3.endpoint }}
-- {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
-{{- end }}
-{{- with .extraEnv }}
-{{ toYaml . }}
-{{- end }}
+{{ include "freshrank.sharedEnv" $ }}
 {{- end }}
 {{- end }}
 

@@ -1,6 +1,5 @@
 {{- include "freshrank.check" . -}}
 {{- $secrets := include "freshrank.secrets" . | fromYaml -}}
-{{- $tag := .Values.image.tag | default (printf "%s%s" .Chart.AppVersion (empty .Values.gpu.count | ternary "" "-gpu")) -}}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "freshrank.metadata" (dict "root" .) }}
@@ -26,19 +25,8 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      # Service links share the settings' prefix: a Service named freshrank-admin would set FRESHRANK_ADMIN_PORT.
-      enableServiceLinks: false
-      automountServiceAccountToken: false
-      serviceAccountName: {{ include "freshrank.serviceAccount" . | quote }}
+      {{- include "freshrank.podBasics" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds | default (include "freshrank.leastGrace" .) | int }}
-      securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
       {{- range $field := list "affinity" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" "topologySpreadConstraints" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
@@ -55,8 +43,7 @@ spec:
       {{- end }}
       containers:
         - name: freshrank
-          image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "freshrank.containerBasics" . | nindent 10 }}
           args:
             {{- include "freshrank.args" . | nindent 12 }}
           env:
@@ -83,13 +70,8 @@ spec:
             {{- include "freshrank.probe" (dict "root" . "state" "live" "port" "admin") | nindent 12 }}
             periodSeconds: 10
             failureThreshold: {{ div (add .Values.probes.livenessSeconds 9) 10 }}
-          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             {{- include "freshrank.resources" . | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
             {{- if .Values.models.volume }}
@@ -105,12 +87,7 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
-        - name: scratch
-          emptyDir: {sizeLimit: {{ .Values.scratch.size }}}
-        {{- with .Values.models.volume }}
-        - name: models
-          {{- toYaml . | nindent 10 }}
-        {{- end }}
+        {{- include "freshrank.sharedVolumes" . | nindent 8 }}
         {{- if .Values.state.enabled }}
         - name: state
           {{- with .Values.state.storageClassName }}
@@ -133,7 +110,4 @@ spec:
               {{- range $secret.keys }}
               - {key: {{ . }}, path: {{ . }}}
               {{- end }}
-        {{- end }}
-        {{- with .Values.extraVolumes }}
-        {{- toYaml . | nindent 8 }}
         {{- end }}
