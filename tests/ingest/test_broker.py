@@ -5,6 +5,7 @@ import random
 import shutil
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from confluent_kafka.admin import NewPartitions
 
 from freshrank import ConflictError, FeaturePublisher, KafkaProducer, Publisher
 from freshrank.checkpoints.errors import CheckpointError, StoreError
+from freshrank.checkpoints.publishing import compaction
 from freshrank.checkpoints.publishing.hold import release_hold
 from freshrank.checkpoints.publishing.writer import Writer
 from freshrank.ingest import topic
@@ -147,6 +149,39 @@ def test_it_goes_on_over_other_versions_waits_out_a_hold_and_stops_cleanly(feed,
     process.terminate()
     assert process.wait(60) == 0
     assert json.loads(process.log().splitlines()[-1]) == {"updates": 3, "versions": 4, "skipped": 0}
+
+
+@full
+def test_a_stop_publishes_what_has_been_read(feed):
+    feed.send(user_row(1, 1), user_row(2, 2))
+    ingester = feed.ingester(stopping=lambda: bool(ingester._pending))
+    ingester.run()
+    assert (ingester.counts.updates, feed.users()[1], feed.drain().updates) == (1, 1, 1)
+
+
+@full
+def test_automatic_compaction_keeps_the_offsets(feed, monkeypatch):
+    monkeypatch.setattr(compaction, "_MIN_COMMITS", 8)
+    feed.send(*(user_row(1, number / 100) for number in range(40)))
+    with closing(feed.ingester(max_bytes=1, keep_versions=2)) as ingester:
+        ingester.run(until_end=True)
+    assert opened(feed.folder).list().versions[0] > 30
+    assert feed.drain() == Counts()
+
+
+@full
+def test_the_producer_refuses_what_would_stop_ingest(feed):
+    producer = feed.producer()
+    for send, words in (
+        (lambda: producer.update(rows([1], np.nan)), "not finite"),
+        (lambda: producer.update_features("user_id", [1, 2], {"price": [1.0]}), "1 values for 2 keys"),
+        (lambda: producer.update_features("user_id", [1], {"price": [{"a": 1}]}), "got `object`"),
+        (lambda: producer.end_step(producer.stage(rows([1], 1))), "a list of what `stage` returned"),
+        (lambda: producer.end_step([None]), "a list of what `stage` returned"),
+    ):
+        with pytest.raises(DeltaError, match=words):
+            send()
+    assert feed.drain().updates == 0
 
 
 @full

@@ -45,12 +45,18 @@ class KafkaProducer:
         weights: Mapping[str, Any] | None = None,
     ) -> None:
         """Sends a change to the model. The arguments are those of `Publisher.update`."""
-        self._send_whole(_model_update(rows or {}, removed or {}, weights or {}))
+        self._send_whole(_encoded(_model_update(rows or {}, removed or {}, weights or {})))
 
     def update_features(self, key: str, keys: Any, columns: Mapping[str, Any] | None = None, removed: Any = ()) -> None:
         """Sends a change to the features of the input `key`. The rest is as for `FeaturePublisher.update`."""
         cells = {name: _column(name, given) for name, given in ({} if columns is None else columns).items()}
-        self._send_whole(Update(features=Features(key, _keys("keys", keys), cells, _keys("removed", removed))))
+        features = Features(key, _keys("keys", keys), cells, _keys("removed", removed))
+        value = _encoded(Update(features=features))
+        for name, column in cells.items():
+            if _count(column) != _count(features.keys):
+                raise DeltaError(f"column {quote(name)} has {_count(column)} values for {_count(features.keys)} keys")
+        messages.decode(value)  # raises for a cell that `ingest` could not read
+        self._send_whole(value)
 
     def stage(
         self,
@@ -64,10 +70,9 @@ class KafkaProducer:
 
     def end_step(self, staged: Iterable[Sequence[Place]]) -> None:
         """Ends a training step: these results of `stage` go into one version, in this order."""
-        value = messages.encode(Update(step_end=[list(places) for places in staged]))
         try:
-            messages.decode(value)
-        except DeltaError as error:
+            messages.decode(value := _encoded(Update(step_end=[list(places) for places in staged])))
+        except (DeltaError, TypeError) as error:
             raise DeltaError("end_step takes a list of what `stage` returned") from error
         self._send([value], [])
 
@@ -82,8 +87,8 @@ class KafkaProducer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send_whole(self, update: Update) -> None:
-        if len(value := _encoded(update)) <= self._limit:
+    def _send_whole(self, value: bytes) -> None:
+        if len(value) <= self._limit:
             self._send([value], [])
         else:
             self.end_step([self._send_parts(value)])
@@ -175,6 +180,10 @@ def _column(name: str, given: Any) -> list[Any] | messages.Packed:
         if given.dtype.kind in "biuf":
             return messages.pack(given)
     return [_cell(cell) for cell in given]
+
+
+def _count(given: list[Any] | messages.Packed) -> int:
+    return len(given) if isinstance(given, list) else given.shape[0]
 
 
 def _cell(given: Any) -> Any:
