@@ -3,8 +3,8 @@
 set -eu
 
 case "${2-}" in
-cpu) package=".[parquet,tracing]" ;;
-gpu | tensorrt) package=".[$2,parquet,tracing]" ;;
+cpu) package=".[kafka,parquet,remote,tracing]" ;;
+gpu | tensorrt) package=".[$2,kafka,parquet,remote,tracing]" ;;
 *)
     echo "usage: install.sh ABSOLUTE_FOLDER cpu|gpu|tensorrt" >&2
     exit 2
