@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote as percent_encode
 
 import json5
 
@@ -26,6 +27,7 @@ MAPPED = {
     "intra_op_parallelism_threads": "threads",
     "warmup_file_name": "warmup_file",
 }
+REDIS = ("feature_store_type", "redis_url", "redis_password")
 _REASONS = {
     "each session always has its own threads": "use_per_session_threads",
     "each GPU session always has its own stream": "use_multi_stream",
@@ -39,9 +41,7 @@ _REASONS = {
     "the server is not ready until its models have loaded": "init_timeout_minutes",
     "models come from PATH, a folder or an s3:// URL": "model_store_type checkpoint_dir savedmodel_dir",
     "S3 stores are set by the AWS_* environment variables": "oss_endpoint oss_access_id oss_access_key",
-    "each replica holds its own tables, with no Redis": (
-        "feature_store_type redis_url redis_password read_thread_num update_thread_num lock_timeout"
-    ),
+    "the remote tier has no thread pools or lock to set": "read_thread_num update_thread_num lock_timeout",
     "tables are not sharded": "shard_embedding embedding_names shard_instance_count id_type",
     "tables go on disk by table_tiers and --state-dir": "ev_storage_type ev_storage_path ev_storage_size",
     "TensorFlow timelines are not written; the admin port has the timings": (
@@ -49,6 +49,8 @@ _REASONS = {
     ),
 }
 UNUSED = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}
+_REDIS_ADDRESS = re.compile(r"(?:redis://)?(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?::(?P<port>\d{1,5}))?/?", re.A | re.I)
+_REDIS_DATABASE = 2  # DeepRec takes 0 and 1, and may still be serving from them
 _WARMUP_SUFFIXES = (".npz", ".json", ".jsonl", ".csv", ".parquet")
 # DeepRec's manual shows the file with `#` comments, which JSON5 lacks. The group skips strings and other comments.
 _HASH_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|//.*|(?s:/\*.*?(?:\*/|\Z)))|#.*""")
@@ -56,7 +58,7 @@ _log = logging.getLogger(__name__)
 
 
 def translate(path: Path, settings: ServerSettings) -> list[str]:
-    """The settings as `--set` takes them. Each key is logged, but only mapped ones with values: some are secrets."""
+    """The settings as `--set` takes them. Each key is logged, but only some with values: others are secrets."""
     try:
         return _translate(_read(path), max(1, usable_cores() - settings.gateway_count))
     except SettingsError as error:
@@ -65,7 +67,7 @@ def translate(path: Path, settings: ServerSettings) -> list[str]:
 
 def _translate(config: dict[str, Any], cores: int) -> list[str]:
     config = {key: value for key, value in config.items() if value not in (None, "")}
-    if not config.keys() & (MAPPED.keys() | UNUSED.keys()):
+    if not config.keys() & {*MAPPED, *REDIS, *UNUSED}:
         raise SettingsError("it holds none of DeepRec's settings, such as session_num")
     values, unused = {}, dict(_unused(config))
     for key, setting in MAPPED.items():
@@ -74,6 +76,8 @@ def _translate(config: dict[str, Any], cores: int) -> list[str]:
                 values[setting] = getattr(ModelSettings.of({setting: config[key]}), setting)
             except SettingsError as error:
                 raise SettingsError(f"{key}: {error}") from None
+    if "sessions" in values and "gpus" in values:
+        values["sessions"] *= len(values["gpus"]) or 1  # DeepRec's number is for each GPU
     if "threads" in values:
         if "cpusets" in values:
             del values["threads"]
@@ -87,17 +91,39 @@ def _translate(config: dict[str, Any], cores: int) -> list[str]:
     for key, setting in MAPPED.items():
         if setting in texts:
             _log.info("--deeprec-config: %s becomes %s", key, texts[setting])
+    remote = _remote_tier(config) if _uses_redis(config) else []
     for key, why in unused.items():
         _log.warning("--deeprec-config: %s does not apply: %s", key, why)
-    return list(texts.values())
+    return [*texts.values(), *remote]
+
+
+def _uses_redis(config: dict[str, Any]) -> bool:
+    return bool(notation.word(config.get("feature_store_type")) == "redis")
+
+
+def _remote_tier(config: dict[str, Any]) -> list[str]:
+    """No message shows `redis_url` as it was written, since somebody may have put the password in it."""
+    match = _REDIS_ADDRESS.fullmatch(str(config.get("redis_url", "")).strip())
+    if not match or not 0 < (port := int(match["port"] or 6379)) < 2**16:
+        raise SettingsError("feature_store_type is redis, so redis_url must be HOST:PORT, with no password or database")
+    address, login = f"{match['host']}:{port}/{_REDIS_DATABASE}", ""
+    _log.info("--deeprec-config: feature_store_type becomes table_tiers=remote")
+    _log.info("--deeprec-config: redis_url becomes remote_store=redis://%s", address)
+    if "redis_password" in config:
+        login = f":{percent_encode(str(config['redis_password']), safe='', errors='replace')}@"
+        _log.info("--deeprec-config: redis_password becomes the password of remote_store")
+    return ["table_tiers=remote", f"remote_store={json.dumps(f'redis://{login}{address}')}"]
 
 
 def _unused(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for key, value in config.items():
         if key in UNUSED:
             yield key, UNUSED[key]
+        elif key in REDIS:
+            if not _uses_redis(config):
+                yield key, "each replica holds its own tables, unless feature_store_type is redis"
         elif key not in MAPPED:
-            yield quote(key), f"it is not a known DeepRec setting; {nearest(key, [*MAPPED, *UNUSED])}"
+            yield quote(key), f"it is not a known DeepRec setting; {nearest(key, [*MAPPED, *REDIS, *UNUSED])}"
         elif key == "warmup_file_name" and not str(value).lower().endswith(_WARMUP_SUFFIXES):
             yield key, "warm-up requests are generated, or read from warmup.json or warmup.npz in the model's folder"
         elif key == "intra_op_parallelism_threads" and value in (0, "0"):
