@@ -1,0 +1,1 @@
+"""Publishes the checkpoints that a DeepRec trainer saves."""
