@@ -19,7 +19,7 @@ def follow_deeprec(
     to: Annotated[str, typer.Option(metavar="MODEL_FOLDER", help="One model's folder, or its s3:// URL.")],
     table: Annotated[
         list[str],
-        typer.Option(metavar="TABLE=VARIABLE", help="A table of the export, and its embedding variable. Repeat it."),
+        typer.Option(metavar="NAME=VARIABLE", help="An input or table of the export, and its variable. Repeat it."),
     ],
     once: Annotated[bool, typer.Option("--once", help="Publish what is there, and fail instead of waiting.")] = False,
 ) -> None:
@@ -53,7 +53,7 @@ def _parse_tables(flags: list[str]) -> dict[str, str]:
     for flag in flags:
         table, _, variable = (part.strip() for part in flag.rpartition("="))
         if not table or not variable:
-            raise SettingsError(f"--table takes TABLE=VARIABLE, not {quote(flag)}")
+            raise SettingsError(f"--table takes NAME=VARIABLE, not {quote(flag)}")
         variable = variable.removesuffix(":0")  # as TensorFlow prints a variable's name
         if tables.setdefault(table, variable) != variable:
             raise SettingsError(f"--table gives {quote(table)} two variables")

@@ -16,6 +16,7 @@ from freshrank.checkpoints.reading.repository import ModelFolder
 from freshrank.checkpoints.storage.location import open_store
 from freshrank.cli.deeprec import follow_deeprec
 from tests.checkpoints.deeprec.trainer import TABLES, NpzTensors, Trainer, save_npz
+from tests.support.s3 import s3_server, s3_url  # noqa: F401
 
 
 class Subject:
@@ -74,7 +75,7 @@ def test_each_incremental_checkpoint_is_one_delta_with_its_dense_weights(subject
     subject.assert_scores_as(trainer)
     commit = subject.newest()
     assert (commit.version, commit.kind, len(commit.delta.weights)) == (3, "delta", 1)
-    assert {table: len(rows.ids) for table, rows in commit.delta.rows.items()} == dict.fromkeys(TABLES, 1)
+    assert [len(rows.ids) for rows in commit.delta.rows.values()] == [1, 1, 1]
 
     trainer.train(users=[8])
     trainer.save_incremental()
@@ -144,9 +145,11 @@ def test_a_later_full_checkpoint_is_a_delta_that_drops_evicted_keys(subject, tra
         assert subject.follow() == [trainer.step]
         subject.assert_scores_as(trainer)
         assert (subject.newest().kind, list(subject.newest().delta.rows)) == ("delta", ["bias:0", "item:0"])
-    trainer.train(items=[40])
+    trainer.train(users=[9], items=[40], dense=True)
+    trainer.save_full()
+    trainer.train(users=[9])
     trainer.save_incremental()
-    assert subject.follow() == [trainer.step]
+    assert subject.follow() == [trainer.step - 5, trainer.step]
     subject.assert_scores_as(trainer)
 
 
@@ -198,10 +201,13 @@ def test_it_does_not_go_back_to_an_older_full_checkpoint(subject, trainer):
 @pytest.mark.parametrize(
     ("tables", "cause"),
     [
-        ({"user:0": "input/usr"}, 'no embedding variable "input/usr"; did you mean "input/user"'),
-        ({"user": "input/user"}, 'no table "user"; did you mean "user:0"'),
+        (TABLES | {"user_id": "input/usr"}, 'no embedding variable "input/usr"; did you mean "input/user"'),
+        ({"user": "input/user"}, 'no table or input of ids "user"; did you mean "user_id"'),
+        ({"item_id": "input/item"}, 'several tables.*"item:0", "bias:0"'),
+        ({"user_id": "input/user", "input/_5:0": "input/item"}, "is given both"),
+        ({"user_id": "input/user"}, 'input "item_id" reads table "item:0", which has only one row'),
         ({"item:0": "input/item"}, 'input "item_id" also reads table "bias:0"'),
-        ({"user:0": "input/bias"}, r"holds float32 \[6, 1\].*shape \[6, 4\]"),
+        (TABLES | {"user_id": "input/bias"}, r"holds float32 \[6, 1\].*shape \[6, 4\]"),
     ],
 )
 def test_a_wrong_table_is_named_and_nothing_is_published(tmp_path, trainer, tables, cause):
@@ -211,11 +217,28 @@ def test_a_wrong_table_is_named_and_nothing_is_published(tmp_path, trainer, tabl
     assert not (tmp_path / "ctr").exists()
 
 
+def test_a_variable_with_rows_in_ssd_files_is_refused(tmp_path, trainer):
+    (trainer.folder / "model.ckpt-5-input_item_part_1-ssd_record.index").touch()
+    with pytest.raises(FreshrankError, match='"input/item" in SSD files'):
+        Subject(tmp_path, restarts=True).follow()
+
+
+@pytest.mark.full
+def test_it_publishes_to_a_bucket_and_resumes_from_it(trainer, s3_url):  # noqa: F811
+    def follow():
+        return [version for _, version in Follower(trainer.folder, s3_url, TABLES, NpzTensors).catch_up()]
+
+    assert follow() == [1]
+    trainer.train(items=[20])
+    trainer.save_incremental()
+    assert (follow(), follow()) == ([2], [])
+
+
 @pytest.mark.parametrize(
     ("folder", "tables", "cause"),
     [
         ("missing", ["a=b"], "is not a folder"),
-        (".", ["a"], "TABLE=VARIABLE"),
+        (".", ["a"], "NAME=VARIABLE"),
         (".", ["a=b", "a=c"], "two variables"),
         (".", ["a=b", " a = b:0"], "holds no full checkpoint"),
     ],

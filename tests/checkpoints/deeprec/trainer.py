@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from freshrank.checkpoints.deeprec.saved import NotReadyError, hash_arrays
 
-TABLES = {"user:0": "input/user", "item:0": "input/item", "bias:0": "input/bias"}
+TABLES = {"user_id": "input/user", "item:0": "input/item", "bias:0": "input/bias"}
 WIDTHS = {"input/user": 4, "input/item": 4, "input/bias": 1}
 PARTITIONS = {"input/user": 1, "input/item": 3, "input/bias": 1}
 OWN_ROW = 0.25
@@ -90,10 +90,11 @@ class Trainer:
         return prefix
 
     def export(self, prefix):
-        kernel = f"const_fold_opt__{self.step}"  # as tf2onnx numbers what it folds
-        weights = {table: np.full((1, WIDTHS[variable]), OWN_ROW, np.float32) for table, variable in TABLES.items()}
+        kernel, user = f"const_fold_opt__{self.step}", f"input/_{self.step}:0"  # as tf2onnx makes up names
+        widths = zip((user, "item:0", "bias:0"), WIDTHS.values(), strict=True)
+        weights = {table: np.full((1, width), OWN_ROW, np.float32) for table, width in widths}
         nodes = [
-            helper.make_node("Gather", ["user:0", "user_id"], ["users"]),
+            helper.make_node("Gather", [user, "user_id"], ["users"]),
             helper.make_node("Gather", ["item:0", "item_id"], ["items"]),
             helper.make_node("Gather", ["bias:0", "item_id"], ["biases"]),
             helper.make_node("Mul", ["users", "items"], ["products"]),

@@ -1,6 +1,6 @@
 """The part of a published version that comes from exports: the graph, the dense weights and the rows with no key."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -29,7 +29,9 @@ def weights_id(export: Export, tables: Collection[str]) -> str:
     return hash_arrays((name, export.array(name)) for name in sorted(export.tensors) if name not in tables)
 
 
-def changed_weights(old: Export, new: Export, tables: Collection[str]) -> dict[str, Array] | None:
+def changed_weights(
+    old: Export, old_tables: Mapping[str, str], new: Export, new_tables: Mapping[str, str]
+) -> dict[str, Array] | None:
     """By their old names, since a converter may number them anew. None if more than their values changed."""
     try:
         pairs = match(old.model, new.model)
@@ -40,8 +42,8 @@ def changed_weights(old: Export, new: Export, tables: Collection[str]) -> dict[s
         if name not in old.tensors or source not in new.tensors:
             return None
         before, after = old.tensors[name], new.tensors[source]
-        if name in tables or source in tables:
-            if name != source or before.shape[1:] != after.shape[1:]:
+        if name in old_tables or source in new_tables:
+            if old_tables.get(name) != new_tables.get(source) or before.shape[1:] != after.shape[1:]:
                 return None
         elif (before.dtype, before.shape) != (after.dtype, after.shape):
             return None

@@ -18,11 +18,12 @@ from freshrank.checkpoints.deeprec.saved import (
     Variables,
     find_checkpoints,
 )
-from freshrank.checkpoints.deeprec.whole import publish_whole
+from freshrank.checkpoints.deeprec.whole import find_tables, publish_whole
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.format.keybook import Keybook
 from freshrank.checkpoints.publishing.compaction import staging
 from freshrank.checkpoints.publishing.difference import MAX_DIFFERENCE_BYTES, bits
+from freshrank.checkpoints.publishing.matching import match
 from freshrank.checkpoints.publishing.publisher import Publisher
 from freshrank.checkpoints.reading.listing import Listing
 from freshrank.checkpoints.reading.repository import DAMAGE, ModelFolder
@@ -47,16 +48,21 @@ class Position(msgspec.Struct, frozen=True):
     full_id: str
     dense_id: str  # of the checkpoint's dense weights
     weights_id: str  # of the version's
-    tables: dict[str, str]
+    variables: dict[str, str]  # as they were given
+    tables: dict[str, str]  # each table's variable, by the name that the table has in the version
 
 
 class Follower:
-    """`tables` maps the export's tables to embedding variables. For one thread at a time."""
+    """`variables` maps the export's tables, or their inputs, to embedding variables. For one thread at a time."""
 
     def __init__(
-        self, checkpoints: Path, model_folder: str | Path, tables: Mapping[str, str], opener: Opener = TensorFlowTensors
+        self,
+        checkpoints: Path,
+        model_folder: str | Path,
+        variables: Mapping[str, str],
+        opener: Opener = TensorFlowTensors,
     ) -> None:
-        self._checkpoints, self._tables, self._opener = checkpoints, dict(tables), opener
+        self._checkpoints, self._variables, self._opener = checkpoints, dict(variables), opener
         self._folder = ModelFolder(open_store(model_folder))
         # The exports' own rows are often equal, and must not be taken for copies of one table.
         self._publisher = Publisher(model_folder, untied=True)
@@ -94,46 +100,50 @@ class Follower:
                 f"{full.prefix} is older than the full checkpoint of step {position.full_step}, which was published; "
                 f"to go back to it, delete {self._folder.store}/{POSITION} and start again"
             )
-        if full.content_id == position.full_id and position.tables == self._tables:
+        if full.content_id == position.full_id and position.variables == self._variables:
             return [checkpoint for checkpoint in found if checkpoint.step > position.step]
         return [checkpoint for checkpoint in found if checkpoint.step >= position.step] or found
 
     def _publish(self, full: Checkpoint, checkpoint: Checkpoint) -> int:
-        dense_id = self._dense_id(checkpoint)
-        export, last = self._export(checkpoint, dense_id), self._position
+        dense_id, last, served = self._dense_id(checkpoint), self._position, self._served
+        export, tables = self._export(checkpoint, dense_id)
         variables, version = Variables(checkpoint, self._opener), None
-        follows = self._publisher.version, full.content_id, self._tables
-        if last and (last.version, last.full_id, last.tables) == follows:
-            version = self._publish_delta(variables, export)
+        if last and served and (last.version, last.full_id) == (self._publisher.version, full.content_id):
+            weights = changed_weights(served, last.tables, export, tables)
+            if weights is not None and checkpoint.incremental:
+                version = self._publish_delta(served, last.tables, variables, weights)
         if version is None:
             layers = [Variables(full, self._opener), variables] if checkpoint.incremental else [variables]
-            version = publish_whole(self._publisher, export, self._tables, layers, self._read_published()[1])
+            version = publish_whole(self._publisher, export, tables, layers, self._read_published()[1])
             self._served, self._last_rows = self._read_published()[0], {}
-        assert self._served
-        weights = weights_id(self._served, self._tables)
-        self._save(Position(version, checkpoint.step, full.step, full.content_id, dense_id, weights, self._tables))
+        if self._served is None:
+            raise CheckpointError(f"version {version} of {self._folder.store} cannot be read back")
+        tables = {name: tables[source] for name, source in match(self._served.model, export.model) if source in tables}
+        ids = full.content_id, dense_id, weights_id(self._served, tables)
+        self._save(Position(version, checkpoint.step, full.step, *ids, self._variables, tables))
         return version
 
-    def _export(self, checkpoint: Checkpoint, dense_id: str) -> Export:
+    def _export(self, checkpoint: Checkpoint, dense_id: str) -> tuple[Export, dict[str, str]]:
+        """The graph and the dense weights that go with a checkpoint, and the variable of each table."""
         if checkpoint.export.exists():
             try:
-                return read_export(checkpoint.export)
+                export = read_export(checkpoint.export)
             except ModelError as error:
                 raise NotReadyError(str(error)) from error
+            return export, find_tables(export, self._variables)
         last, served = self._position, self._served
-        if last is None or served is None:
+        if last is None or served is None or last.variables != self._variables:
             raise NotReadyError(f"there is no export {checkpoint.export} to take the graph and the dense weights from")
         if (dense_id, weights_id(served, last.tables)) != (last.dense_id, last.weights_id):
             raise NotReadyError(f"the dense weights have changed, and there is no export {checkpoint.export}")
-        return served
+        return served, last.tables
 
-    def _publish_delta(self, variables: Variables, export: Export) -> int | None:
-        """None if the change does not fit in one."""
-        served = self._served
-        if served is None or (weights := changed_weights(served, export, self._tables)) is None:
-            return None
+    def _publish_delta(
+        self, served: Export, tables: Mapping[str, str], variables: Variables, weights: dict[str, Array]
+    ) -> int | None:
+        """None if the change is too large for one."""
         rows = {}
-        for table, variable in self._tables.items():
+        for table, variable in tables.items():
             if parts := list(variables.rows(variable, served.tensors[table].shape[1:])):
                 keys, values = map(np.concatenate, zip(*parts, strict=True))
                 order = np.argsort(keys)

@@ -100,6 +100,12 @@ class Variables:
         if not parts and not self._checkpoint.incremental:  # which leaves out a variable that is not trained
             hint = nearest(variable, dict.fromkeys(_PART.sub("", part) for part in self._parts))
             raise SettingsError(f"{self._checkpoint.prefix} has no embedding variable {quote(variable)}; {hint}")
+        for part in parts:
+            if Path(f"{self._checkpoint.prefix}-{part.replace('/', '_')}-ssd_record.index").exists():
+                raise ModelError(
+                    f"{self._checkpoint.prefix} keeps some rows of {quote(variable)} in SSD files, which cannot be "
+                    "read; save it from a trainer that holds the variable in memory"
+                )
         return parts
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.checkpoints.deeprec.saved import Variables
 from freshrank.checkpoints.format.key_index import unique, without
 from freshrank.checkpoints.format.keybook import Keybook
-from freshrank.checkpoints.format.schema import Schema
+from freshrank.checkpoints.format.schema import Schema, graph_of
 from freshrank.checkpoints.format.snapshot import write_model
 from freshrank.checkpoints.publishing.publisher import Publisher
 from freshrank.checkpoints.publishing.vocabularies import build_ledgers
@@ -16,7 +16,26 @@ from freshrank.checkpoints.storage.scratch import scratch_folder
 from session_group.delta import TensorType, nearest
 from session_group.errors import SettingsError
 from session_group.graph.export import Export
+from session_group.graph.lookups import Lookups
 from session_group.tensors import Array, quote
+
+
+def find_tables(export: Export, variables: Mapping[str, str]) -> dict[str, str]:
+    """Each table's variable. `variables` may also name a table by its input, since a converter makes up its names."""
+    lookups = Lookups(graph_of(export))
+    inputs = {name for site in lookups.sites for name in site.inputs}
+    tables: dict[str, str] = {}
+    for name, variable in variables.items():
+        if name not in lookups.tables and name not in inputs:
+            hint = nearest(name, [*sorted(inputs), *lookups.tables])
+            raise SettingsError(f"the export has no table or input of ids {quote(name)}; {hint}")
+        table, *others = [name] if name in lookups.tables else lookups.keyed_tables(name)
+        if others:
+            listed = ", ".join(map(quote, [table, *others]))
+            raise SettingsError(f"input {quote(name)} reads several tables, so give each by its own name: {listed}")
+        if tables.setdefault(table, variable) != variable:
+            raise SettingsError(f"table {quote(table)} is given both {quote(tables[table])} and {quote(variable)}")
+    return tables
 
 
 def publish_whole(
@@ -59,9 +78,6 @@ def publish_whole(
 def _vocabularies(export: Export, tables: Mapping[str, str]) -> list[Keybook]:
     """The groups of tables that share their inputs, and so their keys."""
     schema = Schema(export, {})
-    for table in tables:
-        if table not in schema.lookups.tables:
-            raise SettingsError(f"the export has no table {quote(table)}; {nearest(table, schema.lookups.tables)}")
     inputs = sorted(set().union(*map(schema.lookups.direct_inputs, tables)))
     build_ledgers(schema, [], {name: [] for name in inputs}, {}, 0)
     keyed = {table: book.name for book in schema.books.values() for table in book.tables}
@@ -69,6 +85,12 @@ def _vocabularies(export: Export, tables: Mapping[str, str]) -> list[Keybook]:
         if table in tables:
             raise SettingsError(f"table {quote(table)} cannot be keyed: its ids do not come straight from an input")
         raise SettingsError(f"input {quote(keyed[table])} also reads table {quote(table)}; give that a --table too")
+    for site in schema.lookups.sites:
+        if site.table not in tables and site.stays is None and schema.types[site.table].shape[0] == 1:
+            raise SettingsError(
+                f"input {quote(min(site.inputs))} reads table {quote(site.table)}, which has only one row; "
+                "give its embedding variable with --table"
+            )
     return list(schema.books.values())
 
 
