@@ -11,7 +11,10 @@ WORKDIR /src
 COPY transport transport
 RUN PYO3_NO_PYTHON=1 cargo build --release --features python --manifest-path transport/Cargo.toml --target-dir target
 
-FROM ${BASE} AS build
+FROM ${BASE} AS cpu
+
+# From `cpu`, not BASE: buildah misses that the default VARIANT needs that stage, and would look for it in a registry.
+FROM cpu AS build
 ARG VARIANT
 WORKDIR /src
 COPY LICENSE README.md constraints.txt pyproject.toml ./
@@ -22,8 +25,6 @@ COPY session_group session_group
 COPY transport transport
 COPY --from=transport /src/target/release/libfreshrank_transport.so server/freshrank/api/grpc/_native.abi3.so
 RUN PIP_NO_CACHE_DIR=1 sh deploy/image/install.sh /opt/freshrank ${VARIANT}
-
-FROM ${BASE} AS cpu
 
 # The CUDA libraries are Python packages. The driver comes from the host, which some clusters mount at this path.
 FROM ${BASE} AS gpu
