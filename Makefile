@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadgroup
 NATIVE := server/freshrank/api/grpc/_native.abi3.so
 
-.PHONY: demo test test-grpcio test-transport test-full lint tools browser docs
+.PHONY: demo test test-grpcio test-transport test-full lint tools browser image-tools docs
 
 demo: .venv/.demo $(NATIVE)
 	$(BIN)/freshrank demo $(ARGS)
@@ -28,8 +28,8 @@ test-transport:
 	cd transport && PYO3_NO_PYTHON=1 cargo clippy --quiet --all-targets --all-features -- --deny warnings
 	cd transport && cargo test --quiet
 
-# Adds the cluster, browser, PyTorch, large and wall-clock scenarios, one at a time. It downloads several GB the first time.
-test-full: .venv/.full tools browser test
+# Adds the cluster, image, browser, PyTorch, large and wall-clock scenarios, one at a time. It downloads several GB the first time.
+test-full: .venv/.full tools browser image-tools test
 	$(PYTEST) -m full $(ARGS)
 
 lint: .venv/.test
@@ -48,6 +48,11 @@ browser: .venv/.full
 		|| { [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ] && apt-get update -qq \
 			&& apt-get install -qq --yes --no-install-recommends chromium && chromium --version; } \
 		|| $(BIN)/playwright install chromium
+
+# The image test needs root and these two programs, and skips without them.
+image-tools:
+	@[ "$$(id -u)" != 0 ] || [ ! -e /etc/debian_version ] || { command -v buildah && command -v debootstrap; } \
+		|| { apt-get update -qq && apt-get install -qq --yes --no-install-recommends buildah debootstrap; }
 
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge seaweedfs

@@ -1,11 +1,7 @@
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import onnx
 import psutil
 import pytest
 
@@ -13,8 +9,6 @@ from freshrank import EmbeddedProcessor, FreshrankError, Publisher
 from freshrank_client import TensorMetadata
 from tests.api import models
 from tests.support.calls import until
-
-EXAMPLE = Path(__file__).parents[2] / "examples/load_deeprec_tables.py"
 
 
 @pytest.fixture(autouse=True)
@@ -88,26 +82,3 @@ def test_opening_fails_with_the_cause(tmp_path):
     with pytest.raises(FreshrankError, match="broken") as caught:
         EmbeddedProcessor(tmp_path / "broken.onnx")
     assert caught.value.kind == "unavailable"
-
-
-def test_the_example_serves_deeprec_arrays_by_their_raw_keys(tmp_path):
-    export = models.ranker()
-    export.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.full((1, 4), 0.25, np.float32), "items"))
-    onnx.save(export, tmp_path / "model.onnx")
-    keys = np.array([2**62 + 1, -5, 0, 900_000_000_017, 3])
-    values = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    arrays = {"emb/part_0/Adagrad-keys": keys[:2], "emb/part_0/Adagrad-values": values[:2] + 1}
-    for part, rows in enumerate([slice(0, 2), slice(2, 5)]):
-        arrays |= {f"emb/part_{part}-keys": keys[rows], f"emb/part_{part}-values": values[rows]}
-    np.savez(tmp_path / "tables.npz", **arrays)
-    command = [sys.executable, EXAMPLE, "model.onnx", "tables.npz", "ctr", "--table", "item_id", "items"]
-
-    wrong = subprocess.run([*command, "embedding"], cwd=tmp_path, capture_output=True, text=True)
-    assert (wrong.returncode, "emb/part_1" in wrong.stderr, (tmp_path / "ctr").exists()) == (1, True, False)
-    wrong = subprocess.run([*command[:-1], "item", "emb"], cwd=tmp_path, capture_output=True, text=True)
-    assert ('did you mean "items"' in wrong.stderr, (tmp_path / "ctr").exists()) == (True, False)
-
-    assert subprocess.check_output([*command, "emb"], cwd=tmp_path, text=True) == "version 2 holds all 5 rows\n"
-    with EmbeddedProcessor(tmp_path / "ctr", {"unknown_ids": "default"}) as processor:
-        scores = processor.predict("ctr", {"item_id": [*keys, 2**62]})["score"]
-    np.testing.assert_allclose(scores[:, 0], [*values.sum(axis=1), 1], atol=1e-6)

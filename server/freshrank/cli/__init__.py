@@ -7,7 +7,7 @@ import typer
 
 from freshrank import __version__
 from freshrank.api.grpc.choice import describe_transport
-from freshrank.cli import bench, demo, features, ingest, inspect, predict, serve, sweep, sync, versions
+from freshrank.cli import bench, deeprec, demo, features, ingest, inspect, predict, serve, sweep, sync, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(sweep.sweep)
 app.command()(features.features)
 app.command()(sync.sync)
 app.command()(ingest.ingest)
+app.command()(deeprec.follow_deeprec)
 for _command in (versions.publish, versions.rollback, versions.release, versions.compact, versions.history):
     app.command()(_command)
 
