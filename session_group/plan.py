@@ -129,6 +129,7 @@ class Brief(Struct, frozen=True, kw_only=True):
 
     shared_inputs: tuple[str, ...] | None = None  # patterns; None takes them from the shapes of the examples
     keyed_inputs: tuple[str, ...] = ()
+    initializer_inputs: tuple[Port, ...] = ()  # initializers that are to be inputs instead
     item_key: str = ""  # of the feature set that holds the items, if there is one
     item_inputs: tuple[str, ...] = ()  # that key, and the inputs that are filled by it
     examples: tuple[Packed, ...] = ()  # the user's requests, with row numbers for keyed inputs

@@ -44,8 +44,10 @@ class Request:
         "queue_s",
         "results",
         "sink",
+        "start_by",
         "strings",
         "submitted",
+        "timeout_s",
         "top",
         "version",
     )
@@ -68,6 +70,7 @@ class Request:
         self.version = version  # None means the newest
         self.connection = connection
         self.deadline = math.inf  # by `time.monotonic`
+        self.timeout_s = math.inf  # for a session to take it, if the queue's rules let a request say so
         self.priority = 0  # 1 is the highest, and 0 means the usual one
         self.abandoned = False  # any thread may set it, once nobody waits for the answer
         # A caller on an event loop may give its `call_soon`. A tiny request then runs, and is answered, on that loop.
@@ -89,3 +92,4 @@ class Request:
         self.owned: Any = None
         self.strings: Any = None
         self.submitted = 0.0
+        self.start_by = math.inf

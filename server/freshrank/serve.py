@@ -24,6 +24,7 @@ from freshrank.runtime.ports import Ports, claim_ports
 from freshrank.runtime.waiting import first_of
 from freshrank.telemetry.metrics import Metrics
 from freshrank.telemetry.tracing import Trace, open_tracing
+from freshrank.telemetry.triton_metrics import TritonMetrics
 
 _ADMIN_GRACE_S = 1
 _MAX_OPEN_FILES = 2**20
@@ -65,6 +66,7 @@ def _front_end_settings(settings: ServerSettings, ports: Ports, tracing: bool) -
         settings.log_level,
         choose_transport(settings.grpc_transport, settings.tls_client_ca is not None),
         tracing,
+        settings.triton_compatible,
     )
 
 
@@ -98,6 +100,8 @@ async def _run(
     trace: Trace | None,
 ) -> None:
     metrics = Metrics(processor)
+    if settings.triton_metrics:
+        metrics.registry.register(TritonMetrics(processor.summaries))
     dispatcher = Dispatcher(processor, metrics, trace)
     shutdown = _Shutdown(dispatcher)
     addresses, gateways = ports.addresses, settings.gateway_count

@@ -57,6 +57,14 @@ def require_gpu(backend: str = "cuda") -> None:
         raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
 
 
+def usable_gpus() -> int:
+    if why_no_gpu():
+        return 0
+    from session_group.backends.cuda.cupy_device import count_gpus
+
+    return count_gpus()
+
+
 def free_gpu_bytes(gpus: Sequence[int]) -> int:
     from session_group.backends.cuda.cupy_device import CupyDevice
 

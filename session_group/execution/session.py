@@ -80,6 +80,8 @@ class Session:
                 request.error = DeadlineError(
                     f"the deadline passed, or the caller left, after {ranking.scored} items of the catalogue"
                 )
+            elif started >= request.start_by and not request.abandoned:
+                request.error = UnavailableError(f"Request timeout expired after {request.queue_s:.3f} s in the queue")
             elif request.abandoned or request.deadline < math.inf:
                 request.error = DeadlineError(
                     f"the deadline passed, or the caller left, after {request.queue_s:.3f} s in the queue"

@@ -10,6 +10,7 @@ from session_group.errors import FreshrankError, InvalidRequestError, ModelError
 from session_group.execution.binding import Signature, broadcast
 from session_group.graph.export import Export
 from session_group.graph.graph import Graph
+from session_group.graph.initializer_inputs import with_inputs
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import port, with_free_outputs, with_tensor_outputs
 from session_group.graph.rewrites.empty_values import with_guarded_recurrence
@@ -25,6 +26,7 @@ _PROBED_EXAMPLES = 64
 
 class OriginalModel:
     def __init__(self, export: Export, brief: Brief) -> None:
+        export = with_inputs(export, brief.initializer_inputs)
         whole = Graph.of(export)
         self.fixed_sizes = Lookups(whole).fixed_sizes()
         declared = with_tensor_outputs(whole)

@@ -17,6 +17,7 @@ from session_group.options import GroupOptions
 from session_group.request import Request
 from session_group.scheduling.cost import Cost
 from session_group.scheduling.queue import Batch, RequestQueue
+from session_group.scheduling.rules import QueueRules
 
 _USABLE_SLACK = 0.65  # of the time to a deadline; the rest is for error in the estimate and for the way back
 _SMALLEST_SHARE_ROWS = 128  # less than this is not worth spreading over sessions
@@ -60,6 +61,7 @@ class Batcher:
         self._closed = False
         self.cost = Cost()
         self.queued = 0
+        self.rules: QueueRules | None = None  # set before the first request, if at all
 
     def put(self, request: Request) -> None:
         pool = self._pools[(next(self._turns) if self._turns else request.connection) % len(self._pools)]
@@ -68,6 +70,8 @@ class Batcher:
         with self._lock:
             if self._closed:
                 raise UnavailableError("the model is shutting down")
+            if self.rules is not None:
+                self._follow_rules(self.rules, pool, request, now)
             self._admit(pool, request, now)
             pool.queue.add(request)
             self.queued += 1
@@ -76,7 +80,7 @@ class Batcher:
 
     def put_back(self, request: Request, session: int) -> None:
         """For a request that has had a turn on a session and needs another. It was admitted, so it is never refused."""
-        request.submitted = self._clock()
+        request.submitted, request.start_by = self._clock(), math.inf
         with self._lock:
             self._pools[session % len(self._pools)].queue.add(request)
             self.queued += 1
@@ -142,6 +146,17 @@ class Batcher:
         if seconds > _SHORT_BATCH_S * pool.free:
             share = max(rows // len(pool.sessions), int(rows * _SHORT_BATCH_S / seconds))
         return min(self._max_rows, max(_SMALLEST_SHARE_ROWS, share))
+
+    def _follow_rules(self, rules: QueueRules, pool: _SessionPool, request: Request, now: float) -> None:
+        policy = rules.place(request)
+        if pool.queue.count < pool.free:
+            return  # it has nothing to wait for
+        if policy.max_size and sum(one.queue.count_beside(request) for one in self._pools) >= policy.max_size:
+            raise UnavailableError(
+                f"the queue is full: max_queue_size is {policy.max_size} for priority {request.priority}",
+                self.cost.of(1, self._max_rows),
+            )
+        request.start_by = now + min(policy.max_wait_s, request.timeout_s if policy.request_may_shorten else math.inf)
 
     def _admit(self, pool: _SessionPool, request: Request, now: float) -> None:
         options, cost, slack_s = self._options, self.cost, request.deadline - now

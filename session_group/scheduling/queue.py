@@ -35,6 +35,10 @@ class RequestQueue:
         own = _level_of(request)
         return sum([cost.of(len(at.waiting), at.rows) for priority, at in self._levels.items() if priority <= own])
 
+    def count_beside(self, request: Request) -> int:
+        """Of the requests with the same priority."""
+        return len(level.waiting) if (level := self._levels.get(_level_of(request))) else 0
+
     def add(self, request: Request) -> None:
         priority, rows = _level_of(request), request.binding.rows
         if (level := self._levels.get(priority)) is None:
@@ -69,7 +73,7 @@ def _level_of(request: Request) -> int:
 
 def _is_dead(request: Request, now: float, cost_s: float = 0) -> bool:
     limit = request.deadline - cost_s if request.deadline < math.inf else request.submitted + MAX_WAIT_S
-    return request.abandoned or now >= limit
+    return request.abandoned or now >= limit or now >= request.start_by
 
 
 def _fill(

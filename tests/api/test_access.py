@@ -92,6 +92,9 @@ def guarded(request, start, one_model, tls, tmp_path_factory):
 def test_predicting_and_reading_models_need_the_predict_token(guarded, tls):
     routes = [("POST", "/v2/models/ranker/infer", json.dumps(rank_body(1))), ("POST", "/v2/repository/index", None)]
     routes += [("GET", f"/v2{path}", None) for path in ("", "/models/ranker", "/models/ranker/config", "/models/stats")]
+    for action in ("load", "unload"):  # they are off, which only a caller with the token is told
+        path = f"/v2/repository/models/ranker/{action}"
+        assert [tls.http(guarded.http, "POST", path, token, None).status for token in (None, TOKEN)] == [401, 400]
     for method, path, body in routes:
         replies = [
             tls.http(guarded.http, method, path, token, body) for token in (None, ADMIN_TOKEN, TOKEN[:-1], TOKEN)
@@ -101,7 +104,8 @@ def test_predicting_and_reading_models_need_the_predict_token(guarded, tls):
     methods = messages.ModelInferRequest.DESCRIPTOR.file.services_by_name["GRPCInferenceService"].methods_by_name
     for method in set(methods) - {"ServerLive", "ServerReady", "ModelReady"}:
         statuses = [tls.grpc(guarded.grpc, method, token) for token in (None, ADMIN_TOKEN, TOKEN)]
-        assert statuses == ["UNAUTHENTICATED", "UNAUTHENTICATED", "OK"], method
+        is_off = method in ("RepositoryModelLoad", "RepositoryModelUnload")
+        assert statuses == ["UNAUTHENTICATED", "UNAUTHENTICATED", "INVALID_ARGUMENT" if is_off else "OK"], method
 
 
 def test_probes_and_metrics_need_no_token(guarded, tls):

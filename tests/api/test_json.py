@@ -88,7 +88,7 @@ def test_the_strings_for_infinity_are_read_too(server):
     [
         (b"", "not valid JSON"),
         (TEXT[:-5].encode(), "not valid JSON"),
-        (with_id("NaN"), 'as the strings "NaN"'),
+        (with_id("NaN"), '"NaN" is not a whole number'),
         ({"instances": []}, "`inputs`"),
         ({"inputs": [ID, {"name": "x", "shape": [1], "data": [1]}]}, "`datatype` - at `$.inputs[1]`"),
         ({"inputs": [ID, X | {"datatype": "float"}]}, 'input "x": datatype "FLOAT" is not one of'),
@@ -100,7 +100,7 @@ def test_the_strings_for_infinity_are_read_too(server):
         ({"inputs": [ID, X | {"data": None}]}, 'input "x": give it either "data"'),
         ({"inputs": [ID, X, X]}, 'input "x" is named 2 times'),
         ({"inputs": [ID]}, '"x"'),
-        (CLEAN | {"outputs": [{"name": "x_out", "parameters": {"classification": 2}}]}, "classification"),
+        (CLEAN | {"outputs": [{"name": "x_out", "parameters": {"shared_memory_region": 2}}]}, "shared_memory_region"),
     ],
 )
 def test_a_bad_request_is_told_what_is_wrong(server, body, text):

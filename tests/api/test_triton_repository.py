@@ -1,142 +1,209 @@
-"""A Triton repository, served as it is."""
-
-import contextlib
+"""A Triton repository, served as it is to tritonclient."""
 
 import numpy as np
 import onnx
 import pytest
-from google.protobuf import text_format
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import tritonclient.grpc
+import tritonclient.http
 from onnx import TensorProto
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.utils import InferenceServerException
 
-from freshrank.config.triton import read_triton_config
-from session_group.errors import SettingsError
+from freshrank import Publisher
 from tests.api import models
-from tests.api.calls import TRANSPORTS, get, infer, wait_until
-
-CONFIG = """
-name: "ranker"  # as in the folder's name
-platform: "onnxruntime_onnx"
-max_batch_size : 256
-input [ { name: "item_id", data_type: TYPE_INT64, dims: [ 1 ], reshape: { shape: [ ] } } ]
-output { name: 'score' data_type: TYPE_FP32 dims: 1 label_filename: "labels #1.txt" }
-instance_group [ { count: 2; kind: KIND_CPU }, { count: 1 kind: KIND_CPU } ]
-version_policy: { latest: { num_versions: 3 } }
-dynamic_batching <
-  preferred_batch_size: [ 64, 128 ]
-  default_queue_policy { max_queue_size: 500 default_timeout_microseconds: 30000000 }
->
-parameters { key: "intra_op_thread_count" value: { string_value: "1" } }
-parameters { key: "enable_mem_" "arena" value: { string_value: "1" } }
-response_cache { enable: true }
-"""
-RESHAPES = """
-max_batch_size: 8
-input { name: "x" dims: [6] reshape { shape: [2, 3] } }
-output [{ name: "x_out" dims: [3, 2] reshape { shape: [2, 3] } }, { name: "id_out" dims: [1] reshape { shape: [] } }]
-"""
-
-
-def read(text, given=(), gpu_usable=False):
-    return read_triton_config(text if isinstance(text, bytes) else text.encode(), "config.pbtxt", given, gpu_usable)
-
-
-def test_what_applies_is_taken_and_the_rest_is_named_however_the_file_was_written():
-    as_protobuf_writes_it = text_format.MessageToString(text_format.Parse(CONFIG, ModelConfig()))
-    for text in (
-        CONFIG,
-        CONFIG.replace("\n", "\r\n").encode("utf-8-sig"),
-        CONFIG.encode("utf-16"),
-        as_protobuf_writes_it,
-    ):
-        config = read(text)
-        assert config.values == {
-            "max_batch_rows": 256,
-            "retained_versions": 3,
-            "max_queued_requests": 500,
-            "latency_target_ms": 30_000,
-            "threads": 1,
-            "backend": "cpu",
-            "sessions": 3,
-        }
-        assert set(config.ignored) == {
-            "output.label_filename",
-            "dynamic_batching.preferred_batch_size",
-            'parameters."enable_mem_arena"',
-            "response_cache.enable",
-        }
-
-
-def test_gpu_groups_apply_only_where_there_is_a_gpu_and_the_user_has_placed_nothing():
-    text = "instance_group [{ count: 2 kind: KIND_GPU gpus: [0, 1] }]"
-    assert read(text, gpu_usable=True)[:2] == ({"gpus": [0, 1], "sessions": 4}, [])
-    assert read(text)[:2] == ({}, ["instance_group of KIND_GPU (no GPU is in use, so it runs on the CPU)"])
-    assert read(text, ["cpusets"], gpu_usable=True).values == {}
-
-
-def test_what_changes_answers_in_triton_is_never_dropped_in_silence():
-    text = 'version_policy { specific { versions: [1] } } sequence_batching { } backend: "python"'
-    assert read(text).ignored == ["version_policy.specific", "sequence_batching", "backend"]
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ('name: "x"\ninput [ {\n', "line 3: expected a field's name or }"),
-        ("max_batch_size: many", "max_batch_size must be a whole number"),
-        ("input: 3", "input takes fields in braces"),
-        ('input { name: "x" dims: [2] reshape { shape: [3] } }', "differ in size"),
-        ("a {" * 10_000, "32 levels"),
-    ],
-    ids=range(5),
+from tests.api.calls import (
+    STREAM_METHOD,
+    TIMEOUT_S,
+    TRANSPORTS,
+    Scrape,
+    channel,
+    get,
+    infer,
+    infer_message,
+    post,
+    read_streamed,
+    request,
 )
-def test_a_broken_file_is_refused_with_the_place(text, problem):
-    with pytest.raises(SettingsError, match=problem):
-        read(text)
+from tests.api.test_tritonclient import inputs_for
+
+CONFIGS = {
+    "ranker": """
+        max_batch_size: 256
+        input { name: "item_id" data_type: TYPE_INT64 dims: [1] reshape { shape: [] } }
+        output { name: "score" data_type: TYPE_FP32 dims: [1] }
+        instance_group { count: 2 kind: KIND_CPU }
+        dynamic_batching { preferred_batch_size: 64 default_queue_policy { default_timeout_microseconds: 1 } }""",
+    "grid": """
+        max_batch_size: 8
+        input [{ name: "x" dims: [6] reshape { shape: [2, 3] } }, { name: "id" dims: [1] }, { name: "more" dims: [1] }]
+        output { name: "x_out" dims: [3, 2] reshape { shape: [2, 3] } }
+        output { name: "id_out" dims: [1] }""",
+    "classes": 'max_batch_size: 8 output { name: "x_out" dims: [3] label_filename: "labels.txt" }',
+    "whole": 'max_batch_size: 0 input { name: "x" dims: [-1, 3] } output { name: "x_out" dims: [-1, 3] }',
+}
+X = np.array([[0.5, 2, 1], [3, -1, 0.25]], np.float32)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.integers(0, len(CONFIG)), st.integers(0, 12), st.text('{}[]<>:,"#\\ \n1a²', max_size=3), st.booleans())
-def test_a_damaged_file_is_read_or_refused(start, length, text, gpu_usable):
-    with contextlib.suppress(SettingsError):
-        assert read(CONFIG[:start] + text + CONFIG[start + length :], (), gpu_usable).describe().startswith("took")
-
-
-def test_an_empty_list_in_place_of_a_name_is_read_as_no_name():
-    assert read("input { name: [] } parameters { key: [] }").ignored == ['parameters.""']
-
-
-def test_it_is_served_with_its_settings_under_ours_and_follows_edits(start, tmp_path):
-    folder = tmp_path / "ranker"
-    (export := folder / "1/model.onnx").mkdir(parents=True)
+@pytest.fixture(scope="module", params=[1, pytest.param(0, marks=pytest.mark.full)], ids=["gateway", "direct"])
+def served(request, start, tmp_path_factory):
+    root, three = tmp_path_factory.mktemp("triton"), models.echo(x=(TensorProto.FLOAT, 3))
+    (export := root / "ranker/1/model.onnx").mkdir(parents=True)
     onnx.save(models.ranker(), export / "model.onnx", save_as_external_data=True, location="weights.bin")
-    (folder / "config.pbtxt").write_text(CONFIG)
-    models.write_repository(tmp_path, grid=models.echo(x=(TensorProto.FLOAT, 2, 3), id=(TensorProto.INT64,)))
-    (tmp_path / "grid/config.pbtxt").write_text(RESHAPES)
-    with start(tmp_path, "--gateways=0") as server:
+    grid = models.echo(x=(TensorProto.FLOAT, 2, 3), id=(TensorProto.INT64,), more=(TensorProto.INT64,))
+    models.write_repository(root, grid=grid, classes=three, whole=three, bare=models.ranker(), spare=three)
+    for name, text in CONFIGS.items():
+        (root / name / "config.pbtxt").write_text(text)
+    (root / "classes/labels.txt").write_text("skip\r\nclick\r\n")
+    with Publisher(root / "bare") as publisher:
+        publisher.update(rows={"items": ([0], np.ones((1, 4), np.float32))})
+    flags = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in (*CONFIGS, "bare"))]
+    flags += ["--strict-readiness", "--triton-metrics", "--triton-compatible", f"--gateways={request.param}"]
+    with start(root, *flags) as server:
+        yield server
+        assert "Traceback" not in server.log()
 
-        def sessions():
-            return next(len(model.sessions) for model in server.status() if model.name == "ranker")
 
-        x = np.arange(12, dtype=np.float32)
-        for transport, shape in zip(TRANSPORTS, [(2, 6), (2, 6), (2, 2, 3)], strict=True):
-            outputs = infer(server, transport, "grid", {"x": x.reshape(shape), "id": [7, 8]}).outputs
-            assert (outputs["x_out"].tolist(), outputs["id_out"].tolist()) == (x.reshape(2, 3, 2).tolist(), [[7], [8]])
-        metadata = get(server.http, "/v2/models/grid").json()
-        assert [port["shape"] for port in metadata["inputs"] + metadata["outputs"]] == [
-            [-1, 6],
-            [-1],
-            [-1, 3, 2],
-            [-1, 1],
-        ]
+@pytest.fixture(params=["grpc", "http"])
+def triton(request, served):
+    module = getattr(tritonclient, request.param)
+    with module.InferenceServerClient(getattr(served, request.param)) as connected:
+        yield module, connected, {"as_json": True} if request.param == "grpc" else {}
 
-        outcome = infer(server, "grpc", "ranker", {"item_id": [[3], [4]]})
+
+def test_settings_are_taken_and_differences_are_logged(served):
+    assert next(len(model.sessions) for model in served.status() if model.name == "ranker") == 2
+    assert "ignored dynamic_batching.preferred_batch_size" in served.log()
+    assert 'output "more_out" is not in config.pbtxt' in served.log()
+
+
+def test_tensors_have_the_shapes_that_the_file_gives_them(served):
+    x = np.arange(12, dtype=np.float32)
+    for transport, shape in zip(TRANSPORTS, [(2, 6), (2, 6), (2, 2, 3)], strict=True):
+        outputs = infer(served, transport, "grid", {"x": x.reshape(shape), "id": [[7], [8]], "more": [1, 2]}).outputs
+        assert {name: array.tolist() for name, array in outputs.items()} == {
+            "x_out": x.reshape(2, 3, 2).tolist(),
+            "id_out": [[7], [8]],
+            "more_out": [1, 2],
+        }
+    metadata = get(served.http, "/v2/models/grid").json()
+    assert [port["shape"] for port in metadata["inputs"]] == [[-1, 6], [-1, 1], [-1, 1]]
+
+
+def test_the_configuration_has_the_batch_size_and_dims_to_match(triton):
+    _, connected, options = triton
+
+    def described(model):
+        config = connected.get_model_config(model, **options)
+        config = config.get("config", config)
+        return config.get("max_batch_size", 0), [list(map(int, port["dims"])) for port in config["input"]]
+
+    assert described("grid") == (8, [[6], [1], [1]])
+    assert described("whole") == (0, [[-1, 3]])
+    assert described("bare") == (1024, [[1]])
+
+
+def test_a_request_over_the_batch_size_is_answered_and_a_model_without_one_is_not_batched(served):
+    x = np.tile(X, (5, 1))
+    np.testing.assert_array_equal(infer(served, "grpc", "classes", {"x": x}).outputs["x_out"], x)
+    (line,) = [line for line in served.log().splitlines() if 'model "whole" is built' in line]
+    assert "unbatched" in line
+
+
+def test_classification(triton):
+    module, connected, _ = triton
+
+    def classes(model, count, x=X, **more):
+        outputs = [module.InferRequestedOutput("x_out", class_count=count)]
+        return connected.infer(model, inputs_for(module, {"x": x}), outputs=outputs, **more).as_numpy("x_out").tolist()
+
+    assert classes("classes", 2) == [[b"2.000000:1:click", b"1.000000:2"], [b"3.000000:0:skip", b"0.250000:2"]]
+    assert np.shape(classes("classes", 9)) == (2, 3)
+    assert classes("whole", 2) == [b"3.000000:3", b"2.000000:1"]
+    with pytest.raises(InferenceServerException, match="cannot go with classification"):
+        classes("classes", 1, parameters={"top_k": 1})
+    with pytest.raises(InferenceServerException, match="the limit is 16384"):
+        classes("whole", 20_000, np.ones((7000, 3), np.float32))
+
+
+def test_a_body_may_be_the_bytes_of_the_only_input(served):
+    def send(model, data):
+        return post(served, model, data, {"Inference-Header-Content-Length": "0"})
+
+    for model, x in (("classes", X[:1]), ("whole", X)):
+        reply = send(model, x.tobytes())
+        length = int(reply.headers["inference-header-content-length"])
+        result = tritonclient.http.InferResult.from_response_body(reply.body, header_length=length)
+        np.testing.assert_array_equal(result.as_numpy("x_out"), x, strict=True)
+    assert "takes 12 bytes, not 24" in send("classes", X.tobytes()).json()["error"]
+    assert "but it has 3" in send("grid", X.tobytes()).json()["error"]
+
+
+def test_statistics_and_metrics_count_rows_batches_and_failures(served, triton):
+    module, connected, options = triton
+    labels = {"model": "bare", "version": "1"}  # which the delta, version 2, follows
+
+    def totals():
+        (one,) = connected.get_inference_statistics("bare", **options)["model_stats"]
+        counts = [one.get("inference_count"), one.get("execution_count")]
+        counts += [one["inference_stats"][name].get("count") for name in ("success", "fail")]
+        counts.append(
+            sum(int(b["compute_infer"]["count"]) for b in one.get("batch_stats", ()) if b["batch_size"] in (5, "5"))
+        )
+        counts, scrape = [int(count or 0) for count in counts], Scrape(served)
+        names = ("count", "exec_count", "request_success", "request_failure")
+        assert (one["version"], [scrape.total(f"nv_inference_{name}", **labels) for name in names]) == ("2", counts[:4])
+        return np.array(counts)
+
+    before = totals()
+    for ids, version in (([1, 2, 3, 4, 5], "1"), ([1, 2, 3], "")):
+        connected.infer("bare", inputs_for(module, {"item_id": np.array(ids)[:, None]}), version)
+    with pytest.raises(InferenceServerException):
+        connected.infer("bare", inputs_for(module, {"item_id": np.array([[5000]])}))
+    assert (totals() - before).tolist() == [8, 2, 2, 1, 1]
+    scrape = Scrape(served)
+    assert scrape.total("nv_inference_request_duration_us", **labels) > 0
+    assert scrape.total("nv_inference_pending_request_count", **labels) == 0
+
+
+def test_load_and_unload(triton):
+    module, connected, options = triton
+
+    def indexed():
+        index = connected.get_model_repository_index(**options)
+        return next(
+            (m.get("state"), m.get("reason", ""))
+            for m in (index["models"] if options else index)
+            if m["name"] == "spare"
+        )
+
+    assert not connected.is_model_ready("spare")
+    connected.load_model("spare")
+    np.testing.assert_array_equal(connected.infer("spare", inputs_for(module, {"x": X})).as_numpy("x_out"), X)
+    assert indexed() == ("READY", "")
+    connected.unload_model("spare", unload_dependents=True)
+    assert (indexed(), connected.is_server_ready()) == (("UNAVAILABLE", "unloaded"), True)
+    with pytest.raises(InferenceServerException, match="Request for unknown model"):
+        connected.infer("spare", inputs_for(module, {"x": X}))
+    with pytest.raises(InferenceServerException, match="has no ONNX model of that name"):
+        connected.load_model("absent")
+    for more in ({"config": "{}"}, {"config": "{}", "files": {"file:1/model.onnx": b"bytes"}}):
+        with pytest.raises(InferenceServerException, match="come only from the repository"):
+            connected.load_model("spare", **more)
+
+
+def test_a_page_from_elsewhere_cannot_unload(served):
+    reply = request(served.http, "POST", "/v2/repository/models/grid/unload", headers={"Origin": "http://example.test"})
+    assert reply.status == 403
+
+
+def test_no_timeout_makes_an_idle_server_refuse(served):
+    for transport in TRANSPORTS:
+        outcome = infer(served, transport, "ranker", {"item_id": [[3], [4]]}, timeout=1)
         np.testing.assert_allclose(outcome.outputs["score"], models.scores([3, 4]), rtol=1e-6)
-        assert sessions() == 3
-        assert "ignored output.label_filename, dynamic_batching.preferred_batch_size" in server.log()
-        (folder / "config.pbtxt").write_text(CONFIG.replace("count: 2", "count: 3"))
-        wait_until(lambda: sessions() == 4)
-        (folder / "config.yaml").write_text("sessions: 1")
-        wait_until(lambda: sessions() == 1)
+
+
+def test_stream_replies_keep_their_order_even_with_ids(served):
+    late = infer_message("bare", {"item_id": [1]}, "late", min_version=3)  # waits for that version, and then fails
+    requests = [late, infer_message("bare", {"item_id": [1]}, "quick")]
+    with channel(served) as opened:
+        replies = opened.stream_stream(STREAM_METHOD)(iter(requests), TIMEOUT_S)
+        assert [read_streamed(reply).id for reply in replies] == ["late", "quick"]

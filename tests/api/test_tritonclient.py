@@ -65,6 +65,25 @@ def test_every_datatype_comes_back_through_json_beside_binary_tensors(server):
         np.testing.assert_array_equal(result.as_numpy(f"{name}_out"), array, strict=True)
 
 
+def test_json_may_hold_bare_nan_and_infinities(server):
+    arrays = models.every_type_inputs() | {
+        "FP32": np.array([[np.nan, np.inf], [-np.inf, 1]], np.float32),
+        "BYTES": np.array([[b"NaN", b'"-Infinity'], [b"[NaN]", b"\\"]], object),
+    }
+    del arrays["FP16"]
+    with tritonclient.http.InferenceServerClient(server.http) as connected:
+        result = connected.infer("typed", inputs_for(tritonclient.http, arrays, binary_data=False))
+    for name in ("FP32", "BYTES"):
+        np.testing.assert_array_equal(result.as_numpy(f"{name}_out"), arrays[name], strict=True)
+
+
+def test_load_and_unload_are_off_unless_asked_for(triton):
+    _, connected = triton
+    for change in (connected.load_model, connected.unload_model):
+        with pytest.raises(InferenceServerException, match="--model-control-mode explicit"):
+            change("ranker")
+
+
 def test_typed_contents_give_raw_outputs(server):
     fields = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64", "BYTES": "bytes"}
     arrays = models.every_type_inputs()
@@ -118,12 +137,12 @@ def test_configuration_statistics_and_the_index(triton):
     with pytest.raises(InferenceServerException):
         connected.infer("ranker", inputs_for(module, {"other": np.array([1])}))
     *counts, compute_ns = totals() - before
-    assert (counts, compute_ns > 0) == ([1, 1, 1], True)
+    assert (counts, compute_ns > 0) == ([2, 1, 1], True)
 
     index = connected.get_model_repository_index(**options)
     index = index["models"] if options else index
     assert ("ranker", "1", "READY") in [(model["name"], model["version"], model["state"]) for model in index]
     assert len(connected.get_inference_statistics(**options)["model_stats"]) == len(index)
     for ask in (connected.get_model_config, connected.get_inference_statistics):
-        with pytest.raises(InferenceServerException, match="no model"):
+        with pytest.raises(InferenceServerException, match="Request for unknown model"):
             ask("absent")

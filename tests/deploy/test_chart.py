@@ -67,6 +67,7 @@ def test_the_server_reads_every_rendered_setting(everything, monkeypatch):
     settings = ServerSettings()
     assert {name.removeprefix("FRESHRANK_").lower() for name in variables} <= settings.model_fields_set
     assert (settings.gateways, settings.max_request_bytes, settings.device) == (0, 134217728, "cuda")
+    assert settings.strict_readiness
     model = ModelSettings.of(parse_overrides([text.removeprefix("--set=") for text in container["args"][2:]]))
     assert (model.shared_inputs, model.memory_budget_bytes) == (("user_*",), 8_000_000_000)
 

@@ -29,3 +29,4 @@ class FrontEndSettings(Struct, frozen=True):
     log_level: str = "info"
     grpc_transport: str = "auto"
     tracing: bool = False  # whether to pass on the callers' trace headers
+    triton_compatible: bool = False

@@ -46,13 +46,18 @@ class Parameters(NamedTuple):
         """Whether inputs that the model would refuse by themselves may still be right."""
         return self.min_version > 0 or bool(self.top and self.top.candidates)
 
-    def apply(self, call: Call) -> None:
-        call.deadline = min(call.deadline, call.received + self.timeout_s)
+    def apply(self, call: Call, triton_compatible: bool = False) -> None:
+        if triton_compatible:
+            call.timeout_s = self.timeout_s
+        else:
+            call.deadline = min(call.deadline, call.received + self.timeout_s)
         call.priority, call.min_version, call.benchmark = self.priority, self.min_version, self.benchmark
         call.parameters = self.others
         if call.version is not None and call.version < self.min_version:
             raise InvalidRequestError(f"parameter min_version: {self.min_version} is above the version asked for")
         if (top := self.top) is not None:
+            if call.classes:
+                raise InvalidRequestError("parameter top_k chooses rows, so it cannot go with classification")
             call.top = structs.replace(top, chosen=call.outputs)
             call.outputs = call.top.outputs_to_run()
 
@@ -74,6 +79,12 @@ def read_parameters(values: Mapping[str, Any]) -> Parameters:
         binary in ("true", "1"),
         others=_others(values) or None,
     )
+
+
+def read_classes(parameters_by_output: Mapping[str, Mapping[str, Any]]) -> dict[str, int] | None:
+    """For each output that is to be classified, the number of classes."""
+    counts = {name: _whole(values, "classification", 0) for name, values in parameters_by_output.items()}
+    return {name: count for name, count in counts.items() if count} or None
 
 
 def trace_headers(headers: Mapping[bytes, bytes]) -> TraceHeaders | None:

@@ -15,12 +15,15 @@ from session_group.tensors import pack_strings as pack_strings
 SERVER_METADATA: dict[str, Any] = {
     "name": "freshrank",
     "version": __version__,
-    "extensions": ["binary_tensor_data", "model_configuration", "statistics", "schedule_policy"],
+    "extensions": [
+        *("binary_tensor_data", "model_configuration", "statistics", "schedule_policy"),
+        *("classification", "model_repository"),
+    ],
 }
 
 _MAX_VERSION_DIGITS = 18
 # To ignore one of these would be to answer another question than the one asked.
-_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
+_UNSUPPORTED_PARAMETERS = {"input": ("classification", "shared_memory_region"), "output": ("shared_memory_region",)}
 
 
 def parse_version(text: str) -> int | None:
@@ -108,7 +111,7 @@ def _check_tensors(role: str, tensors: Sequence[Any]) -> None:
             raise InvalidRequestError(f"{role} {quote(name)} is named {count} times; name it once")
     for tensor in tensors:
         if parameters := tensor.parameters:
-            for parameter in _UNSUPPORTED_PARAMETERS:
+            for parameter in _UNSUPPORTED_PARAMETERS[role]:
                 if parameter in parameters:
                     raise InvalidRequestError(f"{role} {quote(tensor.name)}: parameter {parameter} is not supported")
 

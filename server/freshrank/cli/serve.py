@@ -62,16 +62,18 @@ def serve(
 
 
 def _flag(name: str) -> inspect.Parameter:
-    """Flags stay text, so that one parser reads them and the environment alike."""
-    field, word = ServerSettings.model_fields[name], name.rpartition("_")[2]
+    """Values stay text, so that one parser reads them and the environment alike."""
+    field, word, flag = ServerSettings.model_fields[name], name.rpartition("_")[2], name.replace("_", "-")
+    is_switch = field.annotation is bool
     option = typer.Option(
-        f"--{name.replace('_', '-')}",
-        metavar=_METAVARS.get(word, word.upper()),
+        f"--{flag}/--no-{flag}" if is_switch else f"--{flag}",
+        metavar=None if is_switch else _METAVARS.get(word, word.upper()),
         help=field.description,
-        show_default=False if field.default is None else str(field.default),
+        show_default=False if is_switch or field.default in (None, []) else str(field.default),
     )
+    kind: Any = bool if is_switch else list[str] if field.default == [] else str
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
 
 

@@ -1,10 +1,10 @@
 """The server's settings: flags, or `FRESHRANK_*` environment variables."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from session_group.errors import SettingsError
 from session_group.machine import usable_cores
@@ -51,6 +51,21 @@ class ServerSettings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info, warning or error. At debug every request has a line."
     )
+    strict_readiness: bool = Field(False, description="Turn ready only once every model found at the start serves.")
+    model_control_mode: Literal["poll", "explicit", "none"] = Field(
+        "poll",
+        description="poll follows the repository. explicit loads and unloads models when callers ask. "
+        "none keeps what it loaded at the start.",
+    )
+    load_model: Annotated[list[str], NoDecode] = Field(
+        [], description="Under explicit control, a model to load at the start, or * for all. May be repeated."
+    )
+    triton_compatible: bool = Field(
+        False,
+        description="Take Triton's meaning where the default differs: for the timeout parameter, for the order of a "
+        "stream's replies, and for the shapes of a model with no config.pbtxt.",
+    )
+    triton_metrics: bool = Field(False, description="Add Triton's nv_inference_* metrics to /metrics.")
     poll_interval_s: float = Field(1, gt=0, le=3600, description="How often the repository is listed for changes.")
     unload_after_s: float = Field(
         30, ge=0, le=1e9, description="How long a model's folder must be gone before the model is unloaded."
@@ -58,10 +73,23 @@ class ServerSettings(BaseSettings):
     cache_dir: Path | None = Field(None, description="Where plans are cached; by default the user's cache folder.")
     state_dir: Path | None = Field(None, description="A folder on local disk for tables that do not fit in memory.")
 
-    @field_validator("device", "grpc_transport", "grpc_compression", "log_format", "log_level", mode="before")
+    @field_validator(
+        "device", "grpc_transport", "grpc_compression", "log_format", "log_level", "model_control_mode", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("load_model", mode="before")
+    @classmethod
+    def _models(cls, value: Any, others: ValidationInfo) -> Any:
+        """The environment variable separates them with commas."""
+        names = [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+        if names and others.data.get("model_control_mode", "explicit") != "explicit":
+            raise ValueError("it needs --model-control-mode explicit")
+        if "*" in names and len(names) > 1:
+            raise ValueError("* stands for every model, so give no other beside it")
+        return names
 
     @classmethod
     def from_flags(cls, **flags: Any) -> "ServerSettings":

@@ -82,9 +82,22 @@ class CheckLayout(Struct, array_like=True, tag=12):
     ticket: int = 0
 
 
+class AskMaxBatchSize(Struct, array_like=True, tag=15):
+    model: str
+    ticket: int = 0
+
+
+class Control(Struct, array_like=True, tag=16):
+    """Its reply comes once the model is loaded or unloaded."""
+
+    model: str
+    load: bool
+    ticket: int = 0
+
+
 class Reply(Struct, array_like=True, tag=7):
     ticket: int
-    value: ModelMetadata | list[ModelSummary] | str | None
+    value: ModelMetadata | list[ModelSummary] | str | int | None
 
 
 class Example(Struct, array_like=True, tag=14):
@@ -111,8 +124,10 @@ class Failure(Struct, array_like=True, tag=8):
         return _ERRORS.get(self.kind, FreshrankError)(self.text)
 
 
-Question: TypeAlias = CountRefusal | AskLive | AskReady | AskMetadata | AskExample | AskSummaries | CheckLayout
-FromGateway: TypeAlias = Call | Abandon | Question | Listening
+Question: TypeAlias = (
+    CountRefusal | AskLive | AskReady | AskMetadata | AskExample | AskSummaries | CheckLayout | AskMaxBatchSize
+)
+FromGateway: TypeAlias = Call | Abandon | Question | Control | Listening
 FromProcessor: TypeAlias = Answer | Reply | Example | Failure | Stop
 
 

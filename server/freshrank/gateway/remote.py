@@ -85,13 +85,20 @@ class RemoteService:
         summaries: list[ModelSummary] = await self._ask(frames.AskSummaries())
         return summaries
 
+    async def max_batch_size(self, model: str) -> int:
+        size: int = await self._ask(frames.AskMaxBatchSize(model))
+        return size
+
+    async def control(self, model: str, load: bool) -> None:
+        await self._ask(frames.Control(model, load))
+
     async def until_closed(self) -> None:
         """Returns when the processor is gone, having failed the calls that waited for it."""
         await self.link.closed.wait()
         tickets = (*self._waiting, *self._running)
         self._receive([frames.Failure(ticket, UnavailableError.kind, _GONE) for ticket in tickets])
 
-    def _ask(self, message: frames.Question) -> asyncio.Future[Any]:
+    def _ask(self, message: frames.Question | frames.Control) -> asyncio.Future[Any]:
         if self.link.closed.is_set():
             raise UnavailableError(_GONE)
         message.ticket = ticket = next(self._tickets)

@@ -17,6 +17,7 @@ class Responder:
         self._dispatcher = dispatcher
         self._sink = dispatcher.sink(self._deliver)
         self._running: dict[int, Request] = {}
+        self._orders: set[asyncio.Task[None]] = set()
 
     def close(self) -> None:
         """The gateway's callers went with it, so what they left waiting is not run."""
@@ -38,8 +39,19 @@ class Responder:
                     request.abandoned = True
             elif isinstance(message, frames.Listening):
                 self.listening.set()
+            elif isinstance(message, frames.Control):
+                self._orders.add(task := asyncio.create_task(self._control(message)))
+                task.add_done_callback(self._orders.discard)
             else:
                 self.link.send(self._reply(message))
+
+    async def _control(self, order: frames.Control) -> None:
+        try:
+            await self._dispatcher.control(order.model, order.load)
+        except Exception as error:
+            self.link.send(frames.Failure.of(order.ticket, as_failure(error)))
+        else:
+            self.link.send(frames.Reply(order.ticket, None))
 
     def _reply(self, question: frames.Question) -> frames.FromProcessor:
         dispatcher, ticket = self._dispatcher, question.ticket
@@ -55,6 +67,8 @@ class Responder:
                     return frames.Example(ticket, dispatcher.example(question.model))
                 case frames.AskSummaries():
                     return frames.Reply(ticket, dispatcher.summaries())
+                case frames.AskMaxBatchSize():
+                    return frames.Reply(ticket, dispatcher.max_batch_size(question.model))
                 case frames.CheckLayout():
                     dispatcher.check_layout(question.model, question.version, question.layout_key)
                     return frames.Reply(ticket, None)

@@ -23,6 +23,7 @@ from session_group.errors import InvalidRequestError, SettingsError
 from session_group.execution.binding import Signature, broadcast
 from session_group.execution.ids import padding_of
 from session_group.graph.graph import Graph
+from session_group.graph.initializer_inputs import with_inputs
 from session_group.graph.lookups import Lookups
 from session_group.graph.ports import with_free_outputs, with_tensor_outputs
 from session_group.options import choice_for
@@ -36,7 +37,7 @@ _MAX_COLUMNS = 512
 class Original:
     def __init__(self, name: str, path: str, store: Store | None, base: Base, setup: Setup, plan: Plan) -> None:
         self.name, self.path, self.store, self.base, self.setup, self.plan = name, path, store, base, setup, plan
-        self.export = base.export
+        self.export = with_inputs(base.export, plan.inputs)
         self.keyed = {name: vocabulary for vocabulary in base.vocabularies.values() for name in vocabulary.inputs}
         kinds = {name: vocabulary.kind for name, vocabulary in self.keyed.items()}
         self.inputs = Signature(plan.inputs, kinds, batchable=False).inputs

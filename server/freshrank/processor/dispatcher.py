@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from freshrank.prediction_log.model_log import give_id
 from freshrank.processor.processor import Processor
 from freshrank.processor.version_wait import BehindError, VersionWait
+from freshrank.service.classification import classify
 from freshrank.service.context import Context
 from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Outcome
 from freshrank.service.status import ModelMetadata
@@ -20,7 +21,7 @@ from freshrank.telemetry.metrics import Metrics
 from freshrank.telemetry.request_log import RequestLog
 from freshrank.telemetry.timeline import Timeline
 from freshrank.telemetry.tracing import Trace
-from session_group.errors import FreshrankError, RemoteError, UnknownIdError
+from session_group.errors import FreshrankError, RemoteError, UnavailableError, UnknownIdError
 from session_group.request import Request, Sink
 from session_group.tensors import Tensor, quote
 
@@ -57,7 +58,7 @@ class Dispatcher:
         context = Context(call, handle, call.model)
         request = Request(call.layout_key, call.data, sink, context, call.outputs, call.version, connection)
         request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
-        request.top = call.top
+        request.top, request.timeout_s = call.top, call.timeout_s
         try:
             if (route := self._processor.routes.get(call.model)) is not None:
                 (self._routing or self._open_routing()).choose(route, context)
@@ -78,7 +79,9 @@ class Dispatcher:
         log = self._processor.prediction_log(requests[0].context.model)
         for request in requests:
             context: Context = request.context
-            call = context.call
+            call, results = context.call, request.results
+            if call.classes is not None and request.error is None:
+                results = self._classified(request, call.classes)
             if call.top is not None and request.error is None and not call.top.candidates:
                 request.error = _why_not_rankable(call.top, request.results)
             if log:
@@ -88,7 +91,7 @@ class Dispatcher:
             if context.route and request.error is not None:
                 request.error = _naming_model(request.error, context)
             outcome = request.error or Answer(
-                call.ticket, request.version or 0, request.results, context.reply_parameters, context.reply_id
+                call.ticket, request.version or 0, results, context.reply_parameters, context.reply_id
             )
             outcomes.append((call, context.handle, outcome))
         try:
@@ -118,6 +121,8 @@ class Dispatcher:
         """For a request that a front end refused by itself."""
         cause = "overloaded" if kind == "unavailable" else kind
         self._metrics.traffic(model).failed(kind, cause)
+        if found := self._processor.find(model):
+            found.totals.of(None).failed(cause, 0)
         self._request_log.failed(model, request_id, cause, text)
 
     def why_not_live(self) -> str | None:
@@ -140,9 +145,24 @@ class Dispatcher:
         return self._processor.example(model)
 
     def summaries(self) -> list[ModelSummary]:
-        return [self._metrics.summary(status) for status in self._processor.status()] + [
-            route.summary() for route in self._processor.routes.values()
-        ]
+        return self._processor.summaries() + [route.summary() for route in self._processor.routes.values()]
+
+    def max_batch_size(self, model: str) -> int:
+        return found.max_batch_size if (found := self._processor.find(model)) else 0
+
+    def control(self, model: str, load: bool) -> asyncio.Future[None]:
+        return asyncio.wrap_future(self._processor.order(model, load))
+
+    def _classified(self, request: Request, counts: dict[str, int]) -> list[Tensor]:
+        """The request keeps the model's own results, for the metrics and the log. It may get an error."""
+        model = self._processor.find(request.context.model)
+        try:
+            if model is None:
+                raise UnavailableError(f"model {quote(request.context.model)} was unloaded while the request ran")
+            return classify(request.results, counts, model.max_batch_size > 0, model.labels)
+        except FreshrankError as error:
+            request.error = error.with_traceback(None)
+            return []
 
     def _open_routing(self) -> "Routing":
         from freshrank.processor.routing.dispatch import Routing
@@ -188,6 +208,8 @@ class Dispatcher:
         for answered in filter(None, (live, benchmark)):
             first: Context = answered[0].context
             self._metrics.traffic(first.model, answered is benchmark, first.shadow).answered(answered, now)
+            if model := self._processor.find(first.model):
+                model.totals.of(answered[0].version).answered(answered, now)
             if self._routing and answered is live:
                 self._routing.answered(answered, now)
             for recording in self.timeline.recordings:
@@ -208,6 +230,8 @@ class Dispatcher:
         elif isinstance(error, UnknownIdError):
             cause = "unknown_id"
         self._metrics.traffic(context.model, call.benchmark, context.shadow).failed(error.kind, cause)
+        if model := self._processor.find(context.model):
+            model.totals.of(request.version).failed(cause, time.monotonic() - call.received)
         if self._routing and context.route and not call.benchmark:
             self._routing.failed(request, error.kind, cause)
         self._request_log.failed(context.model, call.id, cause, error)

@@ -70,3 +70,9 @@ class LocalService:
 
     async def summaries(self) -> list[ModelSummary]:
         return self._dispatcher.summaries()
+
+    async def max_batch_size(self, model: str) -> int:
+        return self._dispatcher.max_batch_size(model)
+
+    async def control(self, model: str, load: bool) -> None:
+        await self._dispatcher.control(model, load)

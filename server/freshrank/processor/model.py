@@ -4,19 +4,21 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from freshrank.config.model import ModelSettings
+from freshrank.config.triton.group import TritonGroup
 from freshrank.prediction_log.model_log import ModelLog
 from freshrank.processor.item_status import item_status, lasting_counts
 from freshrank.processor.ranking import prepare_ranking
 from freshrank.processor.remote_status import remote_status
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.context import KeepInputs
+from freshrank.service.interface import Statistics
 from freshrank.service.status import (
     FeatureStatus,
     ItemStatus,
@@ -30,6 +32,7 @@ from freshrank.service.status import (
     TensorMetadata,
 )
 from freshrank.service.top_k import EXCLUDE
+from freshrank.telemetry.statistics import ModelTotals
 from session_group.errors import FreshrankError, MissingRowsError, NotFoundError, UnavailableError
 from session_group.group import SessionGroup
 from session_group.options import FEATURE_TABLES
@@ -58,6 +61,9 @@ class Model:
         self.settled = False  # it has been served, or its first load has ended
         self.problem = ""  # with the repository or the settings, not with one version
         self.log = ModelLog(name)
+        self.totals = ModelTotals()
+        self.max_batch_size = 0  # these two are the newest version's, from its config.pbtxt
+        self.labels: Mapping[str, Sequence[str]] = {}
         self._lock = threading.Lock()
         self._versions = Versions()
         self.newest_version: int | None = None
@@ -143,11 +149,20 @@ class Model:
         with self._lock:
             return self._status(self._versions)
 
+    def statistics(self) -> tuple[Statistics, ...]:
+        with self._lock:
+            return self.totals.read({number: one.group for number, one in self._versions.by_number.items()})
+
     def switch(self, versions: Versions, settings: ModelSettings | None = None) -> None:
         """The one place where what is served changes. The groups must be started; those left out are closed here."""
         if settings:
             self.log.follow(settings, {number: one.group for number, one in versions.by_number.items()})
         with self._lock:
+            if versions.newest:
+                group = versions.newest.group
+                triton = (group.max_batch_size, group.labels) if isinstance(group, TritonGroup) else (0, {})
+                self.max_batch_size, self.labels = triton
+                self.totals.follow({n: one.group for n, one in versions.by_number.items()}, self.max_batch_size > 0)
             before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
             self.retained, self._known_inputs = frozenset(versions.by_number), {}
             self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
@@ -225,13 +240,18 @@ class Model:
         if not versions.newest:
             raise UnavailableError(f"model {quote(self.name)} is not ready: {self.why_not_serving()}")
         retained = ", ".join(map(str, versions.by_number))
-        raise NotFoundError(f"model {quote(self.name)} has no version {number}; it retains {retained}")
+        raise NotFoundError(
+            f"Request for unknown model: {quote(self.name)} has no version {number}; it retains {retained}"
+        )
 
     def _inputs(self, group: SessionGroup) -> tuple[TensorMetadata, ...]:
+        optional = group.optional_inputs if isinstance(group, TritonGroup) else ()
         if not self.features:
-            return _tensors(group.inputs)
+            return _tensors(group.inputs, optional)
         joiner = group.joiner(self.features)
-        return _tensors((*group.inputs, *joiner.extra_inputs.values()), {*joiner.fills, *joiner.extra_inputs})
+        return _tensors(
+            (*group.inputs, *joiner.extra_inputs.values()), {*optional, *joiner.fills, *joiner.extra_inputs}
+        )
 
     def _status(self, versions: Versions) -> ModelStatus:
         refusals, counts = self._refusals, dict(self._refusal_counts)

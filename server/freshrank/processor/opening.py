@@ -49,7 +49,7 @@ def open_newest(path: str, model: str | None, builder: Builder, scratch: Path) -
 
 def _open_sound(folder: ModelFolder, target: Path, stack: ExitStack, listing: Listing) -> tuple[Listing, Base]:
     """What a compaction could delete meanwhile is linked or written into `target`."""
-    if (version := folder.newest_sound(listing, listing.highest)) is None:
+    if (version := folder.newest_sound(listing, listing.highest_chosen)) is None:
         raise ModelError(f"no version in {folder.store} can be read; `freshrank history` says why")
     if version in listing.dropped:
         return listing, stack.enter_context(folder.open_base(listing, version))

@@ -5,10 +5,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.reading.polling import FullListingSchedule
 from freshrank.checkpoints.reading.repository import ModelFolder, find_models, find_unversioned
 from freshrank.checkpoints.storage.location import open_store
@@ -18,6 +20,7 @@ from freshrank.config.model import CONFIG_NAMES, ModelSettings, parse_overrides
 from freshrank.config.server import ServerSettings
 from freshrank.config.triton import TRITON_CONFIG
 from freshrank.prediction_log.model_log import ModelLog, check_log_settings
+from freshrank.processor.control import ModelControl, Order, Trial
 from freshrank.processor.following.feature_watch import FeatureWatch
 from freshrank.processor.following.follower import Follower
 from freshrank.processor.following.follower_file import FileFollower
@@ -26,11 +29,12 @@ from freshrank.processor.loading.builder import Builder
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.model import Model
 from freshrank.service.context import KeepInputs
+from freshrank.service.interface import ModelSummary
 from freshrank.service.route_status import RouteStatus
 from freshrank.service.status import ModelMetadata, ModelStatus
 from session_group.backends.select import require_gpu
 from session_group.delta import nearest
-from session_group.errors import NotFoundError, SettingsError, UnavailableError
+from session_group.errors import InvalidRequestError, NotFoundError, SettingsError, UnavailableError
 from session_group.request import Request
 from session_group.tensors import Tensor, quote
 
@@ -74,6 +78,9 @@ class Processor:
         self._models: dict[str, Model] = {}
         self._pollers: dict[str, Poller] = {}
         self.routes: dict[str, Route] = {}
+        self._follows = settings.model_control_mode == "poll"  # else a model stays as it was loaded
+        self._control = ModelControl() if settings.model_control_mode == "explicit" else None
+        self._found: dict[str, Store | None] | None = None  # at the last search, whether or not they are loaded
         self._route_followers: RouteFollowers | None = None  # made when the first folder may be a route
         self._single = False  # the path is the model itself, so there is nothing more to find
         self._searches, self._model_missed = FullListingSchedule(), False
@@ -98,28 +105,41 @@ class Processor:
             self._events.stop()
         self._discovery.stop()
         self._discovery.join(_STOP_TIMEOUT_S)
-        for poller in self._pollers.values():
+        pollers = [*self._pollers.values(), *(self._control.close() if self._control else ())]
+        for poller in pollers:
             poller.stop()
         self._loader.close()
         deadline = time.monotonic() + _STOP_TIMEOUT_S
-        for poller in self._pollers.values():
+        for poller in pollers:
             poller.join(deadline - time.monotonic())
         for log in logs:
             log.join(flushed_by - time.monotonic())
 
     def submit(self, model: str, request: Request, keep_inputs: KeepInputs | None = None) -> None:
         """Never blocks. It raises, or else the request's sink is called later."""
-        (self._models.get(model) or self._model(model)).submit(request, keep_inputs)
+        found = self._models.get(model) or self._model(model)
+        try:
+            found.submit(request, keep_inputs)
+        except UnavailableError:
+            if found.serving or self._models.get(model) is found:
+                raise
+            self._model(model).submit(request, keep_inputs)  # it was loaded again, and replaced, just now
 
     def why_not_ready(self) -> str | None:
-        """It first turns ready when every model found has loaded or failed, and stays so while any serves."""
+        """It first turns ready when every model found has loaded or failed, and stays so while any serves.
+
+        Under strict readiness none may have failed by then. One that fails later does not take the others out.
+        """
         models = list(self._models.values())
         if not self._was_ready and (loading := [model for model in models if not model.settled]):
             return f"model {quote(loading[0].name)} is loading"
-        if any(model.serving for model in models):
+        failed = [model for model in models if not model.serving]
+        holds_back = failed and self._settings.strict_readiness and not self._was_ready
+        awaits_orders = self._control and not models and not self._problem
+        if awaits_orders or (len(failed) < len(models) and not holds_back):
             self._was_ready = True
             return None
-        reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in models[:8]]
+        reasons = [f"model {quote(model.name)}: {model.why_not_serving()}" for model in failed[:8]]
         return "; ".join(reasons) or as_text(self._problem or f"there is no model in {self._store}")
 
     def why_not_live(self) -> str | None:
@@ -161,6 +181,29 @@ class Processor:
     def has_model(self, model: str) -> bool:
         return model in self._models
 
+    def find(self, model: str) -> Model | None:
+        return self._models.get(model)
+
+    def order(self, model: str, load: bool) -> Future[None]:
+        """To load a model, again if it is loaded, or to unload it."""
+        if not self._control:
+            raise InvalidRequestError("load and unload are off; start the server with --model-control-mode explicit")
+        done = self._control.order(model, load)
+        self._discovery.wake()
+        return done
+
+    def summaries(self) -> list[ModelSummary]:
+        """Under explicit control, also of the models that are not loaded."""
+        models, summaries = self._models, []
+        for model in models.values():
+            status = model.status()
+            summaries.append(ModelSummary(model.name, status.state, status.reason, status.retained, model.statistics()))
+        if control := self._control:
+            for name in (self._found or {}).keys() - models.keys():
+                reason = "" if (loading := control.is_loading(name)) else control.reasons.get(name, "")
+                summaries.append(ModelSummary(name, "loading" if loading else "failed" if reason else "", reason))
+        return summaries
+
     def status(self) -> list[ModelStatus]:
         return [model.status() for model in self._models.values()]
 
@@ -174,20 +217,32 @@ class Processor:
         self._model_missed = True
         if self._problem and not models:
             raise UnavailableError(as_text(self._problem))
-        raise NotFoundError(f"there is no model {quote(name)}; {nearest(name, [*models, *self.routes])}")
+        # Triton's callers know this error by its first words.
+        hint = "it is not loaded" if name in (self._found or ()) else nearest(name, [*models, *self.routes])
+        raise NotFoundError(f"Request for unknown model: there is no model {quote(name)}; {hint}")
 
     def _discover(self) -> None:
         if self._route_followers and self._route_followers.read():
             self._model_missed = True  # the edit may name a model that is new too
+        control = self._control
+        if control:
+            control.end_trials(self._adopt)
+        orders = control.waiting() if control else 0
         try:
-            self._search()
+            self._search(insist=orders > 0)
+            if control:
+                control.start_orders(orders, self._trial, self._unload_if_loaded)
+        except StoreError as error:
+            if control:
+                control.refuse_waiting(f"the repository cannot be read: {as_text(str(error))}")
+            raise
         finally:
             self._apply_routes()
 
-    def _search(self) -> None:
+    def _search(self, insist: bool) -> None:
         # A search lists everything, which in a bucket is slow and is paid for.
         wanted = self._store.local_path or not self._models or self._model_missed or self._searches.is_due()
-        if self._single or not wanted:
+        if (self._single or not wanted) and not insist:
             return
         self._model_missed = False
         view = None if self._file else self._store.view()
@@ -197,10 +252,11 @@ class Processor:
             self._report_foreign(stores)
         # Requests name models in UTF-8. Any other name gets a model that only says why it does not serve.
         found = {as_text(name): stores.get(as_text(name)) for name in stores}
-        models = {name: Model(name) for name in found if name not in self._models}
-        pollers = {name: self._poller(model, found[name]) for name, model in models.items()}
+        models = {name: Model(name) for name in self._to_load(found) if name not in self._models}
+        self._found = found
+        pollers = {name: self._poller(model) for name, model in models.items()}
         self._models, self._pollers = self._models | models, self._pollers | pollers
-        self._single = len(self._models) == 1 and self._store in found.values()
+        self._single = len(self._models.keys() | found.keys()) == 1 and self._store in found.values()
         try:  # before any model loads, so that a server which is ready has its routes
             files = {} if view is None or self._single else find_unversioned(view, stores, CONFIG_NAMES)
             self._follow_routes(files, found)
@@ -208,7 +264,35 @@ class Processor:
             for poller in pollers.values():
                 poller.start()
         followed = self._route_followers.by_name.keys() - files.keys() if self._route_followers else set()
-        self._unload_removed((self._models.keys() | followed) - found.keys())
+        self._unload_removed(followed.union(self._models if self._follows else ()) - found.keys())
+
+    def _to_load(self, found: Collection[str]) -> Collection[str]:
+        """Unless the repository is followed, only the first search loads any."""
+        if not self._follows and self._found is not None:
+            return ()
+        return self._settings.load_model if self._control and self._settings.load_model != ["*"] else found
+
+    def _trial(self, order: Order) -> Trial:
+        if order.model not in (found := self._found or {}):
+            raise NotFoundError(
+                f"failed to load {quote(order.model)}: the repository has no ONNX model of that name; "
+                f"{nearest(order.model, found)}"
+            )
+        model, tried = Model(order.model), threading.Event()
+        return Trial(order, model, self._poller(model, tried), tried)
+
+    def _adopt(self, model: Model, poller: Poller) -> None:
+        """Callers never find the name missing: the model that it replaces is stopped afterwards."""
+        before = self._pollers.get(model.name)
+        self._models, self._pollers = self._models | {model.name: model}, self._pollers | {model.name: poller}
+        if before:
+            before.stop()
+
+    def _unload_if_loaded(self, name: str) -> bool:
+        if loaded := name in self._models:
+            _log.info("model %s is unloaded, as a caller asked", quote(name))
+            self._unload(name)
+        return loaded
 
     def _follow_routes(self, files: dict[str, str], versioned: Collection[str]) -> None:
         if files and not self._route_followers:
@@ -232,17 +316,25 @@ class Processor:
             if name not in found and view.stat(f"{name}/{TRITON_CONFIG}"):
                 _log.warning("folder %s has a %s but no ONNX version, so it is not served", quote(name), TRITON_CONFIG)
 
-    def _poller(self, model: Model, store: Store | None) -> Poller:
-        served = False
+    def _poller(self, model: Model, tried: threading.Event | None = None) -> Poller:
+        """`tried` is set, and discovery woken, once the first poll has ended."""
+        served, found = False, self._found or {}
 
         def ended(problem: str) -> None:
             nonlocal served
             if problem:
                 model.report(problem)
             model.settled = True
-            if model.serving and not served and self._route_followers:
+            if tried and not tried.is_set():
+                tried.set()
+                self._discovery.wake()
+            elif model.serving and not served and self._route_followers:
                 self._discovery.wake()  # a route's edit may have waited for it
             served = model.serving
+
+        def poll_if_followed() -> None:
+            if self._follows or not model.serving:
+                poll()
 
         def closed() -> None:
             model.close()
@@ -254,21 +346,23 @@ class Processor:
         features = FeatureWatch(model, interval_s)
         poll: Callable[[], None]
         follower = None
-        if store is None:
+        if model.name not in found:
+            poll = partial(model.report, f"--load-model names it, but {self._store} has no ONNX model of that name")
+        elif (store := found[model.name]) is None:
             poll = partial(model.report, "its name is not UTF-8, so no request can name it; rename it")
         elif self._file:
             poll = FileFollower(model, self._file, self._builder).poll
         else:
             follower = Follower(model, ModelFolder(store), self._builder, stop, partial(features.find_sets, store))
             poll = follower.poll
-        poller = Poller(f"update-{model.name}", poll, ended, interval_s, stop, closed, features.wake)
+        poller = Poller(f"update-{model.name}", poll_if_followed, ended, interval_s, stop, closed, features.wake)
         features.columns_changed = poller.wake
         return poller
 
     def _discovered(self, problem: str) -> None:
         if problem and problem != self._problem:
             _log.error("%s", problem)
-        elif not problem and self._problem and not self._models:
+        elif not problem and self._problem and not (self._models or self._found):
             _log.warning(
                 "there is no model in %s yet; one is served once it has a version, from `freshrank publish` "
                 "or as NAME/1/model.onnx. To serve a lone .onnx file, name the file",
@@ -293,8 +387,8 @@ class Processor:
 
     def _unload(self, name: str) -> None:
         """The model's own thread closes it, after any load that it is in the middle of."""
-        self._pollers[name].stop()
         self._models = {other: kept for other, kept in self._models.items() if other != name}
+        self._pollers[name].stop()
         self._pollers = {other: kept for other, kept in self._pollers.items() if other != name}
 
     def _changed(self, entries: set[str]) -> None:

@@ -40,6 +40,8 @@ class Call(Struct, array_like=True, tag=0, gc=False):
     top: TopK | None = None  # the service checks it against the answer, and the transport applies it
     parameters: dict[str, str] | None = None  # those that only a route reads, as text; shared, so never changed
     trace: TraceHeaders | None = None  # only while tracing is on
+    timeout_s: float = math.inf  # limits only the wait for a session, and only if the model allows that
+    classes: dict[str, int] | None = None  # how many, for the outputs that are to be classified; shared too
     ticket: int = 0  # the service's own, to match the answer
 
 
@@ -58,18 +60,30 @@ Deliver: TypeAlias = Callable[[list[tuple[Call, Any, Outcome]]], None]
 Submit: TypeAlias = Callable[[Call, Any], FreshrankError | None]
 
 
-class ModelSummary(Struct, frozen=True):
-    """For the repository index and the statistics. Totals are over all versions."""
+class Statistics(Struct, frozen=True):
+    """Totals for a version that was loaded whole, and for the deltas that have followed it."""
 
-    name: str
-    state: str
-    reason: str
-    versions: tuple[int, ...]
+    versions: tuple[int, ...]  # those of them that are retained, oldest first
+    loaded_as: int
     answered: int
-    failed: int
-    batches: int
+    rows: int
+    executions: int
     stage_s: tuple[float, ...]  # total, queue and compute, summed over the answered requests
     last_answer: float  # seconds since the Unix epoch, or 0
+    failures: dict[str, int]  # by Triton's word for the reason
+    failed_s: float = 0
+    waiting: int = 0
+    batches: tuple[tuple[int, int, float], ...] = ()  # for each size: its rows, its executions and their seconds
+
+
+class ModelSummary(Struct, frozen=True):
+    """For the repository index and the statistics."""
+
+    name: str
+    state: str  # as in its status, or empty for a model in the repository that nobody has loaded
+    reason: str
+    versions: tuple[int, ...] = ()
+    statistics: tuple[Statistics, ...] = ()  # newest first
 
 
 class Service(Protocol):
@@ -100,6 +114,12 @@ class Service(Protocol):
         """The inputs of a small request that the model answers, or nothing if none is known."""
 
     async def summaries(self) -> list[ModelSummary]: ...
+
+    async def max_batch_size(self, model: str) -> int:
+        """As Triton reports it. Above 0, the first axis of every tensor counts a batch."""
+
+    async def control(self, model: str, load: bool) -> None:
+        """Loads a model, again if it is loaded, or unloads it. It returns once that is done."""
 
 
 def resolve_futures(outcomes: list[tuple[Call, Any, Outcome]]) -> None:

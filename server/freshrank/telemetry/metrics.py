@@ -11,7 +11,6 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from freshrank.service.interface import ModelSummary
 from freshrank.service.route_status import Distribution, RouteStatus
 from freshrank.service.status import ModelStatus
 from freshrank.telemetry.traffic import CAUSES, OUTCOMES, STAGES, Histogram, Traffic
@@ -56,20 +55,6 @@ class Metrics(Collector):
     def recorded(self, model: str, benchmark: bool) -> Traffic:
         """For readers: unlike `traffic`, it starts no series."""
         return (self._benchmark if benchmark else self._live).get(model) or Traffic()
-
-    def summary(self, model: ModelStatus) -> ModelSummary:
-        kinds = list(filter(None, (kind.get(model.name) for kind in (self._live, self._benchmark, self._shadow))))
-        return ModelSummary(
-            model.name,
-            model.state,
-            model.reason,
-            model.retained,
-            answered=sum(counts.outcomes["ok"] for counts in kinds),
-            failed=sum(sum(counts.causes.values()) for counts in kinds),
-            batches=sum(session.batches for session in model.sessions),
-            stage_s=tuple(sum((counts.stages[stage].sum for counts in kinds), 0.0) for stage in range(len(STAGES))),
-            last_answer=max((counts.last_answer for counts in kinds), default=0.0),
-        )
 
     def collect(self) -> Iterator[Metric]:
         models = self._models.status()

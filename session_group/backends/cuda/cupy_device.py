@@ -46,6 +46,10 @@ def check_usable() -> None:
         raise DeviceError(f"{explain(error)}; it needs an NVIDIA driver for CUDA 13 and the `gpu` extra") from None
 
 
+def count_gpus() -> int:
+    return int(cuda.getDeviceCount())
+
+
 class CupyDevice:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu

@@ -29,10 +29,10 @@ class Queue:
             self.put()
             self.batcher.take(0)
 
-    def put(self, name=None, within_s=math.inf, priority=0, shape=(False,), rows=100):
+    def put(self, name=None, within_s=math.inf, priority=0, shape=(False,), rows=100, timeout_s=math.inf):
         request = Request(b"", b"", print, name)
         request.binding = SimpleNamespace(rows=rows, row_shapes=shape)
-        request.deadline, request.priority = self.now + within_s, priority
+        request.deadline, request.priority, request.timeout_s = self.now + within_s, priority, timeout_s
         self.batcher.put(request)
         return request
 

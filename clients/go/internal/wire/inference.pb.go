@@ -1061,7 +1061,7 @@ type ModelInput struct {
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	DataType      DataType               `protobuf:"varint,2,opt,name=data_type,json=dataType,proto3,enum=freshrank.wire.DataType" json:"data_type,omitempty"`
 	Dims          []int64                `protobuf:"varint,4,rep,packed,name=dims,proto3" json:"dims,omitempty"`
-	Optional      bool                   `protobuf:"varint,8,opt,name=optional,proto3" json:"optional,omitempty"` // the server can fill it from a feature set
+	Optional      bool                   `protobuf:"varint,8,opt,name=optional,proto3" json:"optional,omitempty"` // the server can fill it, from a feature set or an initializer
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1188,7 +1188,7 @@ type ModelConfig struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Platform      string                 `protobuf:"bytes,2,opt,name=platform,proto3" json:"platform,omitempty"`
-	MaxBatchSize  int32                  `protobuf:"varint,4,opt,name=max_batch_size,json=maxBatchSize,proto3" json:"max_batch_size,omitempty"` // always 0, which says that dims are whole shapes
+	MaxBatchSize  int32                  `protobuf:"varint,4,opt,name=max_batch_size,json=maxBatchSize,proto3" json:"max_batch_size,omitempty"` // above 0, dims leave out the first axis
 	Input         []*ModelInput          `protobuf:"bytes,5,rep,name=input,proto3" json:"input,omitempty"`
 	Output        []*ModelOutput         `protobuf:"bytes,6,rep,name=output,proto3" json:"output,omitempty"`
 	Backend       string                 `protobuf:"bytes,17,opt,name=backend,proto3" json:"backend,omitempty"`
@@ -1516,22 +1516,91 @@ func (x *InferStatistics) GetCacheMiss() *StatisticDuration {
 	return nil
 }
 
-// Totals over all of a model's versions.
+type InferBatchStatistics struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	BatchSize     uint64                 `protobuf:"varint,1,opt,name=batch_size,json=batchSize,proto3" json:"batch_size,omitempty"`
+	ComputeInput  *StatisticDuration     `protobuf:"bytes,2,opt,name=compute_input,json=computeInput,proto3" json:"compute_input,omitempty"`
+	ComputeInfer  *StatisticDuration     `protobuf:"bytes,3,opt,name=compute_infer,json=computeInfer,proto3" json:"compute_infer,omitempty"`
+	ComputeOutput *StatisticDuration     `protobuf:"bytes,4,opt,name=compute_output,json=computeOutput,proto3" json:"compute_output,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InferBatchStatistics) Reset() {
+	*x = InferBatchStatistics{}
+	mi := &file_freshrank_inference_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InferBatchStatistics) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InferBatchStatistics) ProtoMessage() {}
+
+func (x *InferBatchStatistics) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InferBatchStatistics.ProtoReflect.Descriptor instead.
+func (*InferBatchStatistics) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *InferBatchStatistics) GetBatchSize() uint64 {
+	if x != nil {
+		return x.BatchSize
+	}
+	return 0
+}
+
+func (x *InferBatchStatistics) GetComputeInput() *StatisticDuration {
+	if x != nil {
+		return x.ComputeInput
+	}
+	return nil
+}
+
+func (x *InferBatchStatistics) GetComputeInfer() *StatisticDuration {
+	if x != nil {
+		return x.ComputeInfer
+	}
+	return nil
+}
+
+func (x *InferBatchStatistics) GetComputeOutput() *StatisticDuration {
+	if x != nil {
+		return x.ComputeOutput
+	}
+	return nil
+}
+
+// Totals for a version that was loaded whole, and for the deltas that have followed it.
 type ModelStatistics struct {
-	state          protoimpl.MessageState `protogen:"open.v1"`
-	Name           string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Version        string                 `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
-	LastInference  uint64                 `protobuf:"varint,3,opt,name=last_inference,json=lastInference,proto3" json:"last_inference,omitempty"` // in milliseconds since the Unix epoch
-	InferenceCount uint64                 `protobuf:"varint,4,opt,name=inference_count,json=inferenceCount,proto3" json:"inference_count,omitempty"`
-	ExecutionCount uint64                 `protobuf:"varint,5,opt,name=execution_count,json=executionCount,proto3" json:"execution_count,omitempty"`
-	InferenceStats *InferStatistics       `protobuf:"bytes,6,opt,name=inference_stats,json=inferenceStats,proto3" json:"inference_stats,omitempty"`
+	state          protoimpl.MessageState  `protogen:"open.v1"`
+	Name           string                  `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Version        string                  `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	LastInference  uint64                  `protobuf:"varint,3,opt,name=last_inference,json=lastInference,proto3" json:"last_inference,omitempty"`    // in milliseconds since the Unix epoch
+	InferenceCount uint64                  `protobuf:"varint,4,opt,name=inference_count,json=inferenceCount,proto3" json:"inference_count,omitempty"` // rows, not requests
+	ExecutionCount uint64                  `protobuf:"varint,5,opt,name=execution_count,json=executionCount,proto3" json:"execution_count,omitempty"`
+	InferenceStats *InferStatistics        `protobuf:"bytes,6,opt,name=inference_stats,json=inferenceStats,proto3" json:"inference_stats,omitempty"`
+	BatchStats     []*InferBatchStatistics `protobuf:"bytes,7,rep,name=batch_stats,json=batchStats,proto3" json:"batch_stats,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ModelStatistics) Reset() {
 	*x = ModelStatistics{}
-	mi := &file_freshrank_inference_proto_msgTypes[22]
+	mi := &file_freshrank_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1543,7 +1612,7 @@ func (x *ModelStatistics) String() string {
 func (*ModelStatistics) ProtoMessage() {}
 
 func (x *ModelStatistics) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[22]
+	mi := &file_freshrank_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1556,7 +1625,7 @@ func (x *ModelStatistics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelStatistics.ProtoReflect.Descriptor instead.
 func (*ModelStatistics) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{22}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ModelStatistics) GetName() string {
@@ -1601,6 +1670,13 @@ func (x *ModelStatistics) GetInferenceStats() *InferStatistics {
 	return nil
 }
 
+func (x *ModelStatistics) GetBatchStats() []*InferBatchStatistics {
+	if x != nil {
+		return x.BatchStats
+	}
+	return nil
+}
+
 type ModelStatisticsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"` // empty for every model that serves
@@ -1611,7 +1687,7 @@ type ModelStatisticsRequest struct {
 
 func (x *ModelStatisticsRequest) Reset() {
 	*x = ModelStatisticsRequest{}
-	mi := &file_freshrank_inference_proto_msgTypes[23]
+	mi := &file_freshrank_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1623,7 +1699,7 @@ func (x *ModelStatisticsRequest) String() string {
 func (*ModelStatisticsRequest) ProtoMessage() {}
 
 func (x *ModelStatisticsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[23]
+	mi := &file_freshrank_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1636,7 +1712,7 @@ func (x *ModelStatisticsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelStatisticsRequest.ProtoReflect.Descriptor instead.
 func (*ModelStatisticsRequest) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{23}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ModelStatisticsRequest) GetName() string {
@@ -1662,7 +1738,7 @@ type ModelStatisticsResponse struct {
 
 func (x *ModelStatisticsResponse) Reset() {
 	*x = ModelStatisticsResponse{}
-	mi := &file_freshrank_inference_proto_msgTypes[24]
+	mi := &file_freshrank_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1674,7 +1750,7 @@ func (x *ModelStatisticsResponse) String() string {
 func (*ModelStatisticsResponse) ProtoMessage() {}
 
 func (x *ModelStatisticsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[24]
+	mi := &file_freshrank_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1687,7 +1763,7 @@ func (x *ModelStatisticsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelStatisticsResponse.ProtoReflect.Descriptor instead.
 func (*ModelStatisticsResponse) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{24}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ModelStatisticsResponse) GetModelStats() []*ModelStatistics {
@@ -1707,7 +1783,7 @@ type RepositoryIndexRequest struct {
 
 func (x *RepositoryIndexRequest) Reset() {
 	*x = RepositoryIndexRequest{}
-	mi := &file_freshrank_inference_proto_msgTypes[25]
+	mi := &file_freshrank_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1719,7 +1795,7 @@ func (x *RepositoryIndexRequest) String() string {
 func (*RepositoryIndexRequest) ProtoMessage() {}
 
 func (x *RepositoryIndexRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[25]
+	mi := &file_freshrank_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1732,7 +1808,7 @@ func (x *RepositoryIndexRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RepositoryIndexRequest.ProtoReflect.Descriptor instead.
 func (*RepositoryIndexRequest) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{25}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RepositoryIndexRequest) GetRepositoryName() string {
@@ -1758,7 +1834,7 @@ type RepositoryIndexResponse struct {
 
 func (x *RepositoryIndexResponse) Reset() {
 	*x = RepositoryIndexResponse{}
-	mi := &file_freshrank_inference_proto_msgTypes[26]
+	mi := &file_freshrank_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1770,7 +1846,7 @@ func (x *RepositoryIndexResponse) String() string {
 func (*RepositoryIndexResponse) ProtoMessage() {}
 
 func (x *RepositoryIndexResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[26]
+	mi := &file_freshrank_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1783,7 +1859,7 @@ func (x *RepositoryIndexResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RepositoryIndexResponse.ProtoReflect.Descriptor instead.
 func (*RepositoryIndexResponse) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{26}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RepositoryIndexResponse) GetModels() []*RepositoryIndexResponse_ModelIndex {
@@ -1791,6 +1867,312 @@ func (x *RepositoryIndexResponse) GetModels() []*RepositoryIndexResponse_ModelIn
 		return x.Models
 	}
 	return nil
+}
+
+type ModelRepositoryParameter struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to ParameterChoice:
+	//
+	//	*ModelRepositoryParameter_BoolParam
+	//	*ModelRepositoryParameter_Int64Param
+	//	*ModelRepositoryParameter_StringParam
+	//	*ModelRepositoryParameter_BytesParam
+	ParameterChoice isModelRepositoryParameter_ParameterChoice `protobuf_oneof:"parameter_choice"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *ModelRepositoryParameter) Reset() {
+	*x = ModelRepositoryParameter{}
+	mi := &file_freshrank_inference_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ModelRepositoryParameter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ModelRepositoryParameter) ProtoMessage() {}
+
+func (x *ModelRepositoryParameter) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ModelRepositoryParameter.ProtoReflect.Descriptor instead.
+func (*ModelRepositoryParameter) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *ModelRepositoryParameter) GetParameterChoice() isModelRepositoryParameter_ParameterChoice {
+	if x != nil {
+		return x.ParameterChoice
+	}
+	return nil
+}
+
+func (x *ModelRepositoryParameter) GetBoolParam() bool {
+	if x != nil {
+		if x, ok := x.ParameterChoice.(*ModelRepositoryParameter_BoolParam); ok {
+			return x.BoolParam
+		}
+	}
+	return false
+}
+
+func (x *ModelRepositoryParameter) GetInt64Param() int64 {
+	if x != nil {
+		if x, ok := x.ParameterChoice.(*ModelRepositoryParameter_Int64Param); ok {
+			return x.Int64Param
+		}
+	}
+	return 0
+}
+
+func (x *ModelRepositoryParameter) GetStringParam() string {
+	if x != nil {
+		if x, ok := x.ParameterChoice.(*ModelRepositoryParameter_StringParam); ok {
+			return x.StringParam
+		}
+	}
+	return ""
+}
+
+func (x *ModelRepositoryParameter) GetBytesParam() []byte {
+	if x != nil {
+		if x, ok := x.ParameterChoice.(*ModelRepositoryParameter_BytesParam); ok {
+			return x.BytesParam
+		}
+	}
+	return nil
+}
+
+type isModelRepositoryParameter_ParameterChoice interface {
+	isModelRepositoryParameter_ParameterChoice()
+}
+
+type ModelRepositoryParameter_BoolParam struct {
+	BoolParam bool `protobuf:"varint,1,opt,name=bool_param,json=boolParam,proto3,oneof"`
+}
+
+type ModelRepositoryParameter_Int64Param struct {
+	Int64Param int64 `protobuf:"varint,2,opt,name=int64_param,json=int64Param,proto3,oneof"`
+}
+
+type ModelRepositoryParameter_StringParam struct {
+	StringParam string `protobuf:"bytes,3,opt,name=string_param,json=stringParam,proto3,oneof"`
+}
+
+type ModelRepositoryParameter_BytesParam struct {
+	BytesParam []byte `protobuf:"bytes,4,opt,name=bytes_param,json=bytesParam,proto3,oneof"`
+}
+
+func (*ModelRepositoryParameter_BoolParam) isModelRepositoryParameter_ParameterChoice() {}
+
+func (*ModelRepositoryParameter_Int64Param) isModelRepositoryParameter_ParameterChoice() {}
+
+func (*ModelRepositoryParameter_StringParam) isModelRepositoryParameter_ParameterChoice() {}
+
+func (*ModelRepositoryParameter_BytesParam) isModelRepositoryParameter_ParameterChoice() {}
+
+type RepositoryModelLoadRequest struct {
+	state          protoimpl.MessageState               `protogen:"open.v1"`
+	RepositoryName string                               `protobuf:"bytes,1,opt,name=repository_name,json=repositoryName,proto3" json:"repository_name,omitempty"` // not read
+	ModelName      string                               `protobuf:"bytes,2,opt,name=model_name,json=modelName,proto3" json:"model_name,omitempty"`
+	Parameters     map[string]*ModelRepositoryParameter `protobuf:"bytes,3,rep,name=parameters,proto3" json:"parameters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"` // refused: a model comes only from the repository
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *RepositoryModelLoadRequest) Reset() {
+	*x = RepositoryModelLoadRequest{}
+	mi := &file_freshrank_inference_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RepositoryModelLoadRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RepositoryModelLoadRequest) ProtoMessage() {}
+
+func (x *RepositoryModelLoadRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RepositoryModelLoadRequest.ProtoReflect.Descriptor instead.
+func (*RepositoryModelLoadRequest) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *RepositoryModelLoadRequest) GetRepositoryName() string {
+	if x != nil {
+		return x.RepositoryName
+	}
+	return ""
+}
+
+func (x *RepositoryModelLoadRequest) GetModelName() string {
+	if x != nil {
+		return x.ModelName
+	}
+	return ""
+}
+
+func (x *RepositoryModelLoadRequest) GetParameters() map[string]*ModelRepositoryParameter {
+	if x != nil {
+		return x.Parameters
+	}
+	return nil
+}
+
+type RepositoryModelLoadResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RepositoryModelLoadResponse) Reset() {
+	*x = RepositoryModelLoadResponse{}
+	mi := &file_freshrank_inference_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RepositoryModelLoadResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RepositoryModelLoadResponse) ProtoMessage() {}
+
+func (x *RepositoryModelLoadResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RepositoryModelLoadResponse.ProtoReflect.Descriptor instead.
+func (*RepositoryModelLoadResponse) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{30}
+}
+
+type RepositoryModelUnloadRequest struct {
+	state          protoimpl.MessageState               `protogen:"open.v1"`
+	RepositoryName string                               `protobuf:"bytes,1,opt,name=repository_name,json=repositoryName,proto3" json:"repository_name,omitempty"` // not read
+	ModelName      string                               `protobuf:"bytes,2,opt,name=model_name,json=modelName,proto3" json:"model_name,omitempty"`
+	Parameters     map[string]*ModelRepositoryParameter `protobuf:"bytes,3,rep,name=parameters,proto3" json:"parameters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"` // only "unload_dependents", which changes nothing
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *RepositoryModelUnloadRequest) Reset() {
+	*x = RepositoryModelUnloadRequest{}
+	mi := &file_freshrank_inference_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RepositoryModelUnloadRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RepositoryModelUnloadRequest) ProtoMessage() {}
+
+func (x *RepositoryModelUnloadRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RepositoryModelUnloadRequest.ProtoReflect.Descriptor instead.
+func (*RepositoryModelUnloadRequest) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *RepositoryModelUnloadRequest) GetRepositoryName() string {
+	if x != nil {
+		return x.RepositoryName
+	}
+	return ""
+}
+
+func (x *RepositoryModelUnloadRequest) GetModelName() string {
+	if x != nil {
+		return x.ModelName
+	}
+	return ""
+}
+
+func (x *RepositoryModelUnloadRequest) GetParameters() map[string]*ModelRepositoryParameter {
+	if x != nil {
+		return x.Parameters
+	}
+	return nil
+}
+
+type RepositoryModelUnloadResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RepositoryModelUnloadResponse) Reset() {
+	*x = RepositoryModelUnloadResponse{}
+	mi := &file_freshrank_inference_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RepositoryModelUnloadResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RepositoryModelUnloadResponse) ProtoMessage() {}
+
+func (x *RepositoryModelUnloadResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_freshrank_inference_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RepositoryModelUnloadResponse.ProtoReflect.Descriptor instead.
+func (*RepositoryModelUnloadResponse) Descriptor() ([]byte, []int) {
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{32}
 }
 
 type ModelMetadataResponse_TensorMetadata struct {
@@ -1804,7 +2186,7 @@ type ModelMetadataResponse_TensorMetadata struct {
 
 func (x *ModelMetadataResponse_TensorMetadata) Reset() {
 	*x = ModelMetadataResponse_TensorMetadata{}
-	mi := &file_freshrank_inference_proto_msgTypes[27]
+	mi := &file_freshrank_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1816,7 +2198,7 @@ func (x *ModelMetadataResponse_TensorMetadata) String() string {
 func (*ModelMetadataResponse_TensorMetadata) ProtoMessage() {}
 
 func (x *ModelMetadataResponse_TensorMetadata) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[27]
+	mi := &file_freshrank_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1866,7 +2248,7 @@ type ModelInferRequest_InferInputTensor struct {
 
 func (x *ModelInferRequest_InferInputTensor) Reset() {
 	*x = ModelInferRequest_InferInputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[29]
+	mi := &file_freshrank_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1878,7 +2260,7 @@ func (x *ModelInferRequest_InferInputTensor) String() string {
 func (*ModelInferRequest_InferInputTensor) ProtoMessage() {}
 
 func (x *ModelInferRequest_InferInputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[29]
+	mi := &file_freshrank_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1939,7 +2321,7 @@ type ModelInferRequest_InferRequestedOutputTensor struct {
 
 func (x *ModelInferRequest_InferRequestedOutputTensor) Reset() {
 	*x = ModelInferRequest_InferRequestedOutputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[30]
+	mi := &file_freshrank_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1951,7 +2333,7 @@ func (x *ModelInferRequest_InferRequestedOutputTensor) String() string {
 func (*ModelInferRequest_InferRequestedOutputTensor) ProtoMessage() {}
 
 func (x *ModelInferRequest_InferRequestedOutputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[30]
+	mi := &file_freshrank_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2376,7 @@ type ModelInferResponse_InferOutputTensor struct {
 
 func (x *ModelInferResponse_InferOutputTensor) Reset() {
 	*x = ModelInferResponse_InferOutputTensor{}
-	mi := &file_freshrank_inference_proto_msgTypes[34]
+	mi := &file_freshrank_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2006,7 +2388,7 @@ func (x *ModelInferResponse_InferOutputTensor) String() string {
 func (*ModelInferResponse_InferOutputTensor) ProtoMessage() {}
 
 func (x *ModelInferResponse_InferOutputTensor) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[34]
+	mi := &file_freshrank_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2061,7 +2443,7 @@ type RepositoryIndexResponse_ModelIndex struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Version       string                 `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
-	State         string                 `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"` // READY, LOADING or UNAVAILABLE
+	State         string                 `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"` // READY, LOADING or UNAVAILABLE; empty if nobody has loaded it
 	Reason        string                 `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2069,7 +2451,7 @@ type RepositoryIndexResponse_ModelIndex struct {
 
 func (x *RepositoryIndexResponse_ModelIndex) Reset() {
 	*x = RepositoryIndexResponse_ModelIndex{}
-	mi := &file_freshrank_inference_proto_msgTypes[37]
+	mi := &file_freshrank_inference_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2081,7 +2463,7 @@ func (x *RepositoryIndexResponse_ModelIndex) String() string {
 func (*RepositoryIndexResponse_ModelIndex) ProtoMessage() {}
 
 func (x *RepositoryIndexResponse_ModelIndex) ProtoReflect() protoreflect.Message {
-	mi := &file_freshrank_inference_proto_msgTypes[37]
+	mi := &file_freshrank_inference_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2094,7 +2476,7 @@ func (x *RepositoryIndexResponse_ModelIndex) ProtoReflect() protoreflect.Message
 
 // Deprecated: Use RepositoryIndexResponse_ModelIndex.ProtoReflect.Descriptor instead.
 func (*RepositoryIndexResponse_ModelIndex) Descriptor() ([]byte, []int) {
-	return file_freshrank_inference_proto_rawDescGZIP(), []int{26, 0}
+	return file_freshrank_inference_proto_rawDescGZIP(), []int{27, 0}
 }
 
 func (x *RepositoryIndexResponse_ModelIndex) GetName() string {
@@ -2279,14 +2661,22 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"\x0ecompute_output\x18\x06 \x01(\v2!.freshrank.wire.StatisticDurationR\rcomputeOutput\x12>\n" +
 	"\tcache_hit\x18\a \x01(\v2!.freshrank.wire.StatisticDurationR\bcacheHit\x12@\n" +
 	"\n" +
-	"cache_miss\x18\b \x01(\v2!.freshrank.wire.StatisticDurationR\tcacheMiss\"\x82\x02\n" +
+	"cache_miss\x18\b \x01(\v2!.freshrank.wire.StatisticDurationR\tcacheMiss\"\x8f\x02\n" +
+	"\x14InferBatchStatistics\x12\x1d\n" +
+	"\n" +
+	"batch_size\x18\x01 \x01(\x04R\tbatchSize\x12F\n" +
+	"\rcompute_input\x18\x02 \x01(\v2!.freshrank.wire.StatisticDurationR\fcomputeInput\x12F\n" +
+	"\rcompute_infer\x18\x03 \x01(\v2!.freshrank.wire.StatisticDurationR\fcomputeInfer\x12H\n" +
+	"\x0ecompute_output\x18\x04 \x01(\v2!.freshrank.wire.StatisticDurationR\rcomputeOutput\"\xc9\x02\n" +
 	"\x0fModelStatistics\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12%\n" +
 	"\x0elast_inference\x18\x03 \x01(\x04R\rlastInference\x12'\n" +
 	"\x0finference_count\x18\x04 \x01(\x04R\x0einferenceCount\x12'\n" +
 	"\x0fexecution_count\x18\x05 \x01(\x04R\x0eexecutionCount\x12H\n" +
-	"\x0finference_stats\x18\x06 \x01(\v2\x1f.freshrank.wire.InferStatisticsR\x0einferenceStats\"F\n" +
+	"\x0finference_stats\x18\x06 \x01(\v2\x1f.freshrank.wire.InferStatisticsR\x0einferenceStats\x12E\n" +
+	"\vbatch_stats\x18\a \x03(\v2$.freshrank.wire.InferBatchStatisticsR\n" +
+	"batchStats\"F\n" +
 	"\x16ModelStatisticsRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\"[\n" +
@@ -2303,7 +2693,38 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\tR\x05state\x12\x16\n" +
-	"\x06reason\x18\x04 \x01(\tR\x06reason*\xeb\x01\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\"\xba\x01\n" +
+	"\x18ModelRepositoryParameter\x12\x1f\n" +
+	"\n" +
+	"bool_param\x18\x01 \x01(\bH\x00R\tboolParam\x12!\n" +
+	"\vint64_param\x18\x02 \x01(\x03H\x00R\n" +
+	"int64Param\x12#\n" +
+	"\fstring_param\x18\x03 \x01(\tH\x00R\vstringParam\x12!\n" +
+	"\vbytes_param\x18\x04 \x01(\fH\x00R\n" +
+	"bytesParamB\x12\n" +
+	"\x10parameter_choice\"\xa9\x02\n" +
+	"\x1aRepositoryModelLoadRequest\x12'\n" +
+	"\x0frepository_name\x18\x01 \x01(\tR\x0erepositoryName\x12\x1d\n" +
+	"\n" +
+	"model_name\x18\x02 \x01(\tR\tmodelName\x12Z\n" +
+	"\n" +
+	"parameters\x18\x03 \x03(\v2:.freshrank.wire.RepositoryModelLoadRequest.ParametersEntryR\n" +
+	"parameters\x1ag\n" +
+	"\x0fParametersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12>\n" +
+	"\x05value\x18\x02 \x01(\v2(.freshrank.wire.ModelRepositoryParameterR\x05value:\x028\x01\"\x1d\n" +
+	"\x1bRepositoryModelLoadResponse\"\xad\x02\n" +
+	"\x1cRepositoryModelUnloadRequest\x12'\n" +
+	"\x0frepository_name\x18\x01 \x01(\tR\x0erepositoryName\x12\x1d\n" +
+	"\n" +
+	"model_name\x18\x02 \x01(\tR\tmodelName\x12\\\n" +
+	"\n" +
+	"parameters\x18\x03 \x03(\v2<.freshrank.wire.RepositoryModelUnloadRequest.ParametersEntryR\n" +
+	"parameters\x1ag\n" +
+	"\x0fParametersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12>\n" +
+	"\x05value\x18\x02 \x01(\v2(.freshrank.wire.ModelRepositoryParameterR\x05value:\x028\x01\"\x1f\n" +
+	"\x1dRepositoryModelUnloadResponse*\xeb\x01\n" +
 	"\bDataType\x12\x10\n" +
 	"\fTYPE_INVALID\x10\x00\x12\r\n" +
 	"\tTYPE_BOOL\x10\x01\x12\x0e\n" +
@@ -2323,7 +2744,7 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"\x12\r\n" +
 	"\tTYPE_FP32\x10\v\x12\r\n" +
 	"\tTYPE_FP64\x10\f\x12\x0f\n" +
-	"\vTYPE_STRING\x10\r2\xb1\a\n" +
+	"\vTYPE_STRING\x10\r2\x97\t\n" +
 	"\x14GRPCInferenceService\x12S\n" +
 	"\n" +
 	"ServerLive\x12!.freshrank.wire.ServerLiveRequest\x1a\".freshrank.wire.ServerLiveResponse\x12V\n" +
@@ -2337,7 +2758,9 @@ const file_freshrank_inference_proto_rawDesc = "" +
 	"\x10ModelStreamInfer\x12!.freshrank.wire.ModelInferRequest\x1a(.freshrank.wire.ModelStreamInferResponse(\x010\x01\x12V\n" +
 	"\vModelConfig\x12\".freshrank.wire.ModelConfigRequest\x1a#.freshrank.wire.ModelConfigResponse\x12b\n" +
 	"\x0fModelStatistics\x12&.freshrank.wire.ModelStatisticsRequest\x1a'.freshrank.wire.ModelStatisticsResponse\x12b\n" +
-	"\x0fRepositoryIndex\x12&.freshrank.wire.RepositoryIndexRequest\x1a'.freshrank.wire.RepositoryIndexResponseB+Z)freshrank.invalid/freshrank/internal/wireb\x06proto3"
+	"\x0fRepositoryIndex\x12&.freshrank.wire.RepositoryIndexRequest\x1a'.freshrank.wire.RepositoryIndexResponse\x12n\n" +
+	"\x13RepositoryModelLoad\x12*.freshrank.wire.RepositoryModelLoadRequest\x1a+.freshrank.wire.RepositoryModelLoadResponse\x12t\n" +
+	"\x15RepositoryModelUnload\x12,.freshrank.wire.RepositoryModelUnloadRequest\x1a-.freshrank.wire.RepositoryModelUnloadResponseB+Z)freshrank.invalid/freshrank/internal/wireb\x06proto3"
 
 var (
 	file_freshrank_inference_proto_rawDescOnce sync.Once
@@ -2352,7 +2775,7 @@ func file_freshrank_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_freshrank_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_freshrank_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_freshrank_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
 var file_freshrank_inference_proto_goTypes = []any{
 	(DataType)(0),                                // 0: freshrank.wire.DataType
 	(*ServerLiveRequest)(nil),                    // 1: freshrank.wire.ServerLiveRequest
@@ -2377,32 +2800,40 @@ var file_freshrank_inference_proto_goTypes = []any{
 	(*ModelConfigResponse)(nil),                  // 20: freshrank.wire.ModelConfigResponse
 	(*StatisticDuration)(nil),                    // 21: freshrank.wire.StatisticDuration
 	(*InferStatistics)(nil),                      // 22: freshrank.wire.InferStatistics
-	(*ModelStatistics)(nil),                      // 23: freshrank.wire.ModelStatistics
-	(*ModelStatisticsRequest)(nil),               // 24: freshrank.wire.ModelStatisticsRequest
-	(*ModelStatisticsResponse)(nil),              // 25: freshrank.wire.ModelStatisticsResponse
-	(*RepositoryIndexRequest)(nil),               // 26: freshrank.wire.RepositoryIndexRequest
-	(*RepositoryIndexResponse)(nil),              // 27: freshrank.wire.RepositoryIndexResponse
-	(*ModelMetadataResponse_TensorMetadata)(nil), // 28: freshrank.wire.ModelMetadataResponse.TensorMetadata
-	nil, // 29: freshrank.wire.ModelMetadataResponse.PropertiesEntry
-	(*ModelInferRequest_InferInputTensor)(nil),           // 30: freshrank.wire.ModelInferRequest.InferInputTensor
-	(*ModelInferRequest_InferRequestedOutputTensor)(nil), // 31: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
-	nil, // 32: freshrank.wire.ModelInferRequest.ParametersEntry
-	nil, // 33: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
-	nil, // 34: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
-	(*ModelInferResponse_InferOutputTensor)(nil), // 35: freshrank.wire.ModelInferResponse.InferOutputTensor
-	nil, // 36: freshrank.wire.ModelInferResponse.ParametersEntry
-	nil, // 37: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
-	(*RepositoryIndexResponse_ModelIndex)(nil), // 38: freshrank.wire.RepositoryIndexResponse.ModelIndex
+	(*InferBatchStatistics)(nil),                 // 23: freshrank.wire.InferBatchStatistics
+	(*ModelStatistics)(nil),                      // 24: freshrank.wire.ModelStatistics
+	(*ModelStatisticsRequest)(nil),               // 25: freshrank.wire.ModelStatisticsRequest
+	(*ModelStatisticsResponse)(nil),              // 26: freshrank.wire.ModelStatisticsResponse
+	(*RepositoryIndexRequest)(nil),               // 27: freshrank.wire.RepositoryIndexRequest
+	(*RepositoryIndexResponse)(nil),              // 28: freshrank.wire.RepositoryIndexResponse
+	(*ModelRepositoryParameter)(nil),             // 29: freshrank.wire.ModelRepositoryParameter
+	(*RepositoryModelLoadRequest)(nil),           // 30: freshrank.wire.RepositoryModelLoadRequest
+	(*RepositoryModelLoadResponse)(nil),          // 31: freshrank.wire.RepositoryModelLoadResponse
+	(*RepositoryModelUnloadRequest)(nil),         // 32: freshrank.wire.RepositoryModelUnloadRequest
+	(*RepositoryModelUnloadResponse)(nil),        // 33: freshrank.wire.RepositoryModelUnloadResponse
+	(*ModelMetadataResponse_TensorMetadata)(nil), // 34: freshrank.wire.ModelMetadataResponse.TensorMetadata
+	nil, // 35: freshrank.wire.ModelMetadataResponse.PropertiesEntry
+	(*ModelInferRequest_InferInputTensor)(nil),           // 36: freshrank.wire.ModelInferRequest.InferInputTensor
+	(*ModelInferRequest_InferRequestedOutputTensor)(nil), // 37: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
+	nil, // 38: freshrank.wire.ModelInferRequest.ParametersEntry
+	nil, // 39: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
+	nil, // 40: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
+	(*ModelInferResponse_InferOutputTensor)(nil), // 41: freshrank.wire.ModelInferResponse.InferOutputTensor
+	nil, // 42: freshrank.wire.ModelInferResponse.ParametersEntry
+	nil, // 43: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
+	(*RepositoryIndexResponse_ModelIndex)(nil), // 44: freshrank.wire.RepositoryIndexResponse.ModelIndex
+	nil, // 45: freshrank.wire.RepositoryModelLoadRequest.ParametersEntry
+	nil, // 46: freshrank.wire.RepositoryModelUnloadRequest.ParametersEntry
 }
 var file_freshrank_inference_proto_depIdxs = []int32{
-	28, // 0: freshrank.wire.ModelMetadataResponse.inputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
-	28, // 1: freshrank.wire.ModelMetadataResponse.outputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
-	29, // 2: freshrank.wire.ModelMetadataResponse.properties:type_name -> freshrank.wire.ModelMetadataResponse.PropertiesEntry
-	32, // 3: freshrank.wire.ModelInferRequest.parameters:type_name -> freshrank.wire.ModelInferRequest.ParametersEntry
-	30, // 4: freshrank.wire.ModelInferRequest.inputs:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor
-	31, // 5: freshrank.wire.ModelInferRequest.outputs:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
-	36, // 6: freshrank.wire.ModelInferResponse.parameters:type_name -> freshrank.wire.ModelInferResponse.ParametersEntry
-	35, // 7: freshrank.wire.ModelInferResponse.outputs:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor
+	34, // 0: freshrank.wire.ModelMetadataResponse.inputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
+	34, // 1: freshrank.wire.ModelMetadataResponse.outputs:type_name -> freshrank.wire.ModelMetadataResponse.TensorMetadata
+	35, // 2: freshrank.wire.ModelMetadataResponse.properties:type_name -> freshrank.wire.ModelMetadataResponse.PropertiesEntry
+	38, // 3: freshrank.wire.ModelInferRequest.parameters:type_name -> freshrank.wire.ModelInferRequest.ParametersEntry
+	36, // 4: freshrank.wire.ModelInferRequest.inputs:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor
+	37, // 5: freshrank.wire.ModelInferRequest.outputs:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor
+	42, // 6: freshrank.wire.ModelInferResponse.parameters:type_name -> freshrank.wire.ModelInferResponse.ParametersEntry
+	41, // 7: freshrank.wire.ModelInferResponse.outputs:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor
 	14, // 8: freshrank.wire.ModelStreamInferResponse.infer_response:type_name -> freshrank.wire.ModelInferResponse
 	0,  // 9: freshrank.wire.ModelInput.data_type:type_name -> freshrank.wire.DataType
 	0,  // 10: freshrank.wire.ModelOutput.data_type:type_name -> freshrank.wire.DataType
@@ -2417,44 +2848,56 @@ var file_freshrank_inference_proto_depIdxs = []int32{
 	21, // 19: freshrank.wire.InferStatistics.compute_output:type_name -> freshrank.wire.StatisticDuration
 	21, // 20: freshrank.wire.InferStatistics.cache_hit:type_name -> freshrank.wire.StatisticDuration
 	21, // 21: freshrank.wire.InferStatistics.cache_miss:type_name -> freshrank.wire.StatisticDuration
-	22, // 22: freshrank.wire.ModelStatistics.inference_stats:type_name -> freshrank.wire.InferStatistics
-	23, // 23: freshrank.wire.ModelStatisticsResponse.model_stats:type_name -> freshrank.wire.ModelStatistics
-	38, // 24: freshrank.wire.RepositoryIndexResponse.models:type_name -> freshrank.wire.RepositoryIndexResponse.ModelIndex
-	33, // 25: freshrank.wire.ModelInferRequest.InferInputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
-	12, // 26: freshrank.wire.ModelInferRequest.InferInputTensor.contents:type_name -> freshrank.wire.InferTensorContents
-	34, // 27: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
-	11, // 28: freshrank.wire.ModelInferRequest.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 29: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 30: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	37, // 31: freshrank.wire.ModelInferResponse.InferOutputTensor.parameters:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
-	12, // 32: freshrank.wire.ModelInferResponse.InferOutputTensor.contents:type_name -> freshrank.wire.InferTensorContents
-	11, // 33: freshrank.wire.ModelInferResponse.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	11, // 34: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
-	1,  // 35: freshrank.wire.GRPCInferenceService.ServerLive:input_type -> freshrank.wire.ServerLiveRequest
-	3,  // 36: freshrank.wire.GRPCInferenceService.ServerReady:input_type -> freshrank.wire.ServerReadyRequest
-	5,  // 37: freshrank.wire.GRPCInferenceService.ModelReady:input_type -> freshrank.wire.ModelReadyRequest
-	7,  // 38: freshrank.wire.GRPCInferenceService.ServerMetadata:input_type -> freshrank.wire.ServerMetadataRequest
-	9,  // 39: freshrank.wire.GRPCInferenceService.ModelMetadata:input_type -> freshrank.wire.ModelMetadataRequest
-	13, // 40: freshrank.wire.GRPCInferenceService.ModelInfer:input_type -> freshrank.wire.ModelInferRequest
-	13, // 41: freshrank.wire.GRPCInferenceService.ModelStreamInfer:input_type -> freshrank.wire.ModelInferRequest
-	19, // 42: freshrank.wire.GRPCInferenceService.ModelConfig:input_type -> freshrank.wire.ModelConfigRequest
-	24, // 43: freshrank.wire.GRPCInferenceService.ModelStatistics:input_type -> freshrank.wire.ModelStatisticsRequest
-	26, // 44: freshrank.wire.GRPCInferenceService.RepositoryIndex:input_type -> freshrank.wire.RepositoryIndexRequest
-	2,  // 45: freshrank.wire.GRPCInferenceService.ServerLive:output_type -> freshrank.wire.ServerLiveResponse
-	4,  // 46: freshrank.wire.GRPCInferenceService.ServerReady:output_type -> freshrank.wire.ServerReadyResponse
-	6,  // 47: freshrank.wire.GRPCInferenceService.ModelReady:output_type -> freshrank.wire.ModelReadyResponse
-	8,  // 48: freshrank.wire.GRPCInferenceService.ServerMetadata:output_type -> freshrank.wire.ServerMetadataResponse
-	10, // 49: freshrank.wire.GRPCInferenceService.ModelMetadata:output_type -> freshrank.wire.ModelMetadataResponse
-	14, // 50: freshrank.wire.GRPCInferenceService.ModelInfer:output_type -> freshrank.wire.ModelInferResponse
-	15, // 51: freshrank.wire.GRPCInferenceService.ModelStreamInfer:output_type -> freshrank.wire.ModelStreamInferResponse
-	20, // 52: freshrank.wire.GRPCInferenceService.ModelConfig:output_type -> freshrank.wire.ModelConfigResponse
-	25, // 53: freshrank.wire.GRPCInferenceService.ModelStatistics:output_type -> freshrank.wire.ModelStatisticsResponse
-	27, // 54: freshrank.wire.GRPCInferenceService.RepositoryIndex:output_type -> freshrank.wire.RepositoryIndexResponse
-	45, // [45:55] is the sub-list for method output_type
-	35, // [35:45] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	21, // 22: freshrank.wire.InferBatchStatistics.compute_input:type_name -> freshrank.wire.StatisticDuration
+	21, // 23: freshrank.wire.InferBatchStatistics.compute_infer:type_name -> freshrank.wire.StatisticDuration
+	21, // 24: freshrank.wire.InferBatchStatistics.compute_output:type_name -> freshrank.wire.StatisticDuration
+	22, // 25: freshrank.wire.ModelStatistics.inference_stats:type_name -> freshrank.wire.InferStatistics
+	23, // 26: freshrank.wire.ModelStatistics.batch_stats:type_name -> freshrank.wire.InferBatchStatistics
+	24, // 27: freshrank.wire.ModelStatisticsResponse.model_stats:type_name -> freshrank.wire.ModelStatistics
+	44, // 28: freshrank.wire.RepositoryIndexResponse.models:type_name -> freshrank.wire.RepositoryIndexResponse.ModelIndex
+	45, // 29: freshrank.wire.RepositoryModelLoadRequest.parameters:type_name -> freshrank.wire.RepositoryModelLoadRequest.ParametersEntry
+	46, // 30: freshrank.wire.RepositoryModelUnloadRequest.parameters:type_name -> freshrank.wire.RepositoryModelUnloadRequest.ParametersEntry
+	39, // 31: freshrank.wire.ModelInferRequest.InferInputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry
+	12, // 32: freshrank.wire.ModelInferRequest.InferInputTensor.contents:type_name -> freshrank.wire.InferTensorContents
+	40, // 33: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.parameters:type_name -> freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry
+	11, // 34: freshrank.wire.ModelInferRequest.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 35: freshrank.wire.ModelInferRequest.InferInputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 36: freshrank.wire.ModelInferRequest.InferRequestedOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	43, // 37: freshrank.wire.ModelInferResponse.InferOutputTensor.parameters:type_name -> freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry
+	12, // 38: freshrank.wire.ModelInferResponse.InferOutputTensor.contents:type_name -> freshrank.wire.InferTensorContents
+	11, // 39: freshrank.wire.ModelInferResponse.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	11, // 40: freshrank.wire.ModelInferResponse.InferOutputTensor.ParametersEntry.value:type_name -> freshrank.wire.InferParameter
+	29, // 41: freshrank.wire.RepositoryModelLoadRequest.ParametersEntry.value:type_name -> freshrank.wire.ModelRepositoryParameter
+	29, // 42: freshrank.wire.RepositoryModelUnloadRequest.ParametersEntry.value:type_name -> freshrank.wire.ModelRepositoryParameter
+	1,  // 43: freshrank.wire.GRPCInferenceService.ServerLive:input_type -> freshrank.wire.ServerLiveRequest
+	3,  // 44: freshrank.wire.GRPCInferenceService.ServerReady:input_type -> freshrank.wire.ServerReadyRequest
+	5,  // 45: freshrank.wire.GRPCInferenceService.ModelReady:input_type -> freshrank.wire.ModelReadyRequest
+	7,  // 46: freshrank.wire.GRPCInferenceService.ServerMetadata:input_type -> freshrank.wire.ServerMetadataRequest
+	9,  // 47: freshrank.wire.GRPCInferenceService.ModelMetadata:input_type -> freshrank.wire.ModelMetadataRequest
+	13, // 48: freshrank.wire.GRPCInferenceService.ModelInfer:input_type -> freshrank.wire.ModelInferRequest
+	13, // 49: freshrank.wire.GRPCInferenceService.ModelStreamInfer:input_type -> freshrank.wire.ModelInferRequest
+	19, // 50: freshrank.wire.GRPCInferenceService.ModelConfig:input_type -> freshrank.wire.ModelConfigRequest
+	25, // 51: freshrank.wire.GRPCInferenceService.ModelStatistics:input_type -> freshrank.wire.ModelStatisticsRequest
+	27, // 52: freshrank.wire.GRPCInferenceService.RepositoryIndex:input_type -> freshrank.wire.RepositoryIndexRequest
+	30, // 53: freshrank.wire.GRPCInferenceService.RepositoryModelLoad:input_type -> freshrank.wire.RepositoryModelLoadRequest
+	32, // 54: freshrank.wire.GRPCInferenceService.RepositoryModelUnload:input_type -> freshrank.wire.RepositoryModelUnloadRequest
+	2,  // 55: freshrank.wire.GRPCInferenceService.ServerLive:output_type -> freshrank.wire.ServerLiveResponse
+	4,  // 56: freshrank.wire.GRPCInferenceService.ServerReady:output_type -> freshrank.wire.ServerReadyResponse
+	6,  // 57: freshrank.wire.GRPCInferenceService.ModelReady:output_type -> freshrank.wire.ModelReadyResponse
+	8,  // 58: freshrank.wire.GRPCInferenceService.ServerMetadata:output_type -> freshrank.wire.ServerMetadataResponse
+	10, // 59: freshrank.wire.GRPCInferenceService.ModelMetadata:output_type -> freshrank.wire.ModelMetadataResponse
+	14, // 60: freshrank.wire.GRPCInferenceService.ModelInfer:output_type -> freshrank.wire.ModelInferResponse
+	15, // 61: freshrank.wire.GRPCInferenceService.ModelStreamInfer:output_type -> freshrank.wire.ModelStreamInferResponse
+	20, // 62: freshrank.wire.GRPCInferenceService.ModelConfig:output_type -> freshrank.wire.ModelConfigResponse
+	26, // 63: freshrank.wire.GRPCInferenceService.ModelStatistics:output_type -> freshrank.wire.ModelStatisticsResponse
+	28, // 64: freshrank.wire.GRPCInferenceService.RepositoryIndex:output_type -> freshrank.wire.RepositoryIndexResponse
+	31, // 65: freshrank.wire.GRPCInferenceService.RepositoryModelLoad:output_type -> freshrank.wire.RepositoryModelLoadResponse
+	33, // 66: freshrank.wire.GRPCInferenceService.RepositoryModelUnload:output_type -> freshrank.wire.RepositoryModelUnloadResponse
+	55, // [55:67] is the sub-list for method output_type
+	43, // [43:55] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_freshrank_inference_proto_init() }
@@ -2469,13 +2912,19 @@ func file_freshrank_inference_proto_init() {
 		(*InferParameter_DoubleParam)(nil),
 		(*InferParameter_Uint64Param)(nil),
 	}
+	file_freshrank_inference_proto_msgTypes[28].OneofWrappers = []any{
+		(*ModelRepositoryParameter_BoolParam)(nil),
+		(*ModelRepositoryParameter_Int64Param)(nil),
+		(*ModelRepositoryParameter_StringParam)(nil),
+		(*ModelRepositoryParameter_BytesParam)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_freshrank_inference_proto_rawDesc), len(file_freshrank_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   38,
+			NumMessages:   46,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@
 {{- with .Values -}}
 {{- $flags := deepCopy .settings -}}
 {{- $_ := set $flags "device" (empty .gpu.count | ternary "cpu" "cuda") -}}
+{{- if not (hasKey $flags "strict_readiness") }}{{ $_ = set $flags "strict_readiness" true }}{{ end -}}
 {{- $_ = set $flags "drain_delay_s" .drainDelaySeconds -}}
 {{- range $name, $port := .ports }}{{ $_ = set $flags (printf "%s_port" $name) $port }}{{ end -}}
 {{- if .state.enabled }}{{ $_ = set $flags "state_dir" "/state" }}{{ end -}}

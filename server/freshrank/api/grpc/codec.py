@@ -43,6 +43,7 @@ class _Header(NamedTuple):
     outputs: tuple[str, ...]
     layout: Layout
     sizes: bytes  # the layout's, packed as the native `split` gives them
+    classes: dict[str, int] | None
 
 
 class UncheckedLayoutError(Exception):
@@ -56,8 +57,10 @@ class UncheckedLayoutError(Exception):
 class GrpcDecoder:
     """`split` is the native transport's shortcut, which saves making an object for each tensor."""
 
-    def __init__(self, limits: Limits, split: Callable[[bytes], _Parts | None] | None = None) -> None:
-        self._max_string_bytes, self._split = limits.max_string_bytes, split
+    def __init__(
+        self, limits: Limits, split: Callable[[bytes], _Parts | None] | None = None, triton_compatible: bool = False
+    ) -> None:
+        self._max_string_bytes, self._split, self.triton_compatible = limits.max_string_bytes, split, triton_compatible
         self._headers: HeaderCache[_Header] = HeaderCache()
 
     def decode(
@@ -70,13 +73,14 @@ class GrpcDecoder:
             header = self._headers.get(key)
         if header is None or header.sizes != sizes:
             header, request_id, entries, data = self._parse(message, checked)
-        model, version, outputs, layout, _ = header
+        model, version, outputs, layout, _, classes = header
         protocol.check_string_lengths(layout, data, self._max_string_bytes)
         logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS]
         call = Call(model, version, outputs, layout.key, data, peer, received, logged_id, deadline)
+        call.classes = classes
         if entries:
             short = sum(map(len, entries)) <= parameters.MAX_CACHED_BYTES and len(entries) <= _MAX_CACHED_PARAMETERS
-            (_cached_parameters if short else _read_parameters)(entries).apply(call)
+            (_cached_parameters if short else _read_parameters)(entries).apply(call, self.triton_compatible)
         return call, request_id
 
     def _parse(self, message: bytes, checked: bool) -> tuple[_Header, str, tuple[bytes, ...], bytes]:
@@ -165,7 +169,12 @@ _cached_parameters = lru_cache(parameters.CACHED)(_read_parameters)
 def _read_header(request: Any) -> _Header:
     version = protocol.parse_version(request.model_version)
     outputs, layout = protocol.read_outputs(request.outputs), protocol.read_layout(request.inputs)
-    return _Header(request.model_name, version, outputs, layout, array("q", layout.sizes).tobytes())
+    classes = parameters.read_classes({one.name: _values(one.parameters) for one in request.outputs})
+    return _Header(request.model_name, version, outputs, layout, array("q", layout.sizes).tobytes(), classes)
+
+
+def _values(given: Any) -> dict[str, Any]:
+    return {name: value for name in given for _, value in given[name].ListFields()}
 
 
 def _pack_contents(entry: Entry, contents: Any) -> bytes:

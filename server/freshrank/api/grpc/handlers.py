@@ -47,6 +47,8 @@ class GrpcHandlers:
             f"/{SERVICE}/ModelConfig": questions.model_config,
             f"/{SERVICE}/ModelStatistics": questions.statistics,
             f"/{SERVICE}/RepositoryIndex": questions.repository_index,
+            f"/{SERVICE}/RepositoryModelLoad": questions.load_model,
+            f"/{SERVICE}/RepositoryModelUnload": questions.unload_model,
         }
         self._checks = {
             f"/{health.SERVICE}/Check": self._health.check,

@@ -23,6 +23,7 @@ from session_group.errors import FreshrankError, InvalidRequestError, Unavailabl
 class Inference:
     def __init__(self, service: Service, transport: Transport, budget: Budget, decoder: codec.GrpcDecoder) -> None:
         self.service, self.transport, self.budget, self.decode = service, transport, budget, decoder.decode
+        self.orders_every_reply = decoder.triton_compatible
         self.process = os.getpid() << 32  # sets this front end's connections apart from those of the others
         self.submit_streamed = service.submitter(self._answer_streams)
         self._submit = service.submitter(self._answer)
@@ -124,7 +125,10 @@ class Inference:
 
 
 class InferStream(Stream):
-    """Requests run as they arrive. A reply with an id is sent when it is ready; those with none keep their order."""
+    """Requests run as they arrive. A reply with an id is sent when it is ready; those with none keep their order.
+
+    Under `--triton-compatible` all of them do.
+    """
 
     def __init__(
         self,
@@ -154,7 +158,7 @@ class InferStream(Stream):
         except Exception as error:
             failure, (model, request_id) = status.as_failure(error), codec.names_in(message)
             inference.count_refusal(model, request_id, failure, partial(self._refused, turn, request_id, failure))
-        if not (request_id or checked):
+        if not checked and (not request_id or inference.orders_every_reply):
             self.keep_order(turn)
         if call is None:
             return

@@ -1,4 +1,4 @@
-"""The inference service's methods that only ask about the server and its models. Each takes its request's bytes."""
+"""The inference service's methods that ask about models, or load and unload them. Each takes its request's bytes."""
 
 from typing import Any
 
@@ -52,3 +52,13 @@ class Questions:
     async def repository_index(self, message: bytes) -> Any:
         request = codec.parse(messages.RepositoryIndexRequest, message)
         return messages.RepositoryIndexResponse(models=await extensions.repository_index(self._service, request.ready))
+
+    async def load_model(self, message: bytes) -> Any:
+        request = codec.parse(messages.RepositoryModelLoadRequest, message)
+        await extensions.control_model(self._service, request.model_name, True, request.parameters)
+        return messages.RepositoryModelLoadResponse()
+
+    async def unload_model(self, message: bytes) -> Any:
+        request = codec.parse(messages.RepositoryModelUnloadRequest, message)
+        await extensions.control_model(self._service, request.model_name, False, request.parameters)
+        return messages.RepositoryModelUnloadResponse()

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 async def serve_grpc(service: Service, settings: FrontEndSettings, grace_s: float) -> AsyncIterator[None]:
     """Listens on entry. On exit it takes no new calls and gives those in flight `grace_s` to finish."""
     transport = _new_transport(settings.grpc_transport)
-    handlers = GrpcHandlers(service, settings, transport, GrpcDecoder(settings.limits, transport.split))
+    decoder = GrpcDecoder(settings.limits, transport.split, settings.triton_compatible)
+    handlers = GrpcHandlers(service, settings, transport, decoder)
     try:
         await transport.start(handlers, settings)
     except OSError:

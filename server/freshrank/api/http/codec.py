@@ -57,6 +57,7 @@ class Header(NamedTuple):
     sources: tuple[Raw | int, ...]  # for each input its JSON data, or how many bytes it has after the JSON
     binary_bytes: int
     packed: bool  # the bytes after the JSON are the call's data, and their total size is all there is to check
+    classes: dict[str, int] | None
 
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
@@ -84,7 +85,12 @@ class HttpDecoder:
             raise InvalidRequestError(f"Inference-Header-Content-Length is {json_bytes}, over the body's {len(body)}")
         text, given = _as_utf8(body[:json_bytes]), None
         try:
-            envelope = _parse(_ENVELOPE, text, "$")
+            try:
+                envelope = _parse(_ENVELOPE, text, "$")
+            except InvalidRequestError:
+                if b"NaN" not in text and b"Infinity" not in text:
+                    raise
+                envelope = _parse(_ENVELOPE, text := json_structure.quote_non_finite(text), "$")
             has_binary = json_bytes is not None and json_bytes < len(body)
             key = (bytes(envelope.inputs), bytes(envelope.outputs)) if has_binary else None
             header = self._headers.get(key) or self._learn(key, envelope, text)
@@ -148,10 +154,7 @@ def _parse(decoder: msgspec.json.Decoder[Any], text: bytes | Raw, path: str) -> 
         problem = str(error).replace("`$", f"`{path}") if "`$" in str(error) else f"{error} - at `{path}`"
         raise InvalidRequestError(f"the JSON is not an inference request: {problem}") from None
     except ValueError as error:
-        hint = ""
-        if b"NaN" in bytes(text) or b"Infinity" in bytes(text):
-            hint = '; write NaN and infinities as the strings "NaN", "Infinity" and "-Infinity"'
-        raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}{hint}") from None
+        raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
 
 def _check_structure(text: bytes, max_depth: int, outer: int = 0) -> None:
@@ -194,6 +197,7 @@ def _read_header(envelope: _Envelope) -> Header:
         sources,
         binary_bytes=sum(source for source in sources if isinstance(source, int)),
         packed=sources == layout.sizes,
+        classes=parameters.read_classes({one.name: one.parameters for one in outputs if one.parameters}),
     )
 
 

@@ -1,9 +1,11 @@
 """The inference route, as bare ASGI."""
 
+import math
 import time
 from functools import partial
 from typing import TypeAlias
 
+import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -16,6 +18,7 @@ from freshrank.api.options import FrontEndSettings
 from freshrank.api.parameters import Parameters, trace_headers
 from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError, UnavailableError
+from session_group.tensors import DTYPES, pack_strings, quote
 
 _JSON_LENGTH = b"inference-header-content-length"
 _JSON = (b"content-type", b"application/json")
@@ -40,7 +43,7 @@ async def answer_while_connected(service: Service, call: Call, scope: Scope) -> 
 class InferRoute:
     def __init__(self, service: Service, settings: FrontEndSettings) -> None:
         self._service, self._token, self._tracing = service, settings.token, settings.tracing
-        self._max_request_bytes = settings.limits.max_request_bytes
+        self._max_request_bytes, self._triton_compatible = settings.limits.max_request_bytes, settings.triton_compatible
         self._decoder = http_codec.HttpDecoder(settings.limits)
 
     async def __call__(self, model: str, version: str, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,6 +72,8 @@ class InferRoute:
             body = await http_body.read_body(receive, headers, self._max_request_bytes, hold)
             received, peer = time.monotonic(), hash(scope["client"])
             number, json_bytes = protocol.parse_version(version), http_body.byte_count(headers, _JSON_LENGTH)
+            if json_bytes == 0:
+                body, json_bytes = await _with_header(self._service, model, number, body)
             if len(body) <= LARGE_BYTES:
                 header, data, request_id, parameters = self._decoder.decode(body, json_bytes)
             else:
@@ -76,10 +81,11 @@ class InferRoute:
             del body
             logged_id = request_id[:MAX_LOGGED_ID_CHARACTERS] if request_id else logged_id
             call = Call(model, number, header.outputs, header.layout.key, data, peer, received, logged_id)
+            call.classes = header.classes
             if self._tracing:
                 call.trace = trace_headers(headers)
             if parameters is not None:
-                parameters.apply(call)
+                parameters.apply(call, self._triton_compatible)
         except FreshrankError as error:
             await self._service.count_refusal(model, error, logged_id)
             raise
@@ -104,6 +110,29 @@ class InferRoute:
         hold(len(body) + fixed_bytes(header.layout))
         data = await run_for_size(len(body), decoder.read_data, header, body, json_bytes)
         return header, data, request_id, parameters
+
+
+async def _with_header(service: Service, model: str, version: int | None, data: bytes) -> tuple[bytes, int]:
+    """Makes the bare bytes of a model's one input into a binary request. It also gives the length of the JSON."""
+    inputs = (await service.metadata(model, version)).inputs
+    refusal = "Inference-Header-Content-Length is 0, so the body must be the model's only input"
+    if len(inputs) != 1:
+        raise InvalidRequestError(f"{refusal}, but it has {len(inputs)}")
+    name, datatype, shape = inputs[0].name, inputs[0].datatype, list(inputs[0].shape)
+    if await service.max_batch_size(model):
+        shape[:1] = [1]
+    fixed = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) > 1 or not fixed:
+        raise InvalidRequestError(f"{refusal}, and its length does not settle the shape {shape} of {quote(name)}")
+    count, data = (1, pack_strings([data])) if datatype == "BYTES" else (len(data) // DTYPES[datatype].itemsize, data)
+    tensor = {"name": name, "datatype": datatype, "shape": [count // fixed if size == -1 else size for size in shape]}
+    header = msgspec.json.encode(
+        {
+            "inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}],
+            "parameters": {"binary_data_output": True},
+        }
+    )
+    return header + data, len(header)
 
 
 def _encode(

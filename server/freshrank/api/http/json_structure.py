@@ -1,7 +1,7 @@
 """The nesting of JSON, read from its brackets and commas without making an object for each value.
 
-Parsed whole, a list of small numbers takes about twenty times the memory of its text. Every text given here is valid
-JSON in UTF-8.
+Parsed whole, a list of small numbers takes about twenty times the memory of its text. Every text given here is in
+UTF-8 and, except for `quote_non_finite`, is valid JSON.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ PIECE_BYTES = 2**16
 _MARKS = b"\xf8\xf9\xfa\xfb\xfc"
 _OPEN, _CLOSE, _COMMA, _OPEN_OBJECT, _CLOSE_OBJECT = (bytes([mark]) for mark in _MARKS)
 _MARK, _UNMARK = bytes.maketrans(b"[],{}", _MARKS), bytes.maketrans(_MARKS, b"[],{}")
+_MARK_WORDS, _UNMARK_WORDS = bytes.maketrans(b"NI", b"\xfd\xfe"), bytes.maketrans(b"\xfd\xfe", b"NI")
 _BRACKETS = _OPEN + _OPEN_OBJECT + _CLOSE + _CLOSE_OBJECT
 _STEPS = bytes.maketrans(_BRACKETS, b"\x01\x01\xff\xff")
 
@@ -32,6 +33,14 @@ def measure(text: bytes) -> tuple[int, int]:
     steps = np.frombuffer(marked.translate(_STEPS, _NOT_BRACKET_MARKS), np.int8)
     # A sum that overflows has passed any limit on the way.
     return int(steps.cumsum(dtype=np.int16).max(initial=0)), marked.count(_OPEN_OBJECT)
+
+
+def quote_non_finite(text: bytes) -> bytes:
+    """Python's `json`, and so tritonclient, writes NaN and the infinities as bare words. This makes them strings."""
+    marked = _mark(text, _MARK_WORDS)
+    for word in (b"NaN", b"-Infinity", b"Infinity"):
+        marked = marked.replace(word.translate(_MARK_WORDS), b'"%b"' % word)
+    return bytes(marked.translate(_UNMARK_WORDS))
 
 
 class NestedLists:
@@ -67,13 +76,13 @@ def _without_escapes(text: bytes) -> bytes:
     return text.replace(b"\\\\", b"..").replace(b'\\"', b"..") if b"\\" in text else text
 
 
-def _mark(text: bytes) -> bytes | bytearray:
+def _mark(text: bytes, table: bytes = _MARK) -> bytes | bytearray:
     if b'"' not in text:
-        return text.translate(_MARK)
+        return text.translate(table)
     unescaped, marked, began_in_string = _without_escapes(text), bytearray(len(text)), False
     for start in range(0, len(text), PIECE_BYTES):  # whole, the masks would be several times the text
         span = slice(start, start + PIECE_BYTES)
         in_string = np.logical_xor.accumulate(np.frombuffer(unescaped[span], np.uint8) == ord('"')) ^ began_in_string
-        original, replaced = (np.frombuffer(one, np.uint8) for one in (text[span], text[span].translate(_MARK)))
+        original, replaced = (np.frombuffer(one, np.uint8) for one in (text[span], text[span].translate(table)))
         marked[span], began_in_string = np.where(in_string, original, replaced).tobytes(), in_string[-1]
     return marked

@@ -61,7 +61,7 @@ _SCHEMAS = {
         "inputs",
         id=_TEXT,
         inputs=_list(_named("Tensor")),
-        outputs=_list(_object("name", name=_TEXT)),
+        outputs=_list(_object("name", name=_TEXT, parameters=_object(classification=_whole(0, "How many classes")))),
         parameters=_named("Parameters"),
     ),
     "Answer": _object(
@@ -93,6 +93,7 @@ _SCHEMAS = {
         ),
     ),
     "Index": _list(_object("name version state reason", name=_TEXT, version=_TEXT, state=_TEXT, reason=_TEXT)),
+    "Done": _object(),
     "Server": _object("name version extensions", name=_TEXT, version=_TEXT, extensions=_list(_TEXT)),
     "Live": _object("live", live=_FLAG),
     "Ready": _object("ready", ready=_FLAG),
@@ -118,6 +119,11 @@ def describe_api(examples: Mapping[str, Sequence[Tensor]], needs_token: bool) ->
             ("/stats", "get", _operation("Models", "Totals for the model", "Statistics")),
         ):
             paths[f"/v2/models/{base}{end}"] = {method: operation, "parameters": parameters}
+    for action, text in (("load", "Load a model, or load it again"), ("unload", "Unload a model")):
+        paths[f"/v2/repository/models/{{model}}/{action}"] = {
+            "post": _operation("Server", f"{text}, under explicit model control", "Done"),
+            "parameters": [{"name": "model", "in": "path", "required": True, "schema": _TEXT | {"minLength": 1}}],
+        }
     only_ready = _json(_object(ready=_FLAG), example={"ready": False}) | {"required": False}
     paths |= {
         "/v2": {"get": _operation("Server", "The server's name, version and extensions", "Server")},

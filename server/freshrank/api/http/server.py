@@ -1,6 +1,7 @@
 """The HTTP port. Inference is a bare ASGI route, in front of the FastAPI application that serves the rest."""
 
 import re
+from typing import TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -14,12 +15,14 @@ from freshrank.api.http.openapi_pages import openapi_routes
 from freshrank.api.http.probes import model_probe_routes, probe_routes
 from freshrank.api.http.web import error_response, json_response, new_app
 from freshrank.api.options import FrontEndSettings
+from freshrank.config.access import ForbiddenError
 from freshrank.service.interface import Service
 from session_group.errors import FreshrankError, InvalidRequestError
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
 # Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
 _NO_BEARER = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/openapi\.json|/docs(/.*)?")
+_Options = TypeVar("_Options")
 
 
 class HttpApp:
@@ -52,6 +55,18 @@ class _IndexRequest(msgspec.Struct):
     ready: bool = False
 
 
+class _ControlRequest(msgspec.Struct):
+    parameters: dict[str, msgspec.Raw] | None = None
+
+
+async def _read_options(request: Request, kind: type[_Options], example: str) -> _Options:
+    body = await http_body.read_options_body(request.receive, dict(request.scope["headers"]))
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body must be empty or like {example}: {error}") from None
+
+
 def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
     app = new_app("/docs lists this port's routes; the status page and /metrics are on the admin port")
     app.include_router(probe_routes(service, settings.token))
@@ -64,12 +79,17 @@ def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
 
     @app.post("/v2/repository/index")
     async def repository_index(request: Request) -> Response:
-        body = await http_body.read_options_body(request.receive, dict(request.scope["headers"]))
-        try:
-            asked = msgspec.json.decode(body.strip() or b"{}", type=_IndexRequest)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f'the body must be empty or like {{"ready": true}}: {error}') from None
+        asked = await _read_options(request, _IndexRequest, '{"ready": true}')
         return json_response(await extensions.repository_index(service, asked.ready))
+
+    @app.post("/v2/repository/models/{model}/load")
+    @app.post("/v2/repository/models/{model}/unload")
+    async def control_model(model: str, request: Request) -> Response:
+        if (origin := request.headers.get("origin")) and origin.partition("://")[2] != request.headers.get("host"):
+            raise ForbiddenError("a page from another origin may not load or unload models")
+        asked = await _read_options(request, _ControlRequest, '{"parameters": {}}')
+        await extensions.control_model(service, model, request.scope["path"].endswith("/load"), asked.parameters or ())
+        return json_response({})
 
     @app.get("/v2/models/stats")
     @app.get("/v2/models/{model}/stats")

@@ -12,7 +12,7 @@ from freshrank.checkpoints.errors import CheckpointError, MissingError, StoreErr
 from freshrank.checkpoints.format import container
 from freshrank.checkpoints.format.commit import Commit, Header, commit_name, decode_commit, decode_header
 from freshrank.checkpoints.format.snapshot import SNAPSHOTS, Base, export_id, read_manifest, verified_base, write_model
-from freshrank.checkpoints.reading.listing import Listing, Nothing
+from freshrank.checkpoints.reading.listing import ChoiceReader, Listing, Nothing
 from freshrank.checkpoints.reading.pruning import Prunable, PrunedError
 from freshrank.checkpoints.reading.replay import Replay
 from freshrank.checkpoints.storage.local import file_errors
@@ -42,7 +42,11 @@ def find_models(store: Store, view: View | None = None) -> dict[str, Store]:
     seen = store.view() if view is None else view
 
     def is_model(name: str) -> bool:
-        return bool(Listing(seen, ModelFolder(store).header, name).versions)
+        header = ModelFolder(store).header
+        return bool(
+            Listing(seen, header, name).versions
+            or Listing(seen, header, name, ChoiceReader(store, name).read(seen)).versions
+        )
 
     if is_model(""):
         return {store.name: store}
@@ -72,6 +76,7 @@ class ModelFolder:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._choice = ChoiceReader(store)
         self._lock = threading.Lock()
         self._headers: dict[tuple[int, Stat | None], Header] = {}
         self._export_ids: dict[Hashable, str] = {}
@@ -85,7 +90,7 @@ class ModelFolder:
             return self.listing_of(Nothing())
 
     def listing_of(self, view: View) -> Listing:
-        return Listing(view, self.header)
+        return Listing(view, self.header, choice=self._choice.read(view))
 
     def read(self, reader: Callable[[Listing], _T], listing: Listing | None = None) -> _T:
         """Calls `reader` with a listing, and again with a new one whenever it fails because files were pruned.
@@ -176,7 +181,7 @@ class ModelFolder:
         content_id = "" if version in listing.dropped else self.header(listing, version).content_id
         name = listing.dropped.get(version, f"{SNAPSHOTS}/{content_id}")
         source, files = self.store.child(name), listing.view.files(name)
-        stamp = tuple(sorted(files.items()))
+        stamp = listing.folder_stamp(name)
         if content_id and content_id not in listing.snapshots:
             raise CheckpointError(f"the snapshot of version {version}, {content_id}, is not in {self.store}")
         with _on_disk(source, files) as folder:

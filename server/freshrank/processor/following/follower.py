@@ -12,6 +12,7 @@ from freshrank.checkpoints.errors import StoreError
 from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.checkpoints.reading.repository import Listing, ModelFolder
 from freshrank.config.model import ModelSettings
+from freshrank.processor.following.folder_warnings import FolderWarnings
 from freshrank.processor.following.lineage import Lineage
 from freshrank.processor.following.refusals import FIRST_RETRY_S
 from freshrank.processor.loading.builder import Builder, Setup
@@ -37,6 +38,7 @@ class Follower:
         self._find_features = find_features
         self._model, self._folder, self._builder, self._stop = model, folder, builder, stop
         self._lister = IncrementalLister(folder)
+        self._warnings = FolderWarnings(model.name)
         self._lineage: Lineage | None = None
         self._wanted: Setup | None = None  # as last read, whether or not it is in effect
         self._stamp: Hashable = None
@@ -59,6 +61,7 @@ class Follower:
                 self._lineage.catch_up(listing)
                 self._adopt_setup(listing)
                 self._reload_if_stranded(self._lineage, listing)
+        self._warnings.check(listing, self._model.retained, id(self._lineage))
         self._model.report(self._problem(listing, serving))
 
     def close(self) -> None:
@@ -105,8 +108,9 @@ class Follower:
                 old.close()
             self._lineage = Lineage(self._model, self._folder, self._builder, setup, self._stop)
             return
+        floor = _floor(old, setup, listing)
         reason, may_pass = self._replace(old, setup, listing)
-        self._rejected = reason and f"version {old.newest} does not load with the changed settings: {reason}"
+        self._rejected = reason and f"version {floor} does not load with the changed settings: {reason}"
         self._tried_after, self._try_again_at = old.loads, time.monotonic() + FIRST_RETRY_S if may_pass else math.inf
 
     def _reload_if_stranded(self, old: Lineage, listing: Listing) -> None:
@@ -119,7 +123,7 @@ class Follower:
 
     def _replace(self, old: Lineage, setup: Setup, listing: Listing) -> tuple[str, bool]:
         """Returns why the old lineage stays, if it does, and whether that is for want of the remote store."""
-        new = Lineage(self._model, self._folder, self._builder, setup, self._stop, floor=old.newest)
+        new = Lineage(self._model, self._folder, self._builder, setup, self._stop, _floor(old, setup, listing))
         try:
             new.catch_up(listing)
         except RemoteError as error:
@@ -129,11 +133,13 @@ class Follower:
             self._lineage = new if new.live else old
             pin_thread(self._lineage.setup.settings.update_cpus)
             return_free_memory()
-        return "" if new.live else new.awaited or new.last_reason or "it is no longer in the repository", bool(
-            new.awaited
-        )
+        reason = "" if new.live else new.awaited or new.last_reason or "it is no longer in the repository"
+        return reason, bool(new.awaited)
 
     def _problem(self, listing: Listing, serving: int | None) -> str:
+        chosen = listing.choice.versions
+        if chosen and chosen.isdisjoint(listing.versions) and not self._unreadable:
+            return f"config.pbtxt asks for version {max(chosen)}, which is not in {self._folder.store}"
         if problem := self._unreadable or self._rejected:
             return f"{problem}; the earlier settings stay" if self._model.serving else problem
         if problem := self._stranded or (self._lineage.awaited if self._lineage else ""):
@@ -146,11 +152,17 @@ class Follower:
         return ""
 
 
+def _floor(old: Lineage, setup: Setup, listing: Listing) -> int:
+    """The version that a new lineage must reach to replace the old."""
+    return min(old.newest, listing.highest_chosen) if setup.choice.versions else old.newest
+
+
 def _columns(setup: Setup) -> list[list[str]]:
     """Their names are all that a plan takes from the feature sets."""
     return [list(schema.by_name) for schema in setup.schemas]
 
 
 def _same(one: Setup, other: Setup) -> bool:
-    alike = (one.settings, one.reshapes, _columns(one)) == (other.settings, other.reshapes, _columns(other))
+    alike = (one.settings, one.triton, _columns(one)) == (other.settings, other.triton, _columns(other))
+    alike = alike and one.choice == other.choice
     return alike and [*map(Packed.of, one.warmup)] == [*map(Packed.of, other.warmup)]

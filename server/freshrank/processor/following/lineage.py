@@ -119,7 +119,7 @@ class Lineage:
         for version in listing.conflicts:
             if version in self._versions.by_number:
                 self._model.refuse(version, "checkpoint", f"a conflict: {self._folder.store} holds it more than once")
-        newer = listing.versions[bisect_right(listing.versions, self.newest) :]
+        newer = list(filter(self.setup.choice.allows, listing.versions[bisect_right(listing.versions, self.newest) :]))
         # Newest first, except that a first pass takes in order those that are to be retained.
         split = 0 if stepwise else len(newer) if self.live else -self.setup.settings.retained_versions
         for version in (*newer[split:], *reversed(newer[:split])):
@@ -216,6 +216,9 @@ class Lineage:
     def _accept(self, tip: Retained) -> None:
         if tip.number <= self.newest:  # only on the way to a rollback's target, in a group of its own
             tip.group.retain(())
+            return
+        if not self.setup.choice.allows(tip.number):  # only on the way to one that config.pbtxt names
+            tip.group.retain(self._versions.by_number)
             return
         if self.live or self._start_at_once:
             tip.group.start()

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from freshrank.checkpoints.format.features import FEATURES, feature_schema
 from freshrank.checkpoints.reading.repository import Base, Listing
 from freshrank.checkpoints.storage.store import Store
 from freshrank.config.model import CONFIG_NAMES, MAX_CONFIG_BYTES, ModelSettings, parse_config
-from freshrank.config.reshapes import Reshapes, ReshapingGroup
 from freshrank.config.server import ServerSettings
-from freshrank.config.triton import TRITON_CONFIG, read_triton_config
+from freshrank.config.triton import TRITON_CONFIG
+from freshrank.config.triton.choice import Choice
+from freshrank.config.triton.group import TritonGroup, default_ports, input_defaults
+from freshrank.config.triton.placement import Machine
+from freshrank.config.triton.reading import TritonModel, read_triton_config
 from freshrank.files.requests import Arrays
 from freshrank.prediction_log.model_log import check_log_settings
 from freshrank.processor.loading.device import choose_device
@@ -23,7 +26,7 @@ from freshrank.processor.loading.plan_cache import default_cache_dir
 from freshrank.processor.loading.warmup_file import for_inputs, read_warmup
 from freshrank.processor.ranking import check_blend
 from session_group.accuracy.precision_gate import describe
-from session_group.backends.select import why_no_gpu
+from session_group.backends.select import usable_gpus
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
 from session_group.features.schema import FeatureSchema
@@ -47,14 +50,16 @@ class Setup:
     settings: ModelSettings
     warmup: Sequence[Arrays] = ()
     labels: Sequence[Array] = ()  # for each warm-up request, or for none
-    reshapes: Reshapes | None = None
+    triton: TritonModel | None = None
     warmup_is_log: bool = False
     schemas: tuple[FeatureSchema, ...] = ()  # of its feature sets, which decide what the item's side is
+    choice: Choice = field(default_factory=Choice)
 
     def for_export(self, base: Base) -> "Setup":
+        defaults = input_defaults(self.triton, base.export)
         if not self.warmup_is_log:
-            return self
-        kept = for_inputs(self.warmup, {value.name for value in base.export.model.graph.input})
+            return replace(self, warmup=[defaults | request for request in self.warmup]) if defaults else self
+        kept = for_inputs(self.warmup, {value.name for value in base.export.model.graph.input} | defaults.keys())
         labels = [self.labels[position] for position in kept if self.labels]
         return replace(self, warmup=list(kept.values()), labels=labels, warmup_is_log=False)
 
@@ -69,7 +74,9 @@ class Builder:
     def setup_stamp(self, listing: Listing, setup: Setup | None) -> Hashable:
         """Changes when a file that `read_setup` reads does."""
         named = setup.settings.warmup_file if setup and "warmup_file" not in self._overrides else None
-        return tuple(map(listing.file_stamp, (*CONFIG_NAMES, TRITON_CONFIG, *([named] if named else _WARMUP_NAMES))))
+        labels = setup.triton.label_files if setup and setup.triton else ()
+        names = (*CONFIG_NAMES, TRITON_CONFIG, *labels, *([named] if named else _WARMUP_NAMES))
+        return listing.choice_stamp(), *map(listing.file_stamp, names)
 
     def read_tiers(self, store: Store, listing: Listing) -> ModelSettings:
         """The settings as far as they say where tables and features are, which must be known before those load."""
@@ -80,24 +87,24 @@ class Builder:
 
     def read_setup(self, store: Store | None, listing: Listing | None) -> Setup:
         """A lone export has no folder, and so only the flags."""
-        values, reshapes = _read_config(store, listing) if store and listing else {}, None
+        values = _read_config(store, listing) if store and listing else {}
+        triton, choice = None, listing.choice if listing else Choice()
         if store and listing and listing.file_stamp(TRITON_CONFIG):
             data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
-            gpu_usable = self._server.device != "cpu" and not why_no_gpu()
-            triton = read_triton_config(data, where, {*values, *self._overrides}, gpu_usable)
-            _log.log(logging.WARNING if triton.ignored else logging.INFO, "%s: %s", quote(where), triton.describe())
-            values |= triton.values
-            reshapes = triton.reshapes if triton.reshapes != Reshapes() else None
+            machine = Machine(self._cores, 0 if self._server.device == "cpu" else usable_gpus())
+            found = read_triton_config(data, str(store), {*values, *self._overrides}, machine, store.read)
+            _log.log(logging.WARNING if found.unused else logging.INFO, "%s: %s", quote(where), found.describe())
+            values, triton = values | found.values, found.model
+        elif self._server.triton_compatible:
+            triton = TritonModel()
         settings = ModelSettings.of(values | dict(self._overrides))
         check_cpus("update_cpus", settings.update_cpus, allowed_cpus())
         check_log_settings(settings)
         settings.check_remote_store()
 
-        name = settings.warmup_file or next(
-            (name for name in _WARMUP_NAMES if listing and listing.file_stamp(name)), None
-        )
+        name = settings.warmup_file or (next(filter(listing.file_stamp, _WARMUP_NAMES), None) if listing else None)
         if name is None:
-            return Setup(settings, reshapes=reshapes)
+            return Setup(settings, triton=triton, choice=choice)
         lowered = (settings.precision, settings.table_precision) != ("fp32", "fp32")
         most = _MAX_JUDGED_REQUESTS if lowered else _MAX_WARMUP_REQUESTS
         where, requests, is_log = read_warmup(name, store, listing, "warmup_file" in self._overrides, most)
@@ -108,7 +115,7 @@ class Builder:
         labels = [np.atleast_1d(request.pop(settings.label)) for request in requests if settings.label in request]
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
-        return Setup(settings, requests, labels if lowered else (), reshapes, is_log)
+        return Setup(settings, requests, labels if lowered else (), triton, is_log, choice=choice)
 
     def plan(self, base: Base, setup: Setup) -> Plan:
         if schema := feature_schema(base.export.model):
@@ -126,6 +133,7 @@ class Builder:
         brief = Brief(
             shared_inputs=settings.shared_inputs,
             keyed_inputs=tuple(keyed),
+            initializer_inputs=default_ports(setup.triton, base.export),
             item_key=item_key,
             item_inputs=item_inputs,
             examples=tuple(map(Packed.of, _with_row_numbers(setup.warmup, keyed))),
@@ -151,10 +159,13 @@ class Builder:
             options = replace(options, max_batch_rows=rows_in_cache(plan.widest_row_bytes, options))
         return options, why_cpu
 
+    @property
+    def _cores(self) -> int:
+        return max(1, usable_cores() - self._server.gateway_count)
+
     def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
-        cores = max(1, usable_cores() - self._server.gateway_count)
         return settings.group_options(
-            backend, cores, self._server.state_dir, self._server.cache_dir or default_cache_dir()
+            backend, self._cores, self._server.state_dir, self._server.cache_dir or default_cache_dir()
         )
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
@@ -169,7 +180,13 @@ class Builder:
             options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
         warmup = setup.warmup[:_MAX_WARMUP_REQUESTS]
         source = Source(number, plan, base.export.tensors, base.vocabularies, warmup, base.remote)
-        group = ReshapingGroup(source, options, setup.reshapes) if setup.reshapes else SessionGroup(source, options)
+        group: SessionGroup
+        if setup.triton:
+            group = TritonGroup(source, options, setup.triton, input_defaults(setup.triton, base.export))
+            for difference in group.differences:
+                _log.warning("model %s: %s", quote(name), difference)
+        else:
+            group = SessionGroup(source, options)
         summary = [
             f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
             f"tables lifted: {len(plan.tables)}",

@@ -10,7 +10,7 @@ from freshrank.config.route import RouteSettings
 from freshrank.processor.model import Model
 from freshrank.processor.routing.inputs import first_value, keep_inputs
 from freshrank.processor.routing.split import Split
-from freshrank.service.interface import MIN_VERSION_OF, Call, ModelSummary
+from freshrank.service.interface import MIN_VERSION_OF, Call, ModelSummary, Statistics
 from freshrank.service.route_status import ArmStatus, Role, RouteStatus
 from freshrank.service.status import ModelMetadata, TensorMetadata
 from freshrank.telemetry.route_traffic import ArmTraffic, distribution
@@ -147,17 +147,18 @@ class Route:
 
     def summary(self) -> ModelSummary:
         status, arms = self.status(), list(self.rules.arms.values()) if self.rules else []
-        return ModelSummary(
-            self.name,
-            status.state,
-            status.reason,
-            self._versions(),
-            answered=sum(arm.outcomes["ok"] for arm in arms),
-            failed=status.refused + sum(sum(arm.causes.values()) for arm in arms),
-            batches=0,  # they are the models'
+        answered, versions = sum(arm.outcomes["ok"] for arm in arms), self._versions()
+        statistics = Statistics(
+            versions,
+            max(versions, default=0),
+            answered,
+            rows=answered,  # a route declares no batch axis
+            executions=0,  # they are the models'
             stage_s=tuple(sum((arm.stages[stage].sum for arm in arms), 0.0) for stage in range(len(STAGES))),
             last_answer=max((arm.last_answer for arm in arms), default=0.0),
+            failures={"OTHER": status.refused + sum(sum(arm.causes.values()) for arm in arms)},
         )
+        return ModelSummary(self.name, status.state, status.reason, versions, (statistics,) if versions else ())
 
     def why_model_not_ready(self, name: str) -> str:
         if (model := self._find_model(name)) is None:
