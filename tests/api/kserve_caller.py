@@ -30,6 +30,10 @@ async def call(http, grpc):
         scores = [reply.outputs[0].as_numpy().tolist() for reply in replies]
         with Client(grpc) as own:
             scores.append(own.predict("ranker", {"item_id": [3, 4]})["score"].tolist())
+        first = InferenceRESTClient()  # its default protocol is v1
+        probes.append(first.is_model_ready(url, "ranker"))
+        scores.append((await first.infer(url, {"instances": [3, 4]}, "ranker"))["predictions"])
+        scores.append((await first.infer(url, {"inputs": {"item_id": [3, 4]}}, "ranker"))["outputs"])
         return {"probes": await asyncio.gather(*probes), "scores": scores, "ids": [reply.id for reply in replies]}
 
 

@@ -43,5 +43,5 @@ def test_both_clients_work_whichever_is_imported_first(python, server, order):
     ]
     output = subprocess.check_output(command, env=os.environ | {"no_proxy": "127.0.0.1"})
     result = json.loads(output.splitlines()[-1])
-    assert (result["probes"], result["ids"]) == ([True] * 6, ["k"] * 4)
-    np.testing.assert_allclose(result["scores"], [models.scores([3, 4])] * 5, rtol=1e-6)
+    assert (result["probes"], result["ids"]) == ([True] * 7, ["k"] * 4)
+    np.testing.assert_allclose(result["scores"], [models.scores([3, 4])] * 7, rtol=1e-6)

@@ -12,12 +12,14 @@ import grpc
 import numpy as np
 import pytest
 
+from freshrank.api.tensorflow.messages import PredictRequest
 from freshrank_client._codec import INFER_METHOD
 from freshrank_client._targets import channel_options
 from tests.api import calls, models
 from tests.api.calls import STREAM_METHOD, Scrape, check_health, get, infer, infer_message, tensor, wait_until
 
 ONE = {"x": np.ones((1, 1), np.float32)}
+TENSORFLOW_PREDICT = "/tensorflow.serving.PredictionService/Predict"
 
 
 @pytest.fixture(scope="module", params=[0, 1], ids=["direct", "gateways"])
@@ -31,6 +33,11 @@ def slow(request, start, tmp_path_factory):
 
 def session(server):
     return server.status()[0].sessions[0]
+
+
+def tensorflow_message(rows):
+    x = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": rows}]}, "float_val": [1]}
+    return PredictRequest(model_spec={"name": "slow"}, inputs={"x": x}).SerializeToString()
 
 
 def rows_for(server, seconds):
@@ -59,20 +66,25 @@ def test_a_hung_session_shows_in_every_probe_and_work_that_nobody_waits_for_is_n
         return Scrape(slow).total("freshrank_request_errors_total", cause="abandoned")
 
     left, outgoing, message = abandoned(), queue.Queue(), infer_message("slow", ONE)
+    too_long = tensorflow_message(min(rows_for(slow, 60), 2**20))
     with occupied(slow) as opened:
         run = session(slow).requests
-        with calls.connect(slow.http) as connection:
+        late = opened.unary_unary(TENSORFLOW_PREDICT).future(too_long, timeout=5)
+        assert "cannot meet its deadline" in late.details()
+        with calls.connect(slow.http) as connection, calls.connect(slow.http) as second:
+            second.request("POST", "/v1/models/slow:predict", '{"instances": [1]}')
             body = json.dumps({"inputs": [tensor("x", "FP32", [1, 1], [1])]})
             connection.request("POST", "/v2/models/slow/infer", body)
             outgoing.put(message)
             waiting = [opened.unary_unary(INFER_METHOD).future(message)]
             waiting.append(opened.stream_stream(STREAM_METHOD)(iter(outgoing.get, None)))
-            wait_until(lambda: slow.status()[0].queued_requests == 3)
+            waiting.append(opened.unary_unary(TENSORFLOW_PREDICT).future(tensorflow_message(1)))
+            wait_until(lambda: slow.status()[0].queued_requests == 5)
             assert all(call.cancel() for call in waiting)
             outgoing.put(None)
         assert "max_batch_s" in get(slow.admin, "/v2/health/live").json()["error"]
         assert (check_health(opened, "liveness"), check_health(opened, "")) == ("NOT_SERVING", "NOT_SERVING")
-    wait_until(lambda: abandoned() == left + 3)
+    wait_until(lambda: abandoned() == left + 5)
     assert session(slow).requests == run + 1
     assert get(slow.http, "/v2/health/live").status == 200
 

@@ -17,13 +17,24 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from freshrank import FeaturePublisher, Publisher
+from freshrank.api.tensorflow.messages import PredictRequest
 from freshrank.runtime.launch import launch
 from freshrank.telemetry.tracing import open_tracing, wanted_exporters
 from freshrank_client import Client
 from freshrank_client._codec import INFER_METHOD
 from session_group.errors import SettingsError
 from tests.api import models
-from tests.api.calls import STREAM_METHOD, TRANSPORTS, channel, infer, infer_message, post, rank_body, wait_until
+from tests.api.calls import (
+    STREAM_METHOD,
+    TRANSPORTS,
+    channel,
+    infer,
+    infer_message,
+    post,
+    rank_body,
+    request,
+    wait_until,
+)
 from tests.support.models import ranker, save
 
 CALLER = "b7ad6b7169203331"
@@ -130,6 +141,16 @@ def test_the_stages_lie_in_order_under_the_callers_span(traced, transport):
     expected = {"model": "ranker", "version": 1, "request_id": "r", "batch_rows": 2}
     assert attributes(whole) == {f"freshrank.{name}": value for name, value in expected.items()}
     assert receiver.services == {"freshrank"}
+
+
+def test_tensorflow_servings_calls_lie_under_the_callers_span_too(traced):
+    (server, receiver), by_rest, by_grpc = traced, secrets.token_hex(16), secrets.token_hex(16)
+    request(server.http, "POST", "/v1/models/ranker:predict", '{"instances": [1]}', parent(by_rest))
+    message = PredictRequest(model_spec={"name": "ranker"}, inputs={"item_id": {"dtype": "DT_INT64"}})
+    with channel(server) as opened:
+        predict = opened.unary_unary("/tensorflow.serving.PredictionService/Predict")
+        predict(message.SerializeToString(), metadata=tuple(parent(by_grpc).items()), timeout=60)
+    assert [receiver.trace(one)["infer"].parent_span_id.hex() for one in (by_rest, by_grpc)] == [CALLER] * 2
 
 
 def test_each_request_of_a_stream_can_name_its_own_parent(traced):

@@ -186,6 +186,17 @@ class ModelSettings(BaseModel):
         None, ge=0, description="Refuses a version whose sample scores move from its parent's by more, on average."
     )
     retained_versions: int = Field(2, ge=1, le=64, description="How many versions can be asked for by number.")
+    version_labels: Annotated[
+        dict[str, Annotated[int, Field(ge=0, lt=2**63)] | Literal["latest"]], BeforeValidator(_by_head)
+    ] = Field(
+        {},
+        max_length=64,
+        description="Names by which [TensorFlow Serving's callers](tensorflow-serving.md) ask for versions, such as "
+        "`{stable: 3, canary: latest}`.",
+    )
+    signature_names: Annotated[tuple[str, ...], BeforeValidator(notation.names)] = Field(
+        (), max_length=64, description="Signatures that those callers may name besides `serving_default`."
+    )
     update_cpus: _Numbers = Field((), description="The CPUs for loading and applying updates. By default any.")
     memory_budget_bytes: _Bytes = Field(
         None, description="The most RAM for one export's tables and keys, such as `8GiB`. By default what is free."

@@ -68,6 +68,7 @@ class Model:
         self._versions = Versions()
         self.newest_version: int | None = None
         self.retained: frozenset[int] = frozenset()
+        self._settings = ModelSettings.of({})
         self._known_inputs: dict[int, frozenset[str]] = {}  # by version; emptied whenever the metadata may change
         self.features: FeatureSets | None = None
         self.feature_statuses: tuple[Callable[[], FeatureStatus], ...] = ()  # one for each set that is followed
@@ -120,6 +121,8 @@ class Model:
                 "onnxruntime_onnx",
                 self._inputs(group := self._find(version).group),
                 _tensors(group.outputs),
+                self._settings.version_labels,
+                self._settings.signature_names,
             )
 
     def check_layout(self, version: int | None, layout_key: bytes, keep_inputs: KeepInputs | None = None) -> None:
@@ -165,6 +168,7 @@ class Model:
                 self.totals.follow({n: one.group for n, one in versions.by_number.items()}, self.max_batch_size > 0)
             before, self._versions, self._closing = self._versions, versions, self._versions.groups - versions.groups
             self.retained, self._known_inputs = frozenset(versions.by_number), {}
+            self._settings = settings or self._settings
             self.newest_version, self.settled = versions.newest.number if versions.newest else None, True
             if versions.newest:
                 self._updates += not before.newest or before.newest.number != versions.newest.number

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+ROUTE_PLATFORM = "route"
+
 
 class TensorMetadata(Struct, frozen=True, omit_defaults=True):
     name: str
@@ -12,12 +14,15 @@ class TensorMetadata(Struct, frozen=True, omit_defaults=True):
     optional: bool = False  # an input that may be left out, given the model's feature sets
 
 
-class ModelMetadata(Struct, frozen=True):
+class ModelMetadata(Struct, frozen=True, omit_defaults=True):
     name: str
     versions: tuple[str, ...]  # those that can be asked for, oldest first
     platform: str
     inputs: tuple[TensorMetadata, ...]
     outputs: tuple[TensorMetadata, ...]
+    # The settings of these names, which only TensorFlow Serving's protocol reads.
+    version_labels: dict[str, int | Literal["latest"]] = {}
+    signature_names: tuple[str, ...] = ()
 
 
 class Refusal(Struct, frozen=True):

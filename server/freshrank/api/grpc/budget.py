@@ -1,5 +1,8 @@
 """The limit on all the bytes that one front end's gRPC port holds: --max-bytes-in-flight."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from freshrank.api.grpc.transport import Transport
 from session_group.errors import UnavailableError
 
@@ -19,6 +22,16 @@ class Budget:
         """For a request that is not in `held`."""
         if size > SMALL_BYTES and self.held + self._transport.buffered_bytes() + size > self._limit:
             raise self.refusal()
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Checks that there is room for so many more bytes of a request, and counts them."""
+        self.check_request(size)
+        self.held += size
+        try:
+            yield
+        finally:
+            self.held -= size
 
     def check_reply(self, size: int, batch_bytes: int = 0) -> None:
         """Requests leave the second half free, so work is thrown away only when callers do not read their replies."""

@@ -1,10 +1,12 @@
 """Where every gRPC call arrives, from either transport: checks its token and passes it to its method."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from freshrank.api.grpc import health, reflection, status
+from freshrank.api.grpc.added_protocol import AddedProtocol, Arrival
 from freshrank.api.grpc.budget import Budget
 from freshrank.api.grpc.codec import GrpcDecoder
 from freshrank.api.grpc.inference import Inference, InferStream
@@ -20,14 +22,22 @@ from session_group.errors import DeadlineError, FreshrankError, InvalidRequestEr
 # The limit for requests that only name things. Some need no token, and a watch passes its name on again and again.
 MAX_QUESTION_BYTES = 2**12
 
-_INFER, _STREAM_INFER, _WATCH = range(3)  # their places in `methods`
+_INFER, _ADDED_INFER, _STREAM_INFER, _WATCH = range(4)  # their places in `methods`
 _PROBES = ("ServerLive", "ServerReady", "ModelReady")
 
 
 class GrpcHandlers:
     """The `Handlers` of `transport.py`."""
 
-    def __init__(self, service: Service, settings: FrontEndSettings, transport: Transport, decoder: GrpcDecoder):
+    def __init__(
+        self,
+        service: Service,
+        settings: FrontEndSettings,
+        transport: Transport,
+        decoder: GrpcDecoder,
+        added: AddedProtocol,
+    ):
+        self._added = added
         self._transport, self._token, self._limits = transport, settings.token, settings.limits
         self._closing = asyncio.Event()
         self._budget = Budget(transport, settings.limits.max_bytes_in_flight)
@@ -50,12 +60,14 @@ class GrpcHandlers:
             f"/{SERVICE}/RepositoryModelLoad": questions.load_model,
             f"/{SERVICE}/RepositoryModelUnload": questions.unload_model,
         }
+        self._questions |= added.questions
         self._checks = {
             f"/{health.SERVICE}/Check": self._health.check,
             f"/{health.SERVICE}/List": self._health.list_all,
         }
         self.methods = [
             Method(f"/{SERVICE}/ModelInfer", self._limits.max_request_bytes),
+            Method(added.infer_path, self._limits.max_request_bytes),
             Method(f"/{SERVICE}/ModelStreamInfer", self._limits.max_request_bytes, True, True),
             Method(f"/{health.SERVICE}/Watch", MAX_QUESTION_BYTES, streams_replies=True),
             *(Method(path, MAX_QUESTION_BYTES) for path in (*self._questions, *self._checks)),
@@ -77,10 +89,12 @@ class GrpcHandlers:
                 continue
             if method == _INFER:
                 infer(call_id, peer, left_s, message, trace)
+            elif method == _ADDED_INFER:
+                now = time.monotonic()
+                arrival = Arrival(peer ^ self._inference.process, now, now + left_s, trace)
+                self._start(call_id, self._infer_added(call_id, message, arrival))
             else:
-                trusted = self._token_error(authorization) is None
-                self._tasks[call_id] = task = asyncio.create_task(self._ask(call_id, method, message, trusted))
-                task.add_done_callback(lambda _, call_id=call_id: self._tasks.pop(call_id))  # type: ignore[misc]
+                self._start(call_id, self._ask(call_id, method, message, self._token_error(authorization) is None))
 
     def opened(self, call_id: int, method: int, authorization: bytes | None, peer: int, left_s: float) -> None:
         trace = self._traces.pop(call_id, None)
@@ -90,7 +104,7 @@ class GrpcHandlers:
             self._streams[call_id] = InferStream(self._inference, call_id, peer, left_s, trace, self._streams.pop)
         else:
             self._streams[call_id] = reflection.ReflectionStream(
-                call_id, self._transport, self._budget, self._streams.pop
+                call_id, self._transport, self._budget, self._streams.pop, self._added.file
             )
         if self._closing.is_set():
             self.close()
@@ -114,7 +128,7 @@ class GrpcHandlers:
             status.finish(self._transport, call_id, error)
         elif stream := self._streams.get(call_id):
             stream.end(error)
-        elif method == _INFER:
+        elif method < _STREAM_INFER:
             self._inference.refuse(call_id, error)
 
     def cancelled(self, call_id: int) -> None:
@@ -130,6 +144,18 @@ class GrpcHandlers:
         self._closing.set()
         for stream in list(self._streams.values()):
             stream.end(UnavailableError("the server is shutting down; unanswered requests were not run"))
+
+    def _start(self, call_id: int, work: Coroutine[None, None, None]) -> None:
+        self._tasks[call_id] = task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._tasks.pop(call_id))
+
+    async def _infer_added(self, call_id: int, message: bytes, arrival: Arrival) -> None:
+        try:
+            reply = await self._added.infer(message, arrival, self._budget)
+            self._budget.check_reply(len(reply))
+        except Exception as error:
+            return status.finish(self._transport, call_id, status.as_failure(error))
+        return self._transport.reply([(call_id, reply)])
 
     async def _ask(self, call_id: int, method: int, message: bytes, trusted: bool) -> None:
         transport, path = self._transport, self.methods[method].path
@@ -147,10 +173,10 @@ class GrpcHandlers:
         if (error := self._token_error(authorization)) is None:
             return True
         _, service, name = self.methods[method].path.split("/")
-        if service != SERVICE or name in _PROBES:
+        if service in (health.SERVICE, *reflection.SERVICES) or name in _PROBES:
             return True
         self._transport.pause(call_id, True)
-        if method in (_INFER, _STREAM_INFER):
+        if method <= _STREAM_INFER:
             self._inference.refuse(call_id, error)
         else:
             status.finish(self._transport, call_id, error)
@@ -167,7 +193,7 @@ class GrpcHandlers:
     def _error_for(self, problem: Problem, method: int) -> FreshrankError:
         match problem:
             case "TooLarge":
-                advice = "; see --max-request-bytes" if method in (_INFER, _STREAM_INFER) else ""
+                advice = "; see --max-request-bytes" if method <= _STREAM_INFER else ""
                 limit = self.methods[method].max_message_bytes
                 return TooLargeError(f"the request is over this call's limit of {limit} bytes{advice}")
             case "Malformed":

@@ -35,7 +35,7 @@ class Questions:
     async def model_metadata(self, message: bytes) -> Any:
         request = codec.parse(messages.ModelMetadataRequest, message)
         metadata = await self._service.metadata(request.name, protocol.parse_version(request.version))
-        fields = msgspec.to_builtins(metadata)
+        fields = msgspec.to_builtins(msgspec.structs.replace(metadata, version_labels={}, signature_names=()))
         optional = [tensor["name"] for tensor in fields["inputs"] if tensor.pop("optional", False)]
         return messages.ModelMetadataResponse(**fields, properties={f"optional.{name}": "true" for name in optional})
 

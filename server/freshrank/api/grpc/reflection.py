@@ -3,6 +3,7 @@
 The library's own implementation imports grpcio, which the native transport is there to avoid.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,10 @@ from google.protobuf.message import DecodeError
 from grpc_reflection.v1alpha import reflection_pb2
 
 from freshrank.api.grpc import health
+from freshrank.api.grpc.budget import Budget
 from freshrank.api.grpc.status import Code
 from freshrank.api.grpc.stream import Stream, Turn
+from freshrank.api.grpc.transport import Transport
 from freshrank_client import _messages as messages
 
 # The two versions differ only in name.
@@ -20,11 +23,19 @@ SERVICES = ("grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.Serv
 
 
 class ReflectionStream(Stream):
+    """`added` is the descriptor of an added protocol's file."""
+
+    def __init__(
+        self, call_id: int, transport: Transport, budget: Budget, forget: Callable[[int], object], added: Any
+    ) -> None:
+        super().__init__(call_id, transport, budget, forget)
+        self._added = added
+
     def begin(self, message: bytes, turn: Turn) -> None:
         reply = reflection_pb2.ServerReflectionResponse()
         try:
             reply.original_request.ParseFromString(message)
-            _answer(reply.original_request, reply)
+            _answer(reply.original_request, reply, self._added)
         except DecodeError:
             reply = reflection_pb2.ServerReflectionResponse(error_response=_error(Code.INVALID_ARGUMENT))
         except KeyError:
@@ -32,19 +43,20 @@ class ReflectionStream(Stream):
         self.answer(turn, reply.SerializeToString())
 
 
-def _answer(request: Any, reply: Any) -> None:
-    """No file imports another, and no message has extensions."""
-    pool = _pool()
+def _answer(request: Any, reply: Any, added: Any) -> None:
+    """No message has extensions."""
+    pool = _pool(added)
     match request.WhichOneof("message_request"):
         case "list_services":
-            for name in sorted((messages.SERVICE, health.SERVICE, *SERVICES)):
+            others = (service.full_name for service in added.services_by_name.values())
+            for name in sorted((messages.SERVICE, health.SERVICE, *SERVICES, *others)):
                 reply.list_services_response.service.add(name=name)
         case "file_by_filename":
             file = pool.FindFileByName(request.file_by_filename)
-            reply.file_descriptor_response.file_descriptor_proto.append(file.serialized_pb)
+            reply.file_descriptor_response.file_descriptor_proto.extend(_with_imports(file))
         case "file_containing_symbol":
-            file = _file_with(request.file_containing_symbol)
-            reply.file_descriptor_response.file_descriptor_proto.append(file.serialized_pb)
+            file = _file_with(pool, request.file_containing_symbol)
+            reply.file_descriptor_response.file_descriptor_proto.extend(_with_imports(file))
         case "all_extension_numbers_of_type":
             extended = pool.FindMessageTypeByName(request.all_extension_numbers_of_type)
             reply.all_extension_numbers_response.base_type_name = extended.full_name
@@ -52,11 +64,16 @@ def _answer(request: Any, reply: Any) -> None:
             raise KeyError
 
 
-def _file_with(symbol: str) -> Any:
+def _with_imports(file: Any) -> list[bytes]:
+    """An imported file imports no other."""
+    return [one.serialized_pb for one in (file, *file.dependencies)]
+
+
+def _file_with(pool: Any, symbol: str) -> Any:
     try:
-        return _pool().FindFileContainingSymbol(symbol)
+        return pool.FindFileContainingSymbol(symbol)
     except KeyError:
-        return _pool().FindMethodByName(symbol).containing_service.file
+        return pool.FindMethodByName(symbol).containing_service.file
 
 
 def _error(code: Code) -> Any:
@@ -64,11 +81,12 @@ def _error(code: Code) -> Any:
 
 
 @cache
-def _pool() -> Any:
+def _pool(added: Any) -> Any:
     """Our messages are not in protobuf's default pool."""
     pool, file = descriptor_pool.DescriptorPool(), descriptor_pb2.FileDescriptorProto
     alpha = file.FromString(reflection_pb2.DESCRIPTOR.serialized_pb)
-    pool.AddSerializedFile(messages.ModelInferRequest.DESCRIPTOR.file.serialized_pb)
+    for own in (messages.ModelInferRequest.DESCRIPTOR.file, *added.dependencies, added):
+        pool.AddSerializedFile(own.serialized_pb)
     for described in (health.described_file(), alpha, text_format.Parse(str(alpha).replace("v1alpha", "v1"), file())):
         pool.Add(described)
     return pool

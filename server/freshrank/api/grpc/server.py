@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from freshrank.api.grpc.added_protocol import AddedProtocol
 from freshrank.api.grpc.choice import choose_transport
 from freshrank.api.grpc.codec import GrpcDecoder
 from freshrank.api.grpc.handlers import GrpcHandlers
@@ -17,11 +18,13 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def serve_grpc(service: Service, settings: FrontEndSettings, grace_s: float) -> AsyncIterator[None]:
+async def serve_grpc(
+    service: Service, settings: FrontEndSettings, added: AddedProtocol, grace_s: float
+) -> AsyncIterator[None]:
     """Listens on entry. On exit it takes no new calls and gives those in flight `grace_s` to finish."""
     transport = _new_transport(settings.grpc_transport)
     decoder = GrpcDecoder(settings.limits, transport.split, settings.triton_compatible)
-    handlers = GrpcHandlers(service, settings, transport, decoder)
+    handlers = GrpcHandlers(service, settings, transport, decoder, added)
     try:
         await transport.start(handlers, settings)
     except OSError:

@@ -83,7 +83,7 @@ class HttpDecoder:
         """All but the inputs' values, of which it parses none."""
         if json_bytes is not None and json_bytes > len(body):
             raise InvalidRequestError(f"Inference-Header-Content-Length is {json_bytes}, over the body's {len(body)}")
-        text, given = _as_utf8(body[:json_bytes]), None
+        text, given = as_utf8(body[:json_bytes]), None
         try:
             try:
                 envelope = _parse(_ENVELOPE, text, "$")
@@ -107,7 +107,7 @@ class HttpDecoder:
         return data
 
     def _learn(self, key: tuple[bytes, bytes] | None, envelope: _Envelope, text: bytes) -> Header:
-        _check_structure(text, self._limits.max_json_depth)
+        check_structure(text, self._limits.max_json_depth)
         if (size := len(envelope.inputs) + len(envelope.outputs)) > MAX_DESCRIPTION_BYTES:
             size -= sum(len(tensor.data) for tensor in _parse(_INPUTS_DATA, envelope.inputs, "$.inputs"))
             _check_description('"inputs" and "outputs", apart from "data", take', size)
@@ -139,7 +139,7 @@ def encode_reply(
     return (b"".join([text, *binary]), len(text)) if binary else (text, None)
 
 
-def _as_utf8(text: bytes) -> bytes:
+def as_utf8(text: bytes) -> bytes:
     """Reads the encodings that `json.loads` does: Windows tools write a byte order mark, and some of them UTF-16."""
     try:
         return text.decode(json.detect_encoding(text)).encode()
@@ -157,7 +157,7 @@ def _parse(decoder: msgspec.json.Decoder[Any], text: bytes | Raw, path: str) -> 
         raise InvalidRequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
 
-def _check_structure(text: bytes, max_depth: int, outer: int = 0) -> None:
+def check_structure(text: bytes, max_depth: int, outer: int = 0) -> None:
     """The text is valid JSON, inside `outer` other levels."""
     depth, objects = json_structure.measure(text)
     if outer + depth > max_depth:
@@ -177,7 +177,7 @@ def _too_deep(limit: int) -> InvalidRequestError:
 
 def _read_parameters(text: bytes, max_depth: int) -> Parameters:
     _check_description('"parameters" take', len(text))
-    _check_structure(text, max_depth, outer=1)
+    check_structure(text, max_depth, outer=1)
     return parameters.read_parameters(_parse(_PARAMETERS, text, "$.parameters") or {})
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from functools import partial
 from typing import TypeAlias
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -38,6 +39,16 @@ async def answer_while_connected(service: Service, call: Call, scope: Scope) -> 
     finally:
         connection.when_lost = None
         del answer  # or its error, this frame and the request's data would form a cycle
+
+
+def answer_headers(answer: Answer) -> dict[str, str]:
+    """For a reply with no field for these. `served_by` becomes `served-by`, and text is escaped as in a URL."""
+    headers = {"model-version": str(answer.version)}
+    for name, value in answer.parameters:
+        headers[quote(name.replace("_", "-"), safe="")] = quote(str(value), safe="")
+    if answer.id:
+        headers["x-request-id"] = quote(answer.id, safe="")
+    return headers
 
 
 class InferRoute:

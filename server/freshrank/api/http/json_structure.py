@@ -12,7 +12,7 @@ PIECE_BYTES = 2**16
 
 # Punctuation outside strings is replaced by these, which UTF-8 never uses.
 _MARKS = b"\xf8\xf9\xfa\xfb\xfc"
-_OPEN, _CLOSE, _COMMA, _OPEN_OBJECT, _CLOSE_OBJECT = (bytes([mark]) for mark in _MARKS)
+_OPEN, _CLOSE, _COMMA, _OPEN_OBJECT, _CLOSE_OBJECT = (bytes([one]) for one in _MARKS)
 _MARK, _UNMARK = bytes.maketrans(b"[],{}", _MARKS), bytes.maketrans(_MARKS, b"[],{}")
 _MARK_WORDS, _UNMARK_WORDS = bytes.maketrans(b"NI", b"\xfd\xfe"), bytes.maketrans(b"\xfd\xfe", b"NI")
 _BRACKETS = _OPEN + _OPEN_OBJECT + _CLOSE + _CLOSE_OBJECT
@@ -29,7 +29,7 @@ _NOT_BRACKETS_OR_QUOTES = _all_but(b'[]{}"')
 
 def measure(text: bytes) -> tuple[int, int]:
     """How deeply a document is nested, and how many objects it has."""
-    marked = _mark(_without_escapes(text).translate(None, _NOT_BRACKETS_OR_QUOTES).replace(b'""', b""))
+    marked = mark(_without_escapes(text).translate(None, _NOT_BRACKETS_OR_QUOTES).replace(b'""', b""))
     steps = np.frombuffer(marked.translate(_STEPS, _NOT_BRACKET_MARKS), np.int8)
     # A sum that overflows has passed any limit on the way.
     return int(steps.cumsum(dtype=np.int16).max(initial=0)), marked.count(_OPEN_OBJECT)
@@ -37,7 +37,7 @@ def measure(text: bytes) -> tuple[int, int]:
 
 def quote_non_finite(text: bytes) -> bytes:
     """Python's `json`, and so tritonclient, writes NaN and the infinities as bare words. This makes them strings."""
-    marked = _mark(text, _MARK_WORDS)
+    marked = mark(text, _MARK_WORDS)
     for word in (b"NaN", b"-Infinity", b"Infinity"):
         marked = marked.replace(word.translate(_MARK_WORDS), b'"%b"' % word)
     return bytes(marked.translate(_UNMARK_WORDS))
@@ -45,7 +45,7 @@ def quote_non_finite(text: bytes) -> bytes:
 
 class NestedLists:
     def __init__(self, text: bytes) -> None:
-        self._marked = _mark(text)
+        self._marked = mark(text)
 
     def sizes(self) -> list[int] | None:
         """The length of the lists at each level, outermost first, or None if they differ within a level."""
@@ -76,7 +76,8 @@ def _without_escapes(text: bytes) -> bytes:
     return text.replace(b"\\\\", b"..").replace(b'\\"', b"..") if b"\\" in text else text
 
 
-def _mark(text: bytes, table: bytes = _MARK) -> bytes | bytearray:
+def mark(text: bytes, table: bytes = _MARK) -> bytes | bytearray:
+    """Translates the bytes that are outside strings."""
     if b'"' not in text:
         return text.translate(table)
     unescaped, marked, began_in_string = _without_escapes(text), bytearray(len(text)), False

@@ -1,11 +1,12 @@
 """The HTTP port. Inference is a bare ASGI route, in front of the FastAPI application that serves the rest."""
 
 import re
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from freshrank.api import extensions, protocol
 from freshrank.api.http import body as http_body
@@ -20,22 +21,24 @@ from freshrank.service.interface import Service
 from session_group.errors import FreshrankError, InvalidRequestError
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
-# Every other path needs the bearer token, if there is one. DeepRec's route checks its own kind of signature.
+# Every other path needs the bearer token, if there is one. The other protocols check it themselves.
 _NO_BEARER = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready|/openapi\.json|/docs(/.*)?")
 _Options = TypeVar("_Options")
 
 
 class HttpApp:
-    def __init__(self, service: Service, settings: FrontEndSettings) -> None:
+    """`added` has the applications of other protocols, each under the prefix of its paths."""
+
+    def __init__(self, service: Service, settings: FrontEndSettings, added: Mapping[str, ASGIApp]) -> None:
         self._token = settings.token
         self._infer = InferRoute(service, settings)
-        self._deeprec = deeprec.DeepRecApp(service, settings)
+        self._protocols: dict[str, ASGIApp] = {deeprec.PREFIX: deeprec.DeepRecApp(service, settings), **added}
         self._other_routes = _other_routes(service, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = _INFER.fullmatch(scope["path"])
-        if route is None and scope["path"].startswith(deeprec.PREFIX):
-            await self._deeprec(scope, receive, send)
+        if route is None and (prefix := next(filter(scope["path"].startswith, self._protocols), None)):
+            await self._protocols[prefix](scope, receive, send)
         elif route is None:
             try:
                 if self._token is not None and not _NO_BEARER.fullmatch(scope["path"]):
@@ -107,6 +110,7 @@ def _other_routes(service: Service, settings: FrontEndSettings) -> FastAPI:
     @app.get("/v2/models/{model}/versions/{version}")
     async def model_metadata(model: str, request: Request) -> Response:
         version = protocol.parse_version(request.path_params.get("version", ""))
-        return json_response(await service.metadata(model, version))
+        metadata = await service.metadata(model, version)
+        return json_response(msgspec.structs.replace(metadata, version_labels={}, signature_names=()))
 
     return app

@@ -12,13 +12,11 @@ from freshrank.processor.routing.inputs import first_value, keep_inputs
 from freshrank.processor.routing.split import Split
 from freshrank.service.interface import MIN_VERSION_OF, Call, ModelSummary, Statistics
 from freshrank.service.route_status import ArmStatus, Role, RouteStatus
-from freshrank.service.status import ModelMetadata, TensorMetadata
+from freshrank.service.status import ROUTE_PLATFORM, ModelMetadata, TensorMetadata
 from freshrank.telemetry.route_traffic import ArmTraffic, distribution
 from freshrank.telemetry.traffic import STAGES
 from session_group.errors import FreshrankError, NotFoundError, UnavailableError
 from session_group.tensors import Tensor, quote
-
-PLATFORM = "route"
 
 
 class Rules(NamedTuple):
@@ -106,7 +104,9 @@ class Route:
             inputs.setdefault(tensor.name, replace(tensor, optional=tensor.name not in needed))
         common = set.intersection(*({tensor.name for tensor in arm.outputs} for arm in arms))
         outputs = tuple(tensor for tensor in arms[0].outputs if tensor.name in common) or arms[0].outputs
-        return ModelMetadata(self.name, tuple(map(str, self._versions())), PLATFORM, tuple(inputs.values()), outputs)
+        signatures = tuple(name for name in arms[0].signature_names if all(name in arm.signature_names for arm in arms))
+        versions = tuple(map(str, self._versions()))
+        return ModelMetadata(self.name, versions, ROUTE_PLATFORM, tuple(inputs.values()), outputs, {}, signatures)
 
     def check_layout(self, version: int | None, layout_key: bytes) -> None:
         """Raises only if every arm would refuse, since the values, which choose the arm, are not read yet."""

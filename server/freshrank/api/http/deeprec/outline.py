@@ -28,13 +28,18 @@ _MAX_SHAPE_BYTES = 1024
 
 def read_outline(body: bytes) -> Any:
     """The request with its inputs' names, dtypes and shapes, and nothing else."""
-    outline, file = PredictRequest(), io.BytesIO(body)
     with _reading():
-        for name, array in _arrays(file, body):
-            outline.inputs[name].Clear()
-            for field in islice(read_fields(file, array.body, array.end), _LEADING_FIELDS):
-                if field.number in (_DTYPE, _SHAPE) and field.end - field.start <= _MAX_SHAPE_BYTES:
-                    outline.inputs[name].MergeFromString(body[field.start : field.end])
+        return merge_shapes(body, PredictRequest())
+
+
+def merge_shapes(body: bytes, outline: Any) -> Any:
+    """Fills an empty PredictRequest: DeepRec's, or TensorFlow Serving's, which has these in the same fields."""
+    file = io.BytesIO(body)
+    for name, array in input_fields(file, body):
+        outline.inputs[name].Clear()
+        for field in islice(read_fields(file, array.body, array.end), _LEADING_FIELDS):
+            if field.number in (_DTYPE, _SHAPE) and field.end - field.start <= _MAX_SHAPE_BYTES:
+                outline.inputs[name].MergeFromString(body[field.start : field.end])
     return outline
 
 
@@ -43,7 +48,7 @@ def check_counts(body: bytes, outline: Any) -> None:
     file = io.BytesIO(body)
     room = {name: math.prod(array.array_shape.dim) + _MAX_SHAPE_BYTES for name, array in outline.inputs.items()}
     with _reading():
-        for name, array in _arrays(file, body):
+        for name, array in input_fields(file, body):
             for field in read_fields(file, array.body, array.end):
                 room[name] -= _count_values(body, field)
                 if room[name] < 0:
@@ -60,7 +65,7 @@ def _count_values(body: bytes, field: Field) -> int:
     return int(np.count_nonzero(np.frombuffer(body, np.int8, size, field.body) >= 0))  # each varint's last byte
 
 
-def _arrays(file: io.BytesIO, body: bytes) -> Iterator[tuple[str, Field]]:
+def input_fields(file: io.BytesIO, body: bytes) -> Iterator[tuple[str, Field]]:
     for entry in _at_most(_MAX_FIELDS, read_fields(file, 0, len(body))):
         if entry.number == _INPUTS:
             parts = _at_most(2, read_fields(file, entry.body, entry.end))

@@ -3,7 +3,6 @@
 import re
 import time
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -14,12 +13,12 @@ from freshrank.api.http import body as http_body
 from freshrank.api.http.deeprec import codec as deeprec_codec
 from freshrank.api.http.deeprec import signing as deeprec_signing
 from freshrank.api.http.deeprec.outline import check_counts, read_outline
-from freshrank.api.http.infer import answer_while_connected
+from freshrank.api.http.infer import answer_headers, answer_while_connected
 from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
 from freshrank.api.http.web import error_response, json_response
 from freshrank.api.options import FrontEndSettings
 from freshrank.api.parameters import trace_headers
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
+from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError
 from session_group.tensors import Layout
 
@@ -119,7 +118,7 @@ class DeepRecApp:
         results = {tensor.name: tensor for tensor in answer.results}
         chosen = [(asked, results[name]) for asked, name in wanted.items()] if wanted else list(results.items())
         body = await run_for_size(sum(len(tensor.data) for _, tensor in chosen), deeprec_codec.encode_reply, chosen)
-        return Response(body, 200, _reply_headers(answer), "application/octet-stream")
+        return Response(body, 200, answer_headers(answer), "application/octet-stream")
 
     async def _look_up(self, model: str) -> _Names:
         metadata = await self._service.metadata(model, None)
@@ -128,13 +127,3 @@ class DeepRecApp:
         inputs, outputs = (frozenset(one.name for one in tensors) for tensors in (metadata.inputs, metadata.outputs))
         names = self._names[model] = _Names(inputs, outputs)
         return names
-
-
-def _reply_headers(answer: Answer) -> dict[str, str]:
-    """DeepRec's reply has no field for these. `served_by` becomes `served-by`, and text is escaped as in a URL."""
-    headers = {"model-version": str(answer.version)}
-    for name, value in answer.parameters:
-        headers[quote(name.replace("_", "-"), safe="")] = quote(str(value), safe="")
-    if answer.id:
-        headers["x-request-id"] = quote(answer.id, safe="")
-    return headers
