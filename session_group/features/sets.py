@@ -15,9 +15,9 @@ from session_group.features.schema import FeatureSchema
 from session_group.native import BYTES, INT, READ_VECTOR, kernel
 from session_group.tables.budget import Budget
 from session_group.tables.formats import PLAIN, RowFormat
-from session_group.tables.keys import NO_ROW, rows_of, visible_rows
+from session_group.tables.keys import NO_ROW, KeyRows, rows_of, visible_rows
 from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, resolve
-from session_group.tables.store import KeyRows, Memory, Store, Table, View
+from session_group.tables.store import Memory, Store, Table, View
 from session_group.tables.tiers import Home
 from session_group.tensors import DTYPES, Array
 

@@ -7,8 +7,7 @@ import numpy as np
 from session_group.delta import Delta, Keys, Rows, key_codes
 from session_group.errors import ReplanError
 from session_group.tables.formats import HALF, LARGEST_HALF, RowFormat
-from session_group.tables.keys import NO_ROW
-from session_group.tables.store import KeyRows
+from session_group.tables.keys import NO_ROW, KeyRows
 from session_group.tensors import quote
 
 

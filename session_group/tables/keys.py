@@ -4,7 +4,7 @@ Entries are never overwritten. When the array fills, the live ones move to a new
 began earlier keep the old one.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,13 @@ _FOREVER = 2**62
 _FIRST_LOAD, _MAX_LOAD = 0.4, 0.7
 _AHEAD = 16
 _SHORT_KEYS = 1024  # are mapped in about the time that it takes to hand the GIL over
+
+
+class KeyRows(NamedTuple):
+    """Key codes, each with its new row or `NO_ROW`. If one comes twice, the later counts."""
+
+    keys: Array
+    rows: Array
 
 
 def key_map_bytes(keys: int) -> int:

@@ -15,7 +15,7 @@ from session_group.tables.budget import Budget
 from session_group.tables.disk import Disk
 from session_group.tables.filling import FIRST_EPOCH, Filling, fill_pool
 from session_group.tables.formats import RowFormat
-from session_group.tables.keys import KeyMap, rows_of
+from session_group.tables.keys import KeyMap, KeyRows, rows_of
 from session_group.tables.pool import Mirror, Pool
 from session_group.tables.tiers import Home
 from session_group.tensors import Array
@@ -25,13 +25,6 @@ if TYPE_CHECKING:
 
 _INDEX = "a table's index"
 _FEW_ROWS = 2**19  # from here on, NumPy asks for huge pages for a table's own array of heads
-
-
-class KeyRows(NamedTuple):
-    """Key codes, each with its new row or `NO_ROW`. If one comes twice, the later counts."""
-
-    keys: Array
-    rows: Array
 
 
 @dataclass(frozen=True)

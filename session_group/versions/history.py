@@ -11,7 +11,8 @@ from session_group.plan import Plan
 from session_group.stored import Stored
 from session_group.tables.budget import Budget
 from session_group.tables.changes import key_changes, merge_keys, merge_rows, row_changes
-from session_group.tables.store import KeyRows, Memory, Store, Table
+from session_group.tables.keys import KeyRows
+from session_group.tables.store import Memory, Store, Table
 from session_group.tables.version import Version
 from session_group.tensors import Array, quote
 from session_group.versions.guards import Guards

@@ -8,7 +8,7 @@ NAMESPACE = "ranking"
 FROM_VOLUME = {"models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}}
 MUTUAL_TLS = {"secret": "tls", "clientCaSecret": "authority", "probeSecret": "probe"}
 WRITERS = {
-    "remote": {"url": "rediss+cluster://valkey:6379", "passwordSecret": "valkey"},
+    "remote": {"url": "rediss://valkey:6379", "passwordSecret": "valkey"},
     "sync": {"ctr": {"lagVersions": 0}, "CTR_next": {}},
     "ingest": {
         "ctr": {"brokers": "a:9092,b:9092", "topic": "ctr", "propertiesSecret": "kafka", "extraArgs": ["--json"]}

@@ -33,7 +33,7 @@ settings:
 
 # Your own Valkey or Redis, for models with the setting `table_tiers: remote`.
 remote:
-  # redis://, rediss://, redis+cluster:// or rediss+cluster://. The servers get it as `remote_store`.
+  # redis://HOST:PORT or rediss://HOST:PORT; for a cluster, any node. The servers get it as `remote_store`.
   url: ""
   # A Secret with the key `password`.
   passwordSecret: ""

@@ -12,10 +12,10 @@ import numpy as np
 from session_group.delta import Rows
 from session_group.native import MATRIX, kernel
 from session_group.tables.formats import RowFormat
+from session_group.tables.keys import KeyRows
 from session_group.tables.remote import hot_rows
 from session_group.tables.remote.entries import ID, SPACE, STAMP, Layer, entries_for, hash_of, values_of
 from session_group.tables.remote.source import CACHE, READ_FLOOR, WRITE_FLOOR, RemoteSource
-from session_group.tables.store import KeyRows
 from session_group.tensors import Array
 
 _LAYER_RATIO = 4  # each layer is at least this much larger than the one above it

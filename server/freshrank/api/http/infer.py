@@ -4,7 +4,7 @@ import math
 import time
 from functools import partial
 from typing import TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote as escape
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -45,9 +45,9 @@ def answer_headers(answer: Answer) -> dict[str, str]:
     """For a reply with no field for these. `served_by` becomes `served-by`, and text is escaped as in a URL."""
     headers = {"model-version": str(answer.version)}
     for name, value in answer.parameters:
-        headers[quote(name.replace("_", "-"), safe="")] = quote(str(value), safe="")
+        headers[escape(name.replace("_", "-"), safe="")] = escape(str(value), safe="")
     if answer.id:
-        headers["x-request-id"] = quote(answer.id, safe="")
+        headers["x-request-id"] = escape(answer.id, safe="")
     return headers
 
 
