@@ -109,6 +109,8 @@ class History:
         """The newest is always held, and so is any that a request is pinned to."""
         self.held = [v for v in self.held if v.number in numbers or v.pins or v is self.held[-1]]
         self.store.reclaim(self.held[0].view)
+        if remote := self.held[-1].remote:
+            self.held[-1].remote = remote.merged()
         self._touched = [touched for touched in self._touched if touched.epoch > self.held[0].view.epoch]
 
     def raise_floor(self, floor: int) -> None:

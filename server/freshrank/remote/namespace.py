@@ -8,12 +8,15 @@ loses writes from the end, so a marker is never ahead of its partition's values.
 import secrets
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from freshrank.remote.valkey import SLOTS, Command, Valkey, command, key_slot
+from session_group import native
 from session_group.errors import RemoteError
+from session_group.native import BYTES, READ_BYTES, READ_VECTOR, VECTOR, kernel
 from session_group.tensors import Array
 
 NOT_FILLED = -1
@@ -59,11 +62,11 @@ class Namespace:
         self._slots = list(map(key_slot, starts))
         self._packed_markers = list(map(_bulk, self._markers))
         keys = b"".join([_bulk(start + bytes(_NAME_DIGITS)) for start in starts])
-        self._packed_keys = np.frombuffer(keys, np.uint8).reshape(len(starts), -1)
+        self._packed_keys, self._key_bytes = np.frombuffer(keys, np.uint8), len(keys) // len(starts)
         self._leases, self._lost = starts[0] + b"leases", starts[0] + b"lost"
         self._written: dict[int, bytes] = {}  # each marker, as this writer last saw or left it
 
-    def get(self, spaces: Array, numbers: Array, floor: int, deadline: float) -> tuple[Array | None, list[bytes]]:
+    def get(self, spaces: Array, numbers: Array, floor: int, deadline: float) -> tuple[Array, list[bytes]]:
         order, keys, spans = self._dealt(spaces, numbers)
         commands = [
             (
@@ -97,13 +100,13 @@ class Namespace:
 
     def write(self, markers: Mapping[int, Marker], space: int, numbers: Array, values: Array | list[bytes]) -> None:
         """Writes those values that belong to the partitions in `markers`. Rows come as a matrix of bytes."""
-        order, keys, spans = self._dealt(np.full(len(numbers), space), numbers)
+        order, keys, spans = self._dealt(np.full(len(numbers), space), np.ascontiguousarray(numbers))
         if isinstance(values, list):
-            ordered = values if order is None else [values[place] for place in order.tolist()]
+            ordered = [values[place] for place in order.tolist()]
             pairs = [key.tobytes() + _bulk(value) for key, value in zip(keys, ordered, strict=True)]
         else:
             head, tail = (np.frombuffer(text, np.uint8) for text in (b"$%d\r\n" % values.shape[1], b"\r\n"))
-            parts = keys, head, values if order is None else values[order], tail
+            parts = keys, head, values[order], tail
             matrix = np.concatenate([np.broadcast_to(part, (len(keys), part.shape[-1])) for part in parts], axis=1)
         commands = []
         for partition, first, end in spans:
@@ -157,22 +160,14 @@ class Namespace:
             [(cursor, keys)] = self.valkey.exchange([(slot, packed)])
             yield keys
 
-    def _dealt(self, spaces: Array, numbers: Array) -> tuple[Array | None, Array, list[tuple[int, int, int]]]:
+    def _dealt(self, spaces: Array, numbers: Array) -> tuple[Array, Array, list[tuple[int, int, int]]]:
         """An order that goes by partition, the packed keys in that order, and each partition's range of them."""
-        codes, count = spaces << 32 | numbers, len(self._slots)
-        order, spans = None, [(0, 0, len(codes))]
-        if count == 1:
-            keys = self._packed_keys.repeat(len(codes), 0)
-        else:
-            partitions = (spaces + numbers) % count
-            order, sizes = np.argsort(partitions.astype(np.int16), kind="stable"), np.bincount(partitions, None, count)
-            codes, keys, ends = codes[order], self._packed_keys.repeat(sizes, 0), sizes.cumsum().tolist()
-            spans = [
-                (n, end - size, end) for n, (size, end) in enumerate(zip(sizes.tolist(), ends, strict=True)) if size
-            ]
-        digits = np.frombuffer(codes.astype(">i8").data.hex().encode(), np.uint8).reshape(-1, 16)
-        keys[:, -_NAME_DIGITS - 2 : -2] = digits[:, -_NAME_DIGITS:]
-        return order, keys, spans
+        order, ends = np.empty(len(numbers), np.int64), np.zeros(len(self._slots), np.int64)
+        keys = np.empty(len(numbers) * self._key_bytes, np.uint8)
+        _deal(spaces, numbers, self._packed_keys, order, ends, keys)
+        bounds = [0, *ends.tolist()]
+        spans = [(n, start, stop) for n, (start, stop) in enumerate(pairwise(bounds)) if start < stop]
+        return order, keys.reshape(-1, self._key_bytes), spans
 
     def _guarded(self, partition: int, marker: Marker, count: int, pairs: bytes) -> Command:
         before, after = self._written[partition], _MARKER.pack(*marker._replace(token=secrets.token_bytes(8)))
@@ -183,6 +178,24 @@ class Namespace:
     def _run(self, commands: Iterable[Command]) -> None:
         if not all(self.valkey.exchange(list(commands))):
             raise LostWritesError(f"the remote store {self.valkey.name} has lost writes, or has another writer")
+
+
+@kernel(READ_VECTOR, READ_VECTOR, READ_BYTES, VECTOR, VECTOR, BYTES, release_gil=False)
+def _deal(spaces: Array, numbers: Array, blank_keys: Array, order: Array, ends: Array, keys: Array) -> None:
+    """A counting sort by partition. `blank_keys` has a packed key of each, with room for the digits."""
+    size, start = len(blank_keys) // len(ends), 0
+    for i in range(len(numbers)):
+        ends[(spaces[i] + numbers[i]) % len(ends)] += 1
+    for partition in range(len(ends)):
+        ends[partition], start = start, start + ends[partition]
+    for i in range(len(numbers)):
+        partition, code = (spaces[i] + numbers[i]) % len(ends), spaces[i] << 32 | numbers[i]
+        place = ends[partition]
+        order[place], ends[partition] = i, place + 1
+        native.copy(native.address(keys) + place * size, native.address(blank_keys) + partition * size, size)
+        for digit in range(_NAME_DIGITS):
+            value = (code >> 4 * digit) & 15
+            keys[(place + 1) * size - 3 - digit] = value + (48 if value < 10 else 87)
 
 
 def _bulk(word: bytes) -> bytes:

@@ -122,7 +122,7 @@ def _merged_buckets(
     """The buckets that some keys are in, as they are to be. A key that is removed stays, with no row."""
     numbers = np.unique(homes := bucket_of(codes, version.source.spaces[space].buckets))
     order, stored = namespace.get(np.full(len(numbers), space), numbers, version.floor, math.inf)
-    numbers = numbers if order is None else numbers[order]
+    numbers = numbers[order]
     old = np.frombuffer(b"".join([bucket[STAMP_BYTES:] for bucket in stored]), np.int64).reshape(-1, 3)
     kept = ~np.isin(old[:, BUCKET_CODE], codes)
     keys = np.concatenate([old[kept], np.stack([codes, rows.view(np.int64).ravel(), stamps], axis=1)])

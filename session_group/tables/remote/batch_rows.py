@@ -13,7 +13,7 @@ import numpy as np
 
 from session_group import native
 from session_group.errors import InvalidRequestError, MissingRowsError, RemoteError, TooLargeError
-from session_group.native import BYTES, INT, MATRIX, READ_BYTES, READ_VECTOR, VECTOR, inlined, kernel
+from session_group.native import BYTES, INT, MATRIX, READ_BYTES, READ_VECTOR, VECTOR, kernel
 from session_group.tables.keys import NO_ROW
 from session_group.tables.remote import hot_rows
 from session_group.tables.remote.entries import (
@@ -21,7 +21,6 @@ from session_group.tables.remote.entries import (
     ID,
     SPACE,
     STAMP,
-    empty_index,
     entry_at,
     fill_cell,
     find_cell,
@@ -45,10 +44,12 @@ from session_group.tensors import Array
 
 _T = TypeVar("_T")
 _FOUND, _MISSING = range(2)  # in place of an entry's stamp
+_PLACE = STAMP  # where a fetched entry says which of the batch's it is for
 _MALFORMED = 2**63 - 1  # in place of a fetched value's
 _BOOKKEEPING_BYTES = 64  # for each id
 _AT_ONCE = 4096  # entries, which bounds how long the GIL is held and how large a round is
 _ROUND_BYTES = 2**22
+_BORROWED_BYTES = 2**22
 _USABLE_TIME = 0.8  # of what is left until a deadline, so that the caller hears why
 _AHEAD = 12
 _ABSENT = np.array([NO_ROW], np.int64)
@@ -63,7 +64,7 @@ class BatchRows:
         self.missing = 0
         self.failure: Exception | None = None  # of a fetch that another thread made
         self._entries, self._index, self._count = _NO_ENTRIES, _ABSENT, 0
-        self._values: list[Array] = []
+        self._borrowed, self._used, self._own = list[Array](), 0, list[Array]()
 
     def find(self, wanted: Array) -> None:
         """Replaces ids by the addresses of their values. A negative row number stands for none, and becomes 0.
@@ -77,10 +78,8 @@ class BatchRows:
         if not count:
             return
         if before + count > len(self._entries):
-            self._grow(2 * (before + count))
-        values = np.empty(size, np.uint8)
-        self._count = _enter(wanted, source.described, self._entries, before, self._index, values)
-        self._values += [values] * (self._count > before)
+            self._grow(2 * (before + count))  # a later pass then finds room for the same ids
+        self._count = _enter(wanted, source.described, self._entries, before, self._index, self._allocate(size))
         for start in range(before, self._count, _AT_ONCE):
             new, version = self._entries[start : min(start + _AT_ONCE, self._count)], self.version
             self.missing += _fill(new, source.described, version.described, version.floor, source.state)
@@ -130,29 +129,36 @@ class BatchRows:
 
     def fetch(self, deadline: float) -> None:
         """Gets all that is missing, or raises RemoteError."""
-        started, entries, problem = time.monotonic(), self._entries[: self._count], ""
-        places = np.flatnonzero(entries[:, STAMP])
-        step = max(1, min(_AT_ONCE, _ROUND_BYTES // self.source.widths.max()))
+        started, problem = time.monotonic(), ""
+        ends, step = (
+            started + (deadline - started) * _USABLE_TIME,
+            min(_AT_ONCE, _ROUND_BYTES // self.source.widest + 1),
+        )
         try:
-            for start in range(0, len(places), step):
-                self._round(entries[places[start : start + step]], started + (deadline - started) * _USABLE_TIME)
+            wanted = np.empty((3, self.missing), np.int64)
+            _list_missing(self._entries, wanted)
+            for start in range(0, self.missing, step):
+                self._round(wanted[:, start : start + step], ends)
         except RemoteError as error:
             problem = str(error)
             raise
         finally:
             self.source.count_fetch(time.monotonic() - started, problem)
-        entries[places, STAMP], self.missing = _FOUND, 0
+        self.missing = 0
 
-    def _round(self, entries: Array, deadline: float) -> None:
-        source, version, numbers = self.source, self.version, entries[:, ID]
+    def __del__(self) -> None:
+        self.source.spare_memory.extend(self._borrowed)
+
+    def _round(self, wanted: Array, deadline: float) -> None:
+        source, version, (places, spaces, numbers) = self.source, self.version, wanted
         if source.vocabularies:
-            buckets = source.described[entries[:, SPACE], BUCKETS]
+            buckets = source.described[spaces, BUCKETS]
             numbers = np.where(buckets, bucket_of(numbers, np.maximum(buckets, 1)), numbers)
-        order, values = source.base.get(entries[:, SPACE], numbers, version.floor, deadline)
-        entries = entries if order is None else entries[order]
+        order, values = source.base.get(spaces, numbers, version.floor, deadline)
         data, lengths = np.frombuffer(b"".join(values), np.uint8), np.fromiter(map(len, values), np.int64, len(values))
-        fetched = entries.copy()
-        if (newest := _parse(fetched, source.described, data, lengths, _ABSENT)) == _MALFORMED:
+        fetched = np.empty((len(order), 4), np.int64)
+        newest = _parse(self._entries, places, order, source.described, data, lengths, _ABSENT, fetched)
+        if newest == _MALFORMED:
             raise RemoteError("the remote store holds a value that `freshrank sync` did not write")
         if newest > version.trusted:
             raise RemoteError(
@@ -164,14 +170,29 @@ class BatchRows:
             if len(own := np.flatnonzero(has_format[fetched[:, SPACE]])):
                 encoded.append(row.encode(values_of(fetched[own], 4 * row.width).view(np.float32)))
                 fetched[own, ADDRESS] = encoded[-1].ctypes.data + np.arange(len(own)) * row.row_bytes
-        _keep(entries, fetched, source.described, version.floor, source.state)
+        _keep(self._entries, fetched, source.described, version.floor, source.state)
 
     def _grow(self, capacity: int) -> None:
-        entries, self._index = np.empty((capacity, 4), np.int64), empty_index(capacity // 2 + capacity // 8)
+        entries = self._allocate(capacity * 32).view(np.int64).reshape(-1, 4)
+        self._index = self._allocate(8 << (capacity + capacity // 4).bit_length()).view(np.int64)
+        self._index.fill(0)
         if self._count:
             entries[: self._count] = self._entries[: self._count]
             index_distinct(entries[: self._count], -1, self._index)
         self._entries = entries
+
+    def _allocate(self, size: int) -> Array:
+        if size > _BORROWED_BYTES:
+            self._own.append(np.empty(size, np.uint8))
+            return self._own[-1]
+        if not self._borrowed or self._used + size > _BORROWED_BYTES:
+            try:
+                self._borrowed.append(self.source.spare_memory.pop())
+            except IndexError:
+                self._borrowed.append(np.empty(_BORROWED_BYTES, np.uint8))
+            self._used = 0
+        start, self._used = self._used, self._used + (size + 63 & -64)
+        return self._borrowed[-1][start : start + size]
 
 
 def read_values(version: RemoteVersion, space: int, ids: Array) -> Array:
@@ -214,72 +235,88 @@ def _enter(wanted: Array, spaces: Array, entries: Array, count: int, index: Arra
     return count
 
 
-@inlined
-def _in_memory(entry: Array, cache: int, layers: Array) -> int:
-    """The address of the changed value, else of the cached one, else 0."""
-    hashed = hash_of(entry[SPACE], entry[ID])
-    for layer in layers:
-        cell = native.load64(find_cell(layer[0], layer[1], layer[2], entry[SPACE], entry[ID], hashed))
-        if cell:
-            return native.load64(entry_at(layer[2], cell) + ADDRESS * 8)  # type: ignore[no-any-return]
-    return hot_rows.use(cache, entry[SPACE], entry[ID], hashed) if cache else 0
-
-
 @kernel(MATRIX, MATRIX, MATRIX, INT, VECTOR, release_gil=False)
 def _fill(entries: Array, spaces: Array, layers: Array, floor: int, state: Array) -> int:
-    """Copies the values that are in memory, and returns how many are not. Three stages overlap their cache misses."""
+    """Copies the values that are in memory, and returns how many are not. Three stages overlap their cache misses.
+
+    It takes no row of a matrix as an array, since counting the references would cost more than the work.
+    """
     cached, missing = state[READ_FLOOR] == floor, 0
-    for i in range(len(entries) + 2 * _AHEAD):
-        if i < len(entries):
-            hashed = hash_of(entries[i, SPACE], entries[i, ID])
-            for layer in layers:
-                native.prefetch(layer[0] + (hashed & layer[1]) * 8)
-            if spaces[entries[i, SPACE], CACHE]:
-                hot_rows.prefetch_set(spaces[entries[i, SPACE], CACHE], hashed)
-        if 0 <= i - _AHEAD < len(entries):
-            entry = entries[i - _AHEAD]
-            entry[STAMP] = value = _in_memory(entry, spaces[entry[SPACE], CACHE] if cached else 0, layers)
-            for line in range(value & -64, value + min(spaces[entry[SPACE], WIDTH], 256) if value else 0, 64):
+    for ahead in range(len(entries) + 2 * _AHEAD):
+        if ahead < len(entries):
+            hashed = hash_of(entries[ahead, SPACE], entries[ahead, ID])
+            for n in range(len(layers)):
+                native.prefetch(layers[n, 0] + (hashed & layers[n, 1]) * 8)
+            if spaces[entries[ahead, SPACE], CACHE]:
+                hot_rows.prefetch_set(spaces[entries[ahead, SPACE], CACHE], hashed)
+        i = ahead - _AHEAD
+        if 0 <= i < len(entries):
+            space, given, value = entries[i, SPACE], entries[i, ID], 0
+            hashed = hash_of(space, given)
+            for n in range(len(layers)):
+                cell = native.load64(find_cell(layers[n, 0], layers[n, 1], layers[n, 2], space, given, hashed))
+                if cell:
+                    value = native.load64(entry_at(layers[n, 2], cell) + ADDRESS * 8)
+                    break
+            if cached and not value and spaces[space, CACHE]:
+                value = hot_rows.use(spaces[space, CACHE], space, given, hashed)
+            entries[i, STAMP] = value
+            for line in range(value & -64, value + min(spaces[space, WIDTH], 256) if value else 0, 64):
                 native.prefetch(line)
-        if i >= 2 * _AHEAD:
-            entry = entries[i - 2 * _AHEAD]
-            if entry[STAMP]:
-                native.copy(entry[ADDRESS], entry[STAMP], spaces[entry[SPACE], WIDTH])
-                entry[STAMP] = _FOUND
-            else:
-                native.clear(entry[ADDRESS], spaces[entry[SPACE], WIDTH])
-                entry[STAMP], missing = _MISSING, missing + 1
+        i -= _AHEAD
+        if i >= 0 and entries[i, STAMP]:
+            native.copy(entries[i, ADDRESS], entries[i, STAMP], spaces[entries[i, SPACE], WIDTH])
+            entries[i, STAMP] = _FOUND
+        elif i >= 0:
+            native.clear(entries[i, ADDRESS], spaces[entries[i, SPACE], WIDTH])
+            entries[i, STAMP], missing = _MISSING, missing + 1
     state[HITS] += len(entries) - missing
     state[MISSES] += missing
     return missing
 
 
-@kernel(MATRIX, MATRIX, READ_BYTES, READ_VECTOR, READ_VECTOR, release_gil=False)
-def _parse(entries: Array, spaces: Array, data: Array, lengths: Array, absent: Array) -> int:
-    """Points each entry at its value in `data`. Returns the newest stamp among them."""
+@kernel(MATRIX, MATRIX, release_gil=False)
+def _list_missing(entries: Array, wanted: Array) -> None:
+    """Gives the rows of `wanted` their places, spaces and ids."""
+    place = 0
+    for i in range(wanted.shape[1]):
+        while entries[place, STAMP] != _MISSING:
+            place += 1
+        wanted[0, i], wanted[1, i], wanted[2, i] = place, entries[place, SPACE], entries[place, ID]
+        place += 1
+
+
+@kernel(MATRIX, READ_VECTOR, READ_VECTOR, MATRIX, READ_BYTES, READ_VECTOR, READ_VECTOR, MATRIX, release_gil=False)
+def _parse(
+    entries: Array, places: Array, order: Array, spaces: Array, data: Array, lengths: Array, absent: Array, out: Array
+) -> int:
+    """Makes an entry for each value in `data`, and returns the newest stamp among them."""
     at, newest = native.address(data), -1
-    for i in range(len(entries)):
-        space, size = spaces[entries[i, SPACE]], lengths[i] - STAMP_BYTES
+    for i in range(len(out)):
+        place = places[order[i]]
+        out[i, SPACE], out[i, ID], out[i, _PLACE] = entries[place, SPACE], entries[place, ID], place
+        space, size = spaces[out[i, SPACE]], lengths[i] - STAMP_BYTES
         if size < 0 or (size % 24 != 0 if space[BUCKETS] else size != space[STORED_WIDTH]):
             return _MALFORMED
         stamp, value = native.load64(at), native.address(absent) if space[BUCKETS] else at + STAMP_BYTES
         for key in range(at + STAMP_BYTES, at + lengths[i] if space[BUCKETS] else 0, 24):
-            if native.load64(key + BUCKET_CODE * 8) == entries[i, ID]:
+            if native.load64(key + BUCKET_CODE * 8) == out[i, ID]:
                 stamp, value = native.load64(key + BUCKET_STAMP * 8), key + BUCKET_ROW * 8
-        entries[i, ADDRESS], newest, at = value, max(newest, stamp), at + lengths[i]
+        out[i, ADDRESS], newest, at = value, max(newest, stamp), at + lengths[i]
     return newest
 
 
 @kernel(MATRIX, MATRIX, MATRIX, INT, VECTOR, release_gil=False)
 def _keep(entries: Array, fetched: Array, spaces: Array, floor: int, state: Array) -> None:
     """Values that were fetched before the floor rose may be out of date, so the cache is not offered them."""
-    for i in range(-_AHEAD, len(entries)):
-        if i + _AHEAD < len(entries) and spaces[entries[i + _AHEAD, SPACE], CACHE]:
-            ahead = entries[i + _AHEAD]
+    for i in range(-_AHEAD, len(fetched)):
+        if i + _AHEAD < len(fetched) and spaces[fetched[i + _AHEAD, SPACE], CACHE]:
+            ahead = fetched[i + _AHEAD]
             hot_rows.prefetch_offer(spaces[ahead[SPACE], CACHE], hash_of(ahead[SPACE], ahead[ID]))
         if i >= 0:
-            space, given = entries[i, SPACE], entries[i, ID]
-            native.copy(entries[i, ADDRESS], fetched[i, ADDRESS], spaces[space, WIDTH])
+            space, given, entry = fetched[i, SPACE], fetched[i, ID], entries[fetched[i, _PLACE]]
+            native.copy(entry[ADDRESS], fetched[i, ADDRESS], spaces[space, WIDTH])
+            entry[STAMP] = _FOUND
             if spaces[space, CACHE] and state[WRITE_FLOOR] == floor:
                 hot_rows.offer(spaces[space, CACHE], space, given, hash_of(space, given), fetched[i, ADDRESS])
 

@@ -95,11 +95,13 @@ def _sketch_of(cache: int, hashed: int) -> Any:
 
 @inlined
 def _find_way(cache: int, space: int, given: int, hashed: int) -> Any:
-    first = _set_of(cache, hashed)
-    for way in range(first, first + _WAYS * _WAY_BYTES, _WAY_BYTES):
-        if native.load64(way) == given and (native.load64(way + 8) >> 8) & 0xFFFFFF == space + 1:
-            return way
-    return 0
+    """It looks at every way, since a branch for each would be mispredicted."""
+    first, found = _set_of(cache, hashed), 0
+    for number in range(_WAYS):
+        way = first + number * _WAY_BYTES
+        differs = (native.load64(way) ^ given) | (((native.load64(way + 8) >> 8) & 0xFFFFFF) ^ (space + 1))
+        found += way * (differs == 0)
+    return found
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -54,12 +54,14 @@ class RemoteSource:
         ]
         self.described = np.array(described, np.int64).reshape(-1, 4)
         self.widths = self.described[:, WIDTH].copy()
+        self.widest = int(self.described[:, STORED_WIDTH].max(initial=1))
         self.lowered: dict[RowFormat, Array] = {  # for each format below FP32, whether each space has it
             space.format: np.array([other.format == space.format for other in spaces])
             for space in spaces
             if space.format.code != PLAIN
         }
         self.state = np.array([floor, floor, 0, 0], np.int64)
+        self.spare_memory: deque[Array] = deque(maxlen=16)  # for batches, since new memory costs page faults
         self._threads = ThreadPoolExecutor(MAX_FETCHES, "fetch")
         self._lock = threading.Lock()
         self._waiting: dict[object, float] = {}  # when each fetch was asked for, oldest first

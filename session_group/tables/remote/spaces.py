@@ -34,8 +34,8 @@ class RemoteBase(Protocol):
 
     store_name: str
 
-    def get(self, spaces: Array, numbers: Array, floor: int, deadline: float) -> tuple[Array | None, list[bytes]]:
-        """The values of some rows and buckets, and their order if that is another.
+    def get(self, spaces: Array, numbers: Array, floor: int, deadline: float) -> tuple[Array, list[bytes]]:
+        """The values of some rows and buckets, in any order, and for each its place among those asked for.
 
         Raises RemoteError if one is missing, if they may be older than version `floor`, or at the deadline.
         """

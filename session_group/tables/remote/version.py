@@ -45,13 +45,21 @@ class RemoteVersion:
         source = self.source
         parts = [(source.tables[name], one.ids, np.ascontiguousarray(one.values)) for name, one in rows.items()]
         parts += [(source.vocabularies[name], one.keys[::-1], one.rows[::-1].copy()) for name, one in keys.items()]
-        merged, layers = [entries_for(space, ids, number, values) for space, ids, values in parts], list(self.layers)
-        if count := sum(map(len, merged)):
-            while layers and count * _LAYER_RATIO > len(layers[0].entries):
-                merged.append(layers.pop(0).entries)
-                count += len(merged[-1])
-            layers.insert(0, Layer(merged, source.widths, self.floor))
-        return RemoteVersion(source, (*self.path, number), self.trusted, layers)
+        entries = [entries_for(space, ids, number, values) for space, ids, values in parts if len(ids)]
+        layers = [Layer(entries, source.widths)] if entries else []
+        return RemoteVersion(source, (*self.path, number), self.trusted, [*layers, *self.merged().layers])
+
+    def merged(self) -> "RemoteVersion":
+        """The same, with its newest layer merged into those of a like size. Done early, it saves `after` the time."""
+        count = taken = 0
+        for layer in self.layers:
+            if count and count * _LAYER_RATIO <= len(layer.entries):
+                break
+            count, taken = count + len(layer.entries), taken + 1
+        if taken < 2:
+            return self
+        top = Layer([layer.entries for layer in self.layers[:taken]], self.source.widths, self.floor)
+        return RemoteVersion(self.source, self.path, self.trusted, [top, *self.layers[taken:]])
 
     def changes(self) -> Iterator[tuple[int, Array, Array, Array]]:
         """Each space that has changed since the floor: its number, and the ids, stamps and values."""

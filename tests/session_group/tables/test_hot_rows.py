@@ -19,7 +19,7 @@ class Base:
         self.stored = np.stack([np.ones(ROWS, np.int64), np.arange(ROWS)], axis=1)
 
     def get(self, spaces, numbers, floor, deadline):
-        return None, [row.tobytes() for row in self.stored[numbers]]
+        return np.arange(len(numbers)), [row.tobytes() for row in self.stored[numbers]]
 
 
 def cached():
