@@ -123,3 +123,15 @@ def test_the_folder_may_be_on_s3(valkey, s3_url, export, serve):
     until(lambda: sync(f"{s3_url}/m", valkey) == 2 == served.status().remote[0].base)
     for one in (served, serve(f"{s3_url}/m", *remote(valkey))):
         assert (one.values(1, 2), one.look_up(0)["dense"][0, 0]) == ([5, 8], 2)
+
+
+@pytest.mark.full
+def test_a_benchmark_reports_its_settings_without_the_password(program, tmp_path, folder, publisher):
+    with ValkeyServer(program, tmp_path / "valkey", password="s3cr3t") as store:
+        plain = f"redis://127.0.0.1:{store.port}"
+        sync(folder, url := plain.replace("//", "//:s3cr3t@"))
+        flags = "--json", "--duration=1", "--device=cpu", *(f"--set={text}" for text in remote(url))
+        bench = [sys.executable, "-m", "freshrank", "bench", str(folder), *flags]
+        done = subprocess.run(bench, capture_output=True, text=True, timeout=120)
+    assert f"remote_store={plain}" in json.loads(done.stdout)["settings"]["overrides"], done.stderr
+    assert "s3cr3t" not in done.stdout + done.stderr

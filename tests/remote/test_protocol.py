@@ -247,6 +247,7 @@ def test_an_answer_is_right_or_an_error_and_all_recovers(valkey, monkeypatch, ex
     monkeypatch.setattr(writing, "_LEAST_BUCKETS", 3)
     monkeypatch.setattr(writing, "_CROWDED_KEYS", 4)
     monkeypatch.setattr(follower, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr("freshrank.remote.leases._GRACE_S", 0)
     monkeypatch.setattr("freshrank.remote.replica.Replica._keep_leases", lambda _: None)
     monkeypatch.setattr("freshrank.processor.following.lineage.return_free_memory", lambda: None)
     Fleet.server, Fleet.answers, Fleet.errors = valkey, 0, 0

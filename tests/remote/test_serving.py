@@ -250,3 +250,23 @@ def test_a_serving_model_moves_to_the_store_once_that_is_filled(valkey, folder, 
     sync(folder, valkey)
     until(lambda: tiers(served) == {"table": "remote"})
     assert served.values(0, 1) == [7, 4]
+
+
+def test_a_model_that_is_not_polled_keeps_its_version_while_the_store_changes(valkey, folder, publisher, serve):
+    sync(folder, valkey)
+    publisher.update(rows({0: 7}))
+    served = serve(folder, *remote(valkey, "hot_rows_bytes=0", "retained_versions=1"), model_control_mode="none")
+    publisher.update(rows({0: 8}))
+    until(lambda: sync(folder, valkey) == 2 == base_of(served))
+    before, _ = namespaces(valkey.client), roll_back(folder, 1)
+    until(lambda: sync(folder, valkey, lag=32) == 1 and before.isdisjoint(namespaces(valkey.client)))
+    assert (served.status().version, served.values(0, 1)) == (2, [7, 4])
+
+    publisher.resume()
+    publisher.update(rows({0: 9}))
+    assert sync(folder, valkey) == 1  # its lease holds the base back
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("freshrank.remote.namespace.Namespace.leased", lambda _: set())
+        assert sync(folder, valkey) == 5
+    until(lambda: "no longer serves version 2; load the model again" in served.status().reason)
+    assert served.status().version == 2

@@ -1,6 +1,7 @@
 """One benchmark from start to end: find the target, make the requests, run, and judge."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -247,8 +248,13 @@ def _result(
         model=facts.ModelFacts(target.route.model, target.original.base.content_id if target.original else None),
         loadgen=facts.LoadGenFacts(outcome.version, seeds(spec.seed), str(logs)),
         hardware=hardware,
-        # Headers often carry credentials.
-        settings=msgspec.structs.replace(spec, protocol=target.route.protocol, headers=dict.fromkeys(spec.headers, "")),
+        # Headers often carry credentials, and so may the address of a remote store.
+        settings=msgspec.structs.replace(
+            spec,
+            protocol=target.route.protocol,
+            headers=dict.fromkeys(spec.headers, ""),
+            overrides=tuple(re.sub(r"(?is)(rediss?://).*@", r"\1", text) for text in spec.overrides),
+        ),
         freshrank_version=freshrank.__version__,
     )
 

@@ -335,6 +335,8 @@ class Processor:
         def poll_if_followed() -> None:
             if self._follows or not model.serving:
                 poll()
+            elif follower:
+                follower.keep()
 
         def closed() -> None:
             model.close()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from rich.console import Console
@@ -11,8 +11,9 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 from freshrank.checkpoints.errors import CheckpointError, MissingError
 from freshrank.checkpoints.format.features import FEATURES
 from freshrank.checkpoints.reading.features import set_names
-from freshrank.checkpoints.reading.repository import ModelFolder
+from freshrank.checkpoints.reading.repository import DAMAGE, ModelFolder
 from freshrank.checkpoints.storage.location import open_store
+from freshrank.remote.leases import Leases
 from freshrank.remote.sync import Sync
 from freshrank.remote.valkey import Valkey
 from freshrank.remote.writer_lock import WriterLock
@@ -28,6 +29,7 @@ class ModelSync:
         self._stack = ExitStack()
         self._stack.callback(self._valkey.close)
         self._lock: WriterLock | None = None
+        self._leases = Leases()
         self._syncs: dict[str, Sync] = {}  # the model's own is under ""
         self._bar: tuple[Progress, TaskID] | None = None
 
@@ -40,13 +42,20 @@ class ModelSync:
         listing = self._folder.list()
         if not listing.versions:
             raise CheckpointError(f"{self._folder.store} holds no version; name one model's folder")
-        self._lock = self._lock or self._stack.enter_context(WriterLock(self._valkey, self._folder.store))
-        features = {}
+        with self._noting_failures():
+            self._lock = self._lock or self._stack.enter_context(WriterLock(self._valkey, self._folder.store))
+        features, damage = {}, []
         for name in set_names(listing.view):
             folder = ModelFolder(self._folder.store.child(f"{FEATURES}/{name}"))
-            if name in self._syncs or folder.list().versions:
-                features[name] = self._run(name, folder, self._lock)
-        return self._run("", self._folder, self._lock), features
+            try:
+                if name in self._syncs or folder.list().versions:
+                    features[name] = self._run(name, folder, self._lock)
+            except DAMAGE as error:  # it does not hold the others up
+                damage.append(error)
+        base = self._run("", self._folder, self._lock)
+        if damage:
+            raise damage[0]
+        return base, features
 
     def close(self) -> None:
         self._stack.close()
@@ -54,14 +63,22 @@ class ModelSync:
     def _run(self, name: str, folder: ModelFolder, lock: WriterLock) -> int:
         if name not in self._syncs:
             show = partial(self._show, f"features of {name}" if name else "tables")
-            self._syncs[name] = Sync(folder, self._valkey, self._lag, lock.confirm, show)
+            self._syncs[name] = Sync(folder, self._valkey, self._lag, lock.confirm, show, self._leases)
         with self._progress_bar():
             for _ in range(_ATTEMPTS - 1):
-                try:
+                with suppress(RemoteError, MissingError), self._noting_failures():
                     return self._syncs[name].run()
-                except (RemoteError, MissingError):
-                    time.sleep(_RETRY_S)
-            return self._syncs[name].run()
+                time.sleep(_RETRY_S)
+            with self._noting_failures():
+                return self._syncs[name].run()
+
+    @contextmanager
+    def _noting_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RemoteError:
+            self._leases.in_doubt = True
+            raise
 
     @contextmanager
     def _progress_bar(self) -> Iterator[None]:

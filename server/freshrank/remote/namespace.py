@@ -28,6 +28,9 @@ _WRITTEN_AT_ONCE = 2000  # Lua can unpack 8,000 values, and the store serves nob
 _SCRIPT = b"""if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
 redis.call('MSET', KEYS[1], unpack(ARGV, 2))
 return 1"""
+# It deletes first, since a store that is full then lets it go on.
+_LEASE = b"""redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+redis.call('SADD', KEYS[2], KEYS[1]) redis.call('EXPIRE', KEYS[2], ARGV[2])"""
 
 
 class LostWritesError(RemoteError):
@@ -124,8 +127,7 @@ class Namespace:
         key, lost = self._leases + b":" + replica.encode(), list(self.lost)
         commands = [command(key, "DEL", key)]
         if versions:
-            commands = [command(key, "SET", key, " ".join(map(str, versions)), "EX", LEASE_S)]
-            commands += [command(key, "SADD", self._leases, key), command(key, "EXPIRE", self._leases, LEASE_S)]
+            commands = [command(key, "EVAL", _LEASE, 2, key, self._leases, " ".join(map(str, versions)), LEASE_S)]
         self.valkey.exchange(commands + [command(key, "SADD", self._lost, partition) for partition in lost])
         self.lost.difference_update(lost)
 

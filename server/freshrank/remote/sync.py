@@ -27,6 +27,7 @@ from freshrank.checkpoints.reading.ancestry import Ancestry
 from freshrank.checkpoints.reading.replay import Replay
 from freshrank.checkpoints.reading.repository import DAMAGE, Listing, ModelFolder
 from freshrank.checkpoints.storage.scratch import scratch_folder
+from freshrank.remote.leases import Leases
 from freshrank.remote.namespace import NOT_FILLED, LostWritesError, Marker, Namespace, choose_partitions
 from freshrank.remote.remote_model import RemoteModel, write_dense
 from freshrank.remote.valkey import Valkey
@@ -53,30 +54,36 @@ class Sync:
         lag: int,
         confirm: Callable[[], None] = lambda: None,
         progress: Progress = lambda *_: None,
+        leases: Leases | None = None,
     ) -> None:
         self._folder, self._store, self._valkey, self._lag = folder, folder.store, valkey, lag
-        self._confirm, self._progress = confirm, progress
+        self._confirm, self._progress, self._leases = confirm, progress, leases or Leases()
         self._ancestry, self._records = Ancestry(folder), dict[str, Record]()
         self._namespaces: dict[str, Namespace] = {}
         self.warning = ""  # about a delta that the base cannot pass
 
     def run(self) -> int:
-        """Goes as far as it can for now, and returns the base that the newest version descends from."""
+        """Goes as far as it can for now, and returns the base that the version to serve descends from."""
         listing = self._folder.list()
         if not listing.versions:
             raise CheckpointError(f"{self._store} holds no version; name one model's folder")
         self._confirm()
         self._records, self.warning = read_records(self._store, listing.view, self._records), ""
-        newest = self._newest_readable(listing)
+        newest = self._wanted(listing)
         ours = [record for record in list(self._records.values()) if self._is_ours(record)]
         usable = [record for record in ours if not record.retired and self._can_reach(listing, record, newest)]
         record = max(usable, key=lambda one: (not one.crowded, one.target.version), default=None)
         for unfinished in [one for one in ours if not one.bases and one is not record]:
             self._remove(unfinished)  # first, since the room may be needed
         others = [one for one in ours if one.bases and (one is not record or one.crowded)]
-        if record is None or record.crowded:
-            record = self._begin(listing, newest, record)
-        record = self._mend(listing, record)
+        try:
+            if record is None or record.crowded:
+                record = self._begin(listing, newest, record)
+            record = self._mend(listing, record)
+        except DAMAGE:
+            for other in others:  # replicas go on serving from these
+                self._keep_whole(listing, other)
+            raise
         while (
             stepped := self._step(listing, record, self._next_deltas(listing, record, newest, others))
         ) is not record:
@@ -87,7 +94,16 @@ class Sync:
             self._wind_down(listing, other, record.target)
         return record.target.version
 
-    def _newest_readable(self, listing: Listing) -> int:
+    def _wanted(self, listing: Listing) -> int:
+        """The newest readable version or, of those that config.pbtxt names, the first that leads to the last."""
+        chosen = sorted(listing.choice.versions.intersection(listing.versions))
+        for version in chosen:
+            with suppress(CheckpointError):
+                if (
+                    self._since(listing, chosen[-1], Point(version, self._folder.content_id(listing, version)))
+                    is not None
+                ):
+                    return version
         for version in listing.versions[:0:-1]:
             with suppress(CheckpointError):
                 self._folder.content_id(listing, version)
@@ -166,6 +182,7 @@ class Sync:
             return record
         if record.bases:
             _log.warning("the store has lost values of %s, so version %d is written again", self._store, target)
+            self._leases.in_doubt = True
         self._confirm()
         with scratch_folder() as scratch, self._folder.replay(listing, target, scratch) as replay:
             if replay.content_id != record.target.content_id:
@@ -232,7 +249,7 @@ class Sync:
         """Up to the last common ancestor of the leased versions and of the one that is `lag` behind the newest."""
         deltas = self._since(listing, newest, record.target) or []
         deltas = deltas[: max(0, len(deltas) - self._lag)]
-        for version in {version for one in (record, *others) if deltas for version in self._namespace(one).leased()}:
+        for version in {version for one in (record, *others) if deltas for version in self._leased(one)}:
             if (own := self._since(listing, version, record.target)) is not None:  # else the base has left it already
                 deltas = sorted(set(deltas).intersection(own))
         return deltas
@@ -253,14 +270,21 @@ class Sync:
 
     def _wind_down(self, listing: Listing, record: Record, successor: Point) -> None:
         """A namespace stays whole for replicas that hold a version which its successor cannot serve."""
-        leased = self._namespace(record).leased()
+        leased = self._leased(record)
         if not record.retired and all(self._since(listing, version, successor) is not None for version in leased):
             record = self._save(record, retired=True)  # replicas leave it, and none starts from it
         if not leased:
             self._remove(record)
-        elif not record.retired:
+        else:
+            self._keep_whole(listing, record)
+
+    def _keep_whole(self, listing: Listing, record: Record) -> None:
+        if not record.retired:
             with suppress(*DAMAGE):
                 self._step(listing, self._mend(listing, record), [])
+
+    def _leased(self, record: Record) -> set[int]:
+        return self._leases.versions(self._namespace(record))
 
     def _remove(self, record: Record) -> None:
         self._namespace(record).remove()

@@ -14,9 +14,10 @@ from session_group.errors import RemoteError
 
 _FOLDER_ID = "id.txt"
 _HELD_MS, _RENEWED_S = 5000, 0.5
-_IF_OURS = "if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end redis.call({}) return 1"
-_TAKE = _IF_OURS.format(f"'SET', KEYS[1], ARGV[1], 'PX', {_HELD_MS}")
-_RELEASE = _IF_OURS.format("'DEL', KEYS[1]")
+_DROP_IF_OURS = "if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end redis.call('DEL', KEYS[1])"
+# A store that is full lets a script go on once it has deleted, so the writer that could make room still gets the lock.
+_TAKE = f"{_DROP_IF_OURS} redis.call('SET', KEYS[1], ARGV[1], 'PX', {_HELD_MS}) return 1"
+_RELEASE = f"{_DROP_IF_OURS} return 1"
 
 
 class WriterLock:

@@ -48,7 +48,8 @@ class FeatureWatch:
                     follower.poll()
                 except (StoreError, RemoteError) as error:
                     # A bucket or a remote store is failing. In a folder, the set's own thread reports the cause.
-                    if (store.local_path is None or isinstance(error, RemoteError)) and not self._model.serving:
+                    is_outage = store.local_path is None or isinstance(error, RemoteError)
+                    if is_outage and not self._model.serving and follower.status().version is None:
                         follower.close()
                         raise
                 self._followers[name] = follower

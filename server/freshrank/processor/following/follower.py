@@ -48,6 +48,7 @@ class Follower:
         self._tried_after: int | None = None  # the lineage's loads, when `_wanted` was last tried
         self._try_again_at = math.inf  # if it failed for want of the remote store
         self._reload_at, self._stranded = 0.0, ""
+        self._reported = ""  # by the last poll
 
     def poll(self) -> None:
         listing = self._lister.list()
@@ -62,7 +63,17 @@ class Follower:
                 self._adopt_setup(listing)
                 self._reload_if_stranded(self._lineage, listing)
         self._warnings.check(listing, self._model.retained, id(self._lineage))
-        self._model.report(self._problem(listing, serving))
+        self._reported = self._problem(listing, serving)
+        self._model.report(self._reported)
+
+    def keep(self) -> None:
+        """In place of `poll`, for a model that stays as it was loaded. A remote store moves beneath it all the same."""
+        if (lineage := self._lineage) and lineage.is_remote:
+            listing, lineage.ceiling = self._lister.list(), lineage.newest
+            lineage.catch_up(listing)
+            self._reload_if_stranded(lineage, listing)
+            lost = f"the remote store no longer serves version {lineage.newest}; load the model again"
+            self._model.report(lost if self._stranded else self._reported)
 
     def close(self) -> None:
         if self._lineage:
@@ -124,6 +135,7 @@ class Follower:
     def _replace(self, old: Lineage, setup: Setup, listing: Listing) -> tuple[str, bool]:
         """Returns why the old lineage stays, if it does, and whether that is for want of the remote store."""
         new = Lineage(self._model, self._folder, self._builder, setup, self._stop, _floor(old, setup, listing))
+        new.ceiling = old.ceiling
         try:
             new.catch_up(listing)
         except RemoteError as error:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import threading
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -45,6 +46,7 @@ class Lineage:
         self._name = quote(model.name)
         self.setup = setup
         self.live = False
+        self.ceiling = math.inf  # it takes no version above this
         self.loads = 0  # of whole models, whether or not they passed
         self.last_reason = ""
         self._versions = Versions()  # the model's own record, once this is live
@@ -64,6 +66,10 @@ class Lineage:
     def newest(self) -> int:
         return self._versions.newest.number if self._versions.newest else -1
 
+    @property
+    def is_remote(self) -> bool:
+        return self._remote is not None
+
     def catch_up(self, listing: Listing) -> None:
         """A `StoreError` or a `RemoteError` means: try again later."""
         if (remote := self._remote) is None:
@@ -78,13 +84,17 @@ class Lineage:
         if not self.stranded:
             self._catch_up(listing)
             remote.follow(listing, self._versions)
-            fault = listing.versions and self._refusals.fault(listing.versions[-1])
-            self.awaited = remote.why_not_stored(listing.versions[-1]) if fault and fault.cause == NOT_SYNCED else ""
+            wanted = next(filter(self._may_serve, reversed(listing.versions)), -1)
+            fault = self._refusals.fault(wanted)
+            self.awaited = remote.why_not_stored(wanted) if fault and fault.cause == NOT_SYNCED else ""
 
     def close(self) -> None:
         self._drop()
         if self._remote:
             self._remote.close()
+
+    def _may_serve(self, version: int) -> bool:
+        return version <= self.ceiling and self.setup.choice.allows(version)
 
     def _catch_up(self, listing: Listing) -> None:
         loads, served = self.loads, self.newest
@@ -119,7 +129,7 @@ class Lineage:
         for version in listing.conflicts:
             if version in self._versions.by_number:
                 self._model.refuse(version, "checkpoint", f"a conflict: {self._folder.store} holds it more than once")
-        newer = list(filter(self.setup.choice.allows, listing.versions[bisect_right(listing.versions, self.newest) :]))
+        newer = list(filter(self._may_serve, listing.versions[bisect_right(listing.versions, self.newest) :]))
         # Newest first, except that a first pass takes in order those that are to be retained.
         split = 0 if stepwise else len(newer) if self.live else -self.setup.settings.retained_versions
         for version in (*newer[split:], *reversed(newer[:split])):
