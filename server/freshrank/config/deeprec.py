@@ -87,8 +87,6 @@ def _translate(config: dict[str, Any], cores: int) -> list[str]:
             sessions = values.get("sessions", 1)
             pool = values["threads"] * (sessions if config.get("use_per_session_threads") in (True, "true") else 1)
             values["threads"] = max(1, min(pool, cores) // sessions)
-    if "sessions" in values and values.get("gpus"):
-        values["sessions"] *= len(values["gpus"])  # DeepRec makes that many on each GPU
     texts = {setting: f"{setting}={json.dumps(value, ensure_ascii=False)}" for setting, value in values.items()}
     for key, setting in MAPPED.items():
         if setting in texts:
