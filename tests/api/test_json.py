@@ -109,6 +109,13 @@ def test_a_bad_request_is_told_what_is_wrong(server, body, text):
     assert text in reply.json()["error"]
 
 
+def test_bare_nan_is_limited_and_is_not_a_string(server):
+    reply = post(server, "echo", with_id("NaN," * 2**20 + "NaN"))
+    assert (reply.status, "NaN or infinite" in reply.json()["error"]) == (413, True)
+    reply = post(server, "types", {"inputs": [tensor("BYTES", "BYTES", [1, 2], ["a", float("nan")])]})
+    assert (reply.status, "are not strings" in reply.json()["error"]) == (400, True)
+
+
 def test_a_reply_names_its_model_version_and_id_and_has_only_the_chosen_outputs(server):
     reply = post(server, "echo/versions/1", CLEAN | {"id": "a\nb", "outputs": [{"name": "id_out"}]})
     assert reply.json() == {

@@ -147,8 +147,9 @@ def test_nan_and_the_infinities_are_bare_words_both_ways(server, guarded):
     words = ["NaN", 'a " NaN', "-Infinity"]
     given = answer(guarded, "/text:predict", {"instances": words})["predictions"]
     assert [base64.b64decode(one["b64"]).decode() for one in given] == words
-    status, text = refusal(guarded, "/text:predict", {"instances": ["a", math.nan]})
-    assert status == 400 and "are not strings" in text
+    for first in ("a", {"b64": "YQ=="}):
+        status, text = refusal(guarded, "/text:predict", {"instances": [first, math.nan]})
+        assert status == 400 and "are not strings" in text
 
 
 def test_binary_strings_are_base64_and_so_is_an_output_named_bytes(guarded):

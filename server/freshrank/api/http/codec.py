@@ -88,8 +88,6 @@ class HttpDecoder:
             try:
                 envelope = _parse(_ENVELOPE, text, "$")
             except InvalidRequestError:
-                if b"NaN" not in text and b"Infinity" not in text:
-                    raise
                 envelope = _parse(_ENVELOPE, text := json_structure.quote_non_finite(text), "$")
             has_binary = json_bytes is not None and json_bytes < len(body)
             key = (bytes(envelope.inputs), bytes(envelope.outputs)) if has_binary else None

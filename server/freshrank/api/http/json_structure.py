@@ -8,15 +8,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from session_group.errors import TooLargeError
+
 PIECE_BYTES = 2**16
+MAX_NON_FINITE_VALUES = 2**20
 
 # Punctuation outside strings is replaced by these, which UTF-8 never uses.
 _MARKS = b"\xf8\xf9\xfa\xfb\xfc"
 _OPEN, _CLOSE, _COMMA, _OPEN_OBJECT, _CLOSE_OBJECT = (bytes([one]) for one in _MARKS)
 _MARK, _UNMARK = bytes.maketrans(b"[],{}", _MARKS), bytes.maketrans(_MARKS, b"[],{}")
-_MARK_WORDS, _UNMARK_WORDS = bytes.maketrans(b"NI", b"\xfd\xfe"), bytes.maketrans(b"\xfd\xfe", b"NI")
+_MARK_CAPITALS = bytes.maketrans(b"NI", b"\xfd\xfe")
 _BRACKETS = _OPEN + _OPEN_OBJECT + _CLOSE + _CLOSE_OBJECT
 _STEPS = bytes.maketrans(_BRACKETS, b"\x01\x01\xff\xff")
+# What the bare words become. The needless escape tells them from a caller's own strings.
+_NAN, _INFINITY, _MINUS_INFINITY = rb'"N\u0061N"', rb'"I\u006efinity"', rb'"-I\u006efinity"'
 
 
 def _all_but(kept: bytes) -> bytes:
@@ -37,10 +42,18 @@ def measure(text: bytes) -> tuple[int, int]:
 
 def quote_non_finite(text: bytes) -> bytes:
     """Python's `json`, and so tritonclient, writes NaN and the infinities as bare words. This makes them strings."""
-    marked = mark(text, _MARK_WORDS)
-    for word in (b"NaN", b"-Infinity", b"Infinity"):
-        marked = marked.replace(word.translate(_MARK_WORDS), b'"%b"' % word)
-    return bytes(marked.translate(_UNMARK_WORDS))
+    if b"NaN" not in text and b"Infinity" not in text:
+        return text
+    marked = bytes(mark(text, _MARK_CAPITALS))
+    if marked.count(b"\xfd") // 2 + marked.count(b"\xfe") > MAX_NON_FINITE_VALUES:
+        raise TooLargeError(f"the JSON has over {MAX_NON_FINITE_VALUES} values that are NaN or infinite")
+    marked = marked.replace(b"\xfda\xfd", _NAN).replace(b"-\xfenfinity", _MINUS_INFINITY)
+    return marked.replace(b"\xfenfinity", _INFINITY)
+
+
+def had_non_finite(quoted: bytes) -> bool:
+    """Whether `quote_non_finite` made any of the strings in this text."""
+    return b"\\u006" in quoted and any(word in quoted for word in (_NAN, _INFINITY, _MINUS_INFINITY))
 
 
 class NestedLists:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from freshrank.api import protocol
-from freshrank.api.http.json_structure import PIECE_BYTES, NestedLists
+from freshrank.api.http.json_structure import PIECE_BYTES, NestedLists, had_non_finite
 from session_group.errors import InvalidRequestError
 from session_group.tensors import DTYPES, MAX_RANK, Entry, Tensor
 
@@ -24,7 +24,7 @@ _EXACT = msgspec.json.Decoder(float_hook=Decimal)
 
 def from_json(entry: Entry, text: msgspec.Raw) -> bytes:
     """The wire form of an input's `data`, which may be flat or nested. Long data is counted before it is parsed."""
-    data = bytes(text)
+    check_strings(entry, data := bytes(text))
     if len(data) <= PIECE_BYTES and data.rfind(b"[") == 0:
         protocol.check_count(entry, len(values := _parse(entry, data)))
         return _pack(entry, values)
@@ -34,6 +34,12 @@ def from_json(entry: Entry, text: msgspec.Raw) -> bytes:
         count += len(values)
     protocol.check_count(entry, count)  # an empty row among rows of one has been counted as a value
     return b"".join(packed)
+
+
+def check_strings(entry: Entry, text: bytes) -> None:
+    """A bare NaN among strings is a missing value, and must not be looked up as the key "NaN"."""
+    if entry.datatype == "BYTES" and had_non_finite(text):
+        raise protocol.invalid(entry, "NaN and the infinities are not strings, which BYTES needs")
 
 
 def to_json(tensor: Tensor) -> list[Any]:

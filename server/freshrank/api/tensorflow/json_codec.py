@@ -22,13 +22,8 @@ from session_group.errors import InvalidRequestError, TooLargeError
 from session_group.tensors import MAX_INPUTS, Entry, Layout, Tensor, quote
 
 MAX_JSON_KEYS = 2**20
-MAX_NON_FINITE_VALUES = 2**20
 
-# Outside strings these bytes are replaced by ones that UTF-8 never uses.
-_MARK_COLONS, _MARK_CAPITALS = bytes.maketrans(b":", b"\xfd"), bytes.maketrans(b"NI", b"\xfd\xfe")
-# NaN and the infinities come as bare words, and become the strings that `json_tensors` reads. The needless escape
-# tells them from a caller's own strings.
-_NAN, _INFINITY, _MINUS_INFINITY = rb'"N\u0061N"', rb'"I\u006efinity"', rb'"-I\u006efinity"'
+_MARK_COLONS = bytes.maketrans(b":", b"\xfd")  # a byte that UTF-8 never uses
 _OBJECT_FIRST = re.compile(rb"\[\s*\{")
 _EMPTY_LIST = re.compile(rb"\[\s*\]")
 _ABSENT = Raw()
@@ -63,7 +58,7 @@ def read_request(body: bytes, model: ModelMetadata, max_depth: int) -> JsonReque
     http_codec.check_structure(text, max_depth)
     if text.count(b":") > MAX_JSON_KEYS and json_structure.mark(text, _MARK_COLONS).count(b"\xfd") > MAX_JSON_KEYS:
         raise TooLargeError(f'the JSON has over {MAX_JSON_KEYS} keys; send columns, under "inputs", in place of rows')
-    envelope = _parse(_ENVELOPE, _quote_non_finite(text), "the body is not a predict request")
+    envelope = _parse(_ENVELOPE, json_structure.quote_non_finite(text), "the body is not a predict request")
     if (by_rows := envelope.inputs is _ABSENT) == (envelope.instances is _ABSENT):
         raise InvalidRequestError('the body must have either "instances" or "inputs", and not both')
     columns = _from_rows(bytes(envelope.instances), model) if by_rows else _from_columns(bytes(envelope.inputs), model)
@@ -93,16 +88,6 @@ def encode_reply(outputs: Sequence[Tensor], by_rows: bool) -> bytes:
     if all(np.isfinite(tensor.array()).all() for tensor in outputs if tensor.datatype.startswith("FP")):
         return msgspec.json.encode(reply)
     return json.dumps(reply).encode()  # slower, but it writes NaN and the infinities as bare words
-
-
-def _quote_non_finite(text: bytes) -> bytes:
-    if b"NaN" not in text and b"Infinity" not in text:
-        return text
-    marked = bytes(json_structure.mark(text, _MARK_CAPITALS))
-    if marked.count(b"\xfd") // 2 + marked.count(b"\xfe") > MAX_NON_FINITE_VALUES:
-        raise TooLargeError(f"the JSON has over {MAX_NON_FINITE_VALUES} values that are NaN or infinite")
-    marked = marked.replace(b"\xfda\xfd", _NAN).replace(b"-\xfenfinity", _MINUS_INFINITY)
-    return marked.replace(b"\xfenfinity", _INFINITY)
 
 
 def _parse(decoder: msgspec.json.Decoder[Any], text: bytes, problem: str) -> Any:
@@ -166,12 +151,9 @@ def _entry(name: str, datatype: str | None, column: bytes) -> Entry:
 
 
 def _pack(entry: Entry, column: bytes) -> bytes:
-    if entry.datatype != "BYTES":
+    if entry.datatype != "BYTES" or b"{" not in column:
         return json_tensors.from_json(entry, Raw(column))
-    if any(word in column for word in (_NAN, _INFINITY, _MINUS_INFINITY)):
-        raise protocol.invalid(entry, "NaN and the infinities are not strings, which BYTES needs")
-    if b"{" not in column:
-        return json_tensors.from_json(entry, Raw(column))
+    json_tensors.check_strings(entry, column)
     packed, count = [], 0
     for piece in json_structure.NestedLists(column).flat_pieces():
         values = _parse(_STRINGS, piece, f'input {quote(entry.name)}: each value must be a string or {{"b64": string}}')
