@@ -107,6 +107,14 @@ def test_an_initializer_that_is_named_as_an_input_is_optional(serve, folder):
     assert served.ask({"x": x})["y"].tolist() == [[4, 6]] * 3
 
 
+@pytest.mark.parametrize("dims", ["", "dims: [4]", "dims: [-1, 4]", "dims: [2, 2] reshape { shape: [4] }"])
+def test_a_file_with_only_outputs_leaves_the_batch_axis_to_the_export(serve, folder, dims):
+    drop(folder, 1, config=f'output {{ name: "rows" {dims} }}')
+    served = serve(folder)
+    assert served.look_up(0, 1, 2)["rows"].shape == ((3, 2, 2) if "reshape" in dims else (3, 4))
+    assert served.processor.find("m").max_batch_size > 0
+
+
 def test_under_explicit_control_a_model_changes_only_when_it_is_loaded(serve, folder):
     drop(folder, 1)
     served = serve(folder.parent, model_control_mode="explicit", wait=False)

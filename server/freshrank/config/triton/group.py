@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import msgspec
 
 from freshrank.config.triton.reading import TritonModel
-from freshrank.config.triton.tensors import Reshape, agree, find_reshapes, moved
+from freshrank.config.triton.tensors import Reshape, agree, find_reshapes, moved, with_batch_axis
 from session_group.errors import SettingsError
 from session_group.graph.export import Export
 from session_group.group import SessionGroup, Source
@@ -47,16 +47,17 @@ class TritonGroup(SessionGroup):
 
     def __init__(self, source: Source, options: GroupOptions, triton: TritonModel, defaults: dict[str, Array]) -> None:
         plan, self.labels, self.optional_inputs = source.plan, triton.labels, frozenset(defaults)
-        outputs = _with_ranks(plan)
+        outputs, declared = _with_ranks(plan), triton.outputs
         if (size := triton.max_batch_size) is None:
             ports = (*plan.inputs, *(plan.outputs if plan.unbatched else outputs))
             has_axis = all(port.shape and port.shape[0] == -1 for port in ports)
             size = options.max_batch_rows if has_axis else 0
+            declared = with_batch_axis(declared, outputs) if has_axis else declared
         self.max_batch_size = size
         keyed = {name for vocabulary in source.vocabularies.values() for name in vocabulary.inputs}
         inputs = {name: one._replace(datatype="") if name in keyed else one for name, one in triton.inputs.items()}
         self._inputs = find_reshapes("input", inputs, plan.inputs, size > 0)
-        self._outputs = find_reshapes("output", triton.outputs, outputs, size > 0)
+        self._outputs = find_reshapes("output", declared, outputs, size > 0)
         self.differences = _differences(triton, plan.outputs, defaults)
 
         moving = {name: one for name, one in self._inputs.items() if one.wire != one.export}

@@ -55,7 +55,7 @@ def read_triton_config(
         values = _take_retention(config, len(take_choice(config).versions))
         stated, rows = "max_batch_size" in config, take_number(config, "max_batch_size")
         inputs, outputs = (take_declared(config, role, rows > 0) for role in ("input", "output"))
-        max_batch_size = rows if stated or inputs or outputs else None
+        max_batch_size = rows if stated or inputs else None
         values |= {"max_batch_rows": rows} | take_placement(config, machine, given, unused)
         values |= _take_parameters(config, unused)
         rules = _take_queue_rules(config, values, unused)

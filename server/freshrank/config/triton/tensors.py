@@ -50,6 +50,16 @@ def take_declared(config: Message, role: str, batched: bool) -> dict[str, Declar
     return found
 
 
+def with_batch_axis(declared: Mapping[str, Declared], ports: Sequence[Port]) -> dict[str, Declared]:
+    """For a file that leaves `max_batch_size` to the export. Dims that already begin with that axis are kept."""
+    ranks, found = {port.name: len(port.shape or ()) for port in ports}, dict(declared)
+    for name, one in declared.items():
+        inner = one.shape if one.reshape is None else one.reshape
+        if one.shape and inner is not None and (inner[:1], len(inner)) != ((-1,), ranks.get(name)):
+            found[name] = one._replace(shape=(-1, *one.shape), reshape=(-1, *inner))
+    return found
+
+
 def find_reshapes(
     role: str, declared: Mapping[str, Declared], ports: Sequence[Port], batched: bool
 ) -> dict[str, Reshape]:
