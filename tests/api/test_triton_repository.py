@@ -10,6 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from freshrank import Publisher
 from tests.api import models
+from tests.api import test_tensorflow_serving as tensorflow
 from tests.api.calls import (
     STREAM_METHOD,
     TIMEOUT_S,
@@ -86,6 +87,18 @@ def test_tensors_have_the_shapes_that_the_file_gives_them(served):
         }
     metadata = get(served.http, "/v2/models/grid").json()
     assert [port["shape"] for port in metadata["inputs"]] == [[-1, 6], [-1, 1], [-1, 1]]
+
+
+def test_tensorflow_servings_callers_see_the_same_shapes(served):
+    x = np.arange(12).reshape(2, 6).tolist()
+    rows = [{"x": row, "id": [7], "more": 1} for row in x]
+    wanted = [{"x_out": np.reshape(row, (3, 2)).tolist(), "id_out": [7], "more_out": 1} for row in x]
+    assert tensorflow.answer(served, "/grid:predict", {"instances": rows}) == {"predictions": wanted}
+    reply = tensorflow.predict(served, "ranker", {"item_id": tensorflow.tensor("DT_INT64", 2, 1, int64_val=[3, 4])})
+    np.testing.assert_allclose(reply.outputs["score"].float_val, models.scores([3, 4]).ravel(), rtol=1e-6)
+    signatures = tensorflow.answer(served, "/grid/metadata")["metadata"]["signature_def"]["signature_def"]
+    assert [axis["size"] for axis in signatures["serving_default"]["inputs"]["x"]["tensor_shape"]["dim"]] == ["-1", "6"]
+    assert tensorflow.answer(served, "")["models"] == sorted([*CONFIGS, "bare"])
 
 
 def test_the_configuration_has_the_batch_size_and_dims_to_match(triton):

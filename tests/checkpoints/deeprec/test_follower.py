@@ -83,6 +83,14 @@ def test_each_incremental_checkpoint_is_one_delta_with_its_dense_weights(subject
     subject.assert_scores_as(trainer)
 
 
+def test_checkpoints_that_change_nothing_do_not_stop_it(subject, trainer):
+    for items, save in ([], "incremental"), ([20], "incremental"), ([], "incremental"), ([], "full"), ([21], "full"):
+        trainer.train(items=items)
+        getattr(trainer, f"save_{save}")(export=False)
+        assert subject.follow() == [trainer.step]
+    subject.assert_scores_as(trainer)
+
+
 def test_it_waits_for_the_export_of_changed_dense_weights(subject, trainer):
     trainer.train(items=[11], dense=True)
     prefix = trainer.save_incremental()
