@@ -72,6 +72,8 @@ class SessionGroup:
     Deltas may be applied before `start`, where they are guarded as usual but nothing is built for them.
     """
 
+    optional_inputs: frozenset[str] = frozenset()  # a subclass that has any fills them in `submit`
+
     def __init__(
         self,
         source: Source,
@@ -161,7 +163,9 @@ class SessionGroup:
         if joiner is None or joiner.schemas is not sets.schemas:
             from session_group.execution.join import Joiner  # only a model with features pays for the kernel
 
-            joiner = self._joiner = Joiner(sets.schemas, self.inputs, self.plan, self._options, self.check_layout)
+            joiner = self._joiner = Joiner(
+                sets.schemas, self.inputs, self.plan, self._options, self.check_layout, self.optional_inputs
+            )
         return joiner
 
     def check_layout(self, layout_key: bytes) -> None:

@@ -29,7 +29,8 @@ spec:
         periodSeconds: 2
         timeoutSeconds: 5
       livenessProbe:
-        httpGet: {path: /v2/health/live, port: 8080}
+        # Knative would point an HTTP probe at the serving port, which may be gRPC's.
+        exec: {command: [freshrank-probe, live, --port=8080]}
         initialDelaySeconds: 60
         timeoutSeconds: 5
         failureThreshold: 6

@@ -4,7 +4,7 @@ What to do is worked out once for each layout. A request then costs one call of 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -71,6 +71,7 @@ class Joiner:
     Args:
         ports: The model's inputs, as callers send them.
         check_layout: Raises if the model would refuse a whole request.
+        optional: Inputs that the model has its own values for.
     """
 
     def __init__(
@@ -80,9 +81,11 @@ class Joiner:
         plan: Plan,
         options: GroupOptions,
         check_layout: Callable[[bytes], None],
+        optional: Collection[str] = (),
     ) -> None:
         self.schemas, self._options, self._keyed, self._check_layout = schemas, options, plan.keyed_tables, check_layout
         self._ports = {port.name: port for port in ports}
+        self._needed = [name for name in self._ports if name not in optional]
         self._sets = {schema.key: number for number, schema in enumerate(schemas)}
         self._finder = FillFinder(ports, schemas, options.feature_inputs)
         self.fills = find_fills(ports, schemas, options.feature_inputs)
@@ -199,7 +202,7 @@ class Joiner:
         for name, fill in self.fills.items():
             if name not in sent and (fill.by in sent or fill.by in filled):
                 filled[name] = fill
-        missing = [name for name in self._ports if name not in sent and name not in filled]
+        missing = [name for name in self._needed if name not in sent and name not in filled]
         for name in sent.difference(self._ports, self.extra_inputs).difference(self._sets):
             self._check_layout(Layout([Entry(name, "INT64", ())]).key)  # which names the nearest input
         if missing:

@@ -69,6 +69,17 @@ def test_the_generator_is_blamed_only_when_the_server_was_prompt_or_it_fell_behi
     assert limited("single-stream", None, busy=0.7) and not limited("single-stream", None, busy=0.3)
 
 
+@pytest.mark.parametrize(("scenario", "ending"), [("single-stream", "ss"), ("multi-stream", "ms")])
+def test_a_stream_is_judged_by_the_early_stopping_estimate(scenario, ending, tmp_path):
+    names = ["mean", "max", "mean_query", "max_query"]
+    names += [f"{percent}.00_percentile{kind}" for percent in (50, 90, 95, 99) for kind in ("", "_per_query")]
+    log = {f"result_{name}_latency_ns": 5e6 for name in names}
+    log |= {"result_validity": "VALID", f"early_stopping_latency_{ending}": 12e6}
+    run = Run(scenario, (0,), {}, tmp_path), Tally(issued=999, answered=999, elapsed_s=1), log
+    assert "12.000 ms, over the bound" in judge(*run, Histogram().milliseconds(), 10).reasons[0]
+    assert not judge(*run, Histogram().milliseconds(), 13).reasons
+
+
 def test_live_percentiles_are_within_half_a_percent():
     seconds = np.random.default_rng(0).lognormal(-6, 1, 50_000)
     latency = Histogram().add(seconds[:9]).add(seconds[9:]).milliseconds()

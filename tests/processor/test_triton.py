@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from freshrank import Publisher
+from freshrank import FeaturePublisher, Publisher
 from session_group.errors import InvalidRequestError, NotFoundError
 from tests.processor.serving import filled, rows
 from tests.support.calls import until
@@ -40,6 +40,23 @@ def test_the_named_file_answers_and_deltas_build_on_it(serve, folder):
     assert served.values(0, 1) == [3, 9]
     drop(folder, 3)
     assert 'lacks "other.onnx"' in served.refusal(3).reason
+
+
+def test_an_edit_that_is_refused_does_not_change_which_file_answers(serve, folder):
+    drop(folder, 1, config='default_model_filename: "tuned.onnx"')
+    save(filled(11), folder / "1/tuned.onnx")
+    served = serve(folder)
+    drop(folder, config='default_model_filname: "tuned.onnx"')
+    until(lambda: "the earlier settings stay" in served.status().reason)
+    save(filled(2), folder / "new/model.onnx")
+    save(filled(12), folder / "new/tuned.onnx").parent.rename(folder / "2")
+    for field in ("first", "second"):  # the pass that reports the second began after a whole one had seen version 2
+        drop(folder, config=f"{field}: 1")
+        until(lambda field=field: f'"{field}"' in served.status().reason)
+    assert served.values(0) == [11]
+    drop(folder, config='default_model_filename: "tuned.onnx"')
+    served.reach(2)
+    assert served.values(0) == [12]
 
 
 def test_the_named_file_may_have_any_ending(serve, folder):
@@ -105,6 +122,9 @@ def test_an_initializer_that_is_named_as_an_input_is_optional(serve, folder):
         publisher.update(weights={"scale": np.array([4, 6], np.float32)})
     served.reach(2)
     assert served.ask({"x": x})["y"].tolist() == [[4, 6]] * 3
+    FeaturePublisher(folder, key="id").update([5], {"x": [[1.0, 2.0]]})
+    until(lambda: "id" in [one.name for one in served.status().inputs])
+    assert served.ask({"id": np.array([5])})["y"].tolist() == [[4, 12]]
 
 
 @pytest.mark.parametrize("dims", ["", "dims: [4]", "dims: [-1, 4]", "dims: [2, 2] reshape { shape: [4] }"])

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -76,6 +77,8 @@ def run_benchmark(
     """
     if sys.platform != "linux":
         raise BenchmarkError("benchmarks run on Linux only")
+    if find_spec("mlperf_loadgen") is None:
+        raise BenchmarkError("benchmarks need MLCommons' LoadGen; run pip install mlcommons-loadgen")
     if labels is not None and len(labels) != len(requests or ()):
         raise SettingsError(f"there are labels for {len(labels)} requests, not for {len(requests or ())}")
     observer = Observer(progress, cancel)

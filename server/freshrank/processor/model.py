@@ -249,7 +249,7 @@ class Model:
         )
 
     def _inputs(self, group: SessionGroup) -> tuple[TensorMetadata, ...]:
-        optional = group.optional_inputs if isinstance(group, TritonGroup) else ()
+        optional = group.optional_inputs
         if not self.features:
             return _tensors(group.inputs, optional)
         joiner = group.joiner(self.features)

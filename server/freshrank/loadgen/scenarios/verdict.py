@@ -13,6 +13,8 @@ _MARK = ":::MLLOG "
 # A generator that uses this much of a core sets the rate. With one request in flight it takes turns with the server.
 _BUSY = {"server": 0.9, "offline": 0.9, "multi-stream": 0.9, "single-stream": 0.5}
 _PERCENTILES = {"server": "p99", "multi-stream": "p99", "single-stream": "p90"}
+# MLPerf's result in these scenarios: a value that the true percentile is very likely under. 0 if queries were too few.
+_ESTIMATES = {"single-stream": "early_stopping_latency_ss", "multi-stream": "early_stopping_latency_ms"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def judge(
 
     late = server_is_slow = False
     if bound_ms and (percentile := _PERCENTILES.get(run.scenario)):
-        measured = getattr(latency, percentile)
+        estimate = log.get(_ESTIMATES.get(run.scenario, ""), 0) / 1e6
+        measured, percentile = estimate or getattr(latency, percentile), "estimated " * bool(estimate) + percentile
         if late := measured > bound_ms:
             server_is_slow = server_ms > bound_ms or tally.slow_trips == tally.answered
             cause = f"; the server itself took {server_ms:.3f} ms on average" * (server_ms > bound_ms)

@@ -58,7 +58,8 @@ class Follower:
         if listing.versions:
             self._read_setup(listing)
             self._adopt_setup(listing)
-            if self._lineage:
+            # Settings that were refused must not choose the file that a new version is read from.
+            if self._lineage and not (self._unreadable and listing.choice.export != self._lineage.setup.choice.export):
                 self._lineage.catch_up(listing)
                 self._adopt_setup(listing)
                 self._reload_if_stranded(self._lineage, listing)
