@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from freshrank import KafkaProducer
 from freshrank.ingest.client import read_properties
 from session_group.errors import SettingsError
 
@@ -26,3 +27,8 @@ def test_without_the_extra_the_package_imports_and_the_command_says_what_to_inst
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "pip install 'freshrank[kafka]'" in done.stderr
+
+
+def test_a_broker_with_a_scheme_is_refused():
+    with pytest.raises(SettingsError, match="with no scheme"):
+        KafkaProducer("kafka://127.0.0.1:9", "updates")

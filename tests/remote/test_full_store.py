@@ -35,5 +35,5 @@ def test_leases_are_still_renewed(valkey):
     valkey.client.config_set("maxmemory", 1)
     with closing(Valkey(valkey.url, 10)) as store:
         namespace = Namespace(store, "0" * 12, ("0000",))
-        namespace.lease("replica", [3, 4])
-        assert namespace.leased() == {3, 4}
+        namespace.lease("replica", {3: "", 4: ""})
+        assert namespace.leased() == {(3, ""), (4, "")}

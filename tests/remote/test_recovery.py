@@ -1,10 +1,11 @@
 """What could leave a replica or `sync` stuck: named versions, lost leases and damage."""
 
+import shutil
 from contextlib import closing
 
 import pytest
 
-from freshrank import FeaturePublisher
+from freshrank import FeaturePublisher, Publisher
 from freshrank.checkpoints.errors import CheckpointError
 from freshrank.remote.model_sync import ModelSync
 from session_group.errors import RemoteError
@@ -72,7 +73,29 @@ def test_replicas_get_time_to_renew_leases_that_the_store_has_lost(valkey, folde
                 model.run()
             valkey.client.execute_command("ACL", "SETUSER", "default", "+get")
             until(lambda: not model._valkey._down)
-        monkeypatch.setattr("freshrank.remote.leases._wait_for_renewals", lambda: namespace.lease("replica", [1]))
+        monkeypatch.setattr("freshrank.remote.leases._wait_for_renewals", lambda: namespace.lease("replica", {1: ""}))
         assert model.run()[0] == 1
-        namespace.lease("replica", [2])
+        namespace.lease("replica", {2: ""})
         assert model.run()[0] == 2
+
+
+def test_a_copy_of_the_folder_cannot_take_the_rows_from_live_replicas(valkey, folder, publisher, serve, tmp_path):
+    sync(folder, valkey)
+    served, copy = serve(folder, *remote(valkey, "retained_versions=1", "hot_rows_bytes=0")), tmp_path / "copy"
+    shutil.copytree(folder, copy)
+    Publisher(copy).update(rows({1: 9}))
+    served.reach(publisher.update(rows({0: 7})))
+    until(lambda: any(b'"2":' in (valkey.client.get(key) or b"") for key in valkey.client.keys("*leases:*")))
+    with pytest.raises(CheckpointError, match="if that folder is a copy"):
+        sync(copy, valkey)
+    shutil.rmtree(copy / "remote")
+    assert sync(copy, valkey) == 2
+    assert served.values(0, 1) == [7, 4]
+
+
+def test_sync_warns_of_a_store_that_evicts(valkey, folder, publisher):
+    with closing(ModelSync(str(folder), valkey.url, 0)) as model:
+        valkey.client.config_set("maxmemory-policy", "allkeys-lru")
+        assert model.run() and not model.warnings
+        valkey.client.config_set("maxmemory", "1gb")
+        assert model.run() and "noeviction" in model.warnings[0]

@@ -25,6 +25,8 @@ def connect(kind: Any, brokers: str, properties: Mapping[str, Any]) -> Any:
     """A client of that kind. The library's own log is off unless asked for, since its errors are reported."""
     if not brokers.strip():
         raise SettingsError("no Kafka broker is named; give HOST:PORT")
+    if "://" in brokers:
+        raise SettingsError("give Kafka's brokers as HOST:PORT, with no scheme; TLS and SASL go in the properties")
     quiet = {} if "debug" in properties else {"log_level": 2}
     try:
         return kind(

@@ -13,7 +13,7 @@ class Leases:
     def __init__(self) -> None:
         self.in_doubt = False  # the store has failed, or has lost values, since they were last read
 
-    def versions(self, namespace: Namespace) -> set[int]:
+    def versions(self, namespace: Namespace) -> set[tuple[int, str]]:
         if self.in_doubt:
             namespace.leased()  # raises unless the store is back
             _wait_for_renewals()

@@ -29,13 +29,16 @@ class ModelSync:
         self._stack = ExitStack()
         self._stack.callback(self._valkey.close)
         self._lock: WriterLock | None = None
-        self._leases = Leases()
+        self._leases, self._evicts = Leases(), False
         self._syncs: dict[str, Sync] = {}  # the model's own is under ""
         self._bar: tuple[Progress, TaskID] | None = None
 
     @property
     def warnings(self) -> list[str]:
-        return [sync.warning for sync in self._syncs.values() if sync.warning]
+        evicts = (
+            f"{self._valkey.name} evicts rows when it is full, and requests then fail; set maxmemory-policy noeviction"
+        )
+        return [sync.warning for sync in self._syncs.values() if sync.warning] + [evicts] * self._evicts
 
     def run(self) -> tuple[int, dict[str, int]]:
         """The model's base, and that of each feature set. Those go first, since a replica needs them to be ready."""
@@ -44,6 +47,7 @@ class ModelSync:
             raise CheckpointError(f"{self._folder.store} holds no version; name one model's folder")
         with self._noting_failures():
             self._lock = self._lock or self._stack.enter_context(WriterLock(self._valkey, self._folder.store))
+            self._evicts = self._valkey.may_evict()
         features, damage = {}, []
         for name in set_names(listing.view):
             folder = ModelFolder(self._folder.store.child(f"{FEATURES}/{name}"))

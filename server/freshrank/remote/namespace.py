@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import json
 
 from freshrank.remote.valkey import SLOTS, Command, Valkey, command, key_slot
 from session_group import native
@@ -122,22 +123,25 @@ class Namespace:
     def mark(self, markers: Mapping[int, Marker]) -> None:
         self._run([self._guarded(partition, marker, 0, b"") for partition, marker in markers.items()])
 
-    def lease(self, replica: str, versions: Collection[int]) -> None:
-        """Keeps the base from passing these versions for `LEASE_S`, or ends the lease if there are none."""
+    def lease(self, replica: str, versions: Mapping[int, str]) -> None:
+        """Keeps the base from passing these versions for `LEASE_S`, or ends the lease if there are none.
+
+        Each comes with its content id, or with an empty text.
+        """
         key, lost = self._leases + b":" + replica.encode(), list(self.lost)
         commands = [command(key, "DEL", key)]
         if versions:
-            commands = [command(key, "EVAL", _LEASE, 2, key, self._leases, " ".join(map(str, versions)), LEASE_S)]
+            commands = [command(key, "EVAL", _LEASE, 2, key, self._leases, json.encode(versions), LEASE_S)]
         self.valkey.exchange(commands + [command(key, "SADD", self._lost, partition) for partition in lost])
         self.lost.difference_update(lost)
 
-    def leased(self) -> set[int]:
-        """The versions that live replicas hold."""
+    def leased(self) -> set[tuple[int, str]]:
+        """The versions that live replicas hold, as they gave them."""
         keys = self.valkey.call(self._leases, "SMEMBERS", self._leases)
         leases = dict(zip(keys, self.valkey.call(self._leases, "MGET", *keys) if keys else (), strict=True))
         if ended := [key for key, versions in leases.items() if versions is None]:
             self.valkey.call(self._leases, "SREM", self._leases, *ended)
-        return {int(version) for versions in leases.values() for version in (versions or b"").split()}
+        return {one for text in leases.values() if text for one in json.decode(text, type=dict[int, str]).items()}
 
     def reported_lost(self) -> set[int]:
         return self.lost | set(map(int, self.valkey.call(self._lost, "SMEMBERS", self._lost)))

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from freshrank.checkpoints.errors import CheckpointError, MissingError
@@ -35,8 +35,8 @@ class Replica:
         self._namespaces: dict[str, Namespace] = {}  # those that have been seen in this store
         self._unreachable = ""
         self._id = secrets.token_hex(8)
-        self._held: Mapping[Namespace, Collection[int]] = {}
-        self._opened: Mapping[Namespace, Collection[int]] = {}  # for a model that is being loaded
+        self._held: Mapping[Namespace, Mapping[int, str]] = {}
+        self._opened: Mapping[Namespace, Mapping[int, str]] = {}  # for a model that is being loaded
         self._leased, self._lease_failed = set[Namespace](), False
         self._changed, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_leases, name="leases", daemon=True)
@@ -65,7 +65,7 @@ class Replica:
     def why_not_stored(self, version: int) -> str:
         return self._unreachable or (
             f"the remote store {self.store_name} holds no base for version {version}; it is served once "
-            f"`freshrank sync {self.folder.store} --to {self.store_name}` has written one"
+            f"`freshrank sync MODEL_FOLDER --to {self.store_name}` has written one"
         )
 
     def open(self, listing: Listing, version: int) -> RemoteModel:
@@ -76,9 +76,9 @@ class Replica:
                 if (deltas := self._ancestry.since(listing, version, base.version, base.content_id)) is None:
                     raise CheckpointError(f"the versions after {base.version}, the remote store's base, are missing")
                 namespace = self._namespaces[record.namespace]
-                self._opened = {namespace: [version]}
+                self._opened = {namespace: {version: ""}}
                 self._leased.add(namespace)
-                namespace.lease(self._id, {version, *self._held.get(namespace, ())})
+                namespace.lease(self._id, {version: "", **self._held.get(namespace, {})})
                 try:
                     model = RemoteModel(self.folder.store, record, namespace, base)
                 except MissingError as error:
@@ -88,11 +88,11 @@ class Replica:
                 return model
         raise RemoteError(self.why_not_stored(version))
 
-    def hold(self, versions: Collection[RemoteVersion]) -> None:
-        """Leases these, in place of all that were leased."""
-        held: dict[Namespace, set[int]] = {}
-        for version in versions:
-            held.setdefault(_namespace_of(version), set()).add(version.path[-1])
+    def hold(self, versions: Mapping[RemoteVersion, str]) -> None:
+        """Leases these, in place of all that were leased. Each comes with its content id, if that is known."""
+        held: dict[Namespace, dict[int, str]] = {}
+        for version, content_id in versions.items():
+            held.setdefault(_namespace_of(version), {})[version.path[-1]] = content_id
         if held != self._held or self._opened:
             self._held, self._opened = held, {}
             self._changed.set()
@@ -102,11 +102,8 @@ class Replica:
         record = self._records.get(_namespace_of(version).name)
         if record and (base := record.bases[-1]).version in version.path[1:]:
             with suppress(CheckpointError, MissingError):  # the folder may hold another history under these numbers
-                is_same = self.folder.content_id(listing, version.path[-1]) == content_id
-                if (
-                    is_same
-                    and self._ancestry.since(listing, version.path[-1], base.version, base.content_id) is not None
-                ):
+                deltas = self._ancestry.since(listing, version.path[-1], base.version, base.content_id)
+                if deltas is not None and self.folder.content_id(listing, version.path[-1]) == content_id:
                     return base.version
         return None
 
@@ -119,7 +116,7 @@ class Replica:
         """It also ends those that are no longer needed."""
         parts = self._opened, self._held
         for namespace in self._leased.union(*parts):
-            versions = {version for part in parts for version in part.get(namespace, ())}
+            versions = dict(version for part in parts for version in part.get(namespace, {}).items())
             try:
                 namespace.lease(self._id, versions)
             except RemoteError as error:

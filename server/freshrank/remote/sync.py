@@ -84,10 +84,9 @@ class Sync:
             for other in others:  # replicas go on serving from these
                 self._keep_whole(listing, other)
             raise
-        while (
-            stepped := self._step(listing, record, self._next_deltas(listing, record, newest, others))
-        ) is not record:
-            record = stepped
+        before = None
+        while record is not before:
+            before, record = record, self._step(listing, record, self._next_deltas(listing, record, newest, others))
         if time.time() - record.time > _REWRITTEN_S:
             record = self._save(record)
         for other in others:
@@ -99,10 +98,8 @@ class Sync:
         chosen = sorted(listing.choice.versions.intersection(listing.versions))
         for version in chosen:
             with suppress(CheckpointError):
-                if (
-                    self._since(listing, chosen[-1], Point(version, self._folder.content_id(listing, version)))
-                    is not None
-                ):
+                point = Point(version, self._folder.content_id(listing, version))
+                if self._since(listing, chosen[-1], point) is not None:
                     return version
         for version in listing.versions[:0:-1]:
             with suppress(CheckpointError):
@@ -250,6 +247,8 @@ class Sync:
         deltas = self._since(listing, newest, record.target) or []
         deltas = deltas[: max(0, len(deltas) - self._lag)]
         for version in {version for one in (record, *others) if deltas for version in self._leased(one)}:
+            if version > listing.highest:  # it has come since the listing, and may be on another branch
+                listing = self._folder.list()
             if (own := self._since(listing, version, record.target)) is not None:  # else the base has left it already
                 deltas = sorted(set(deltas).intersection(own))
         return deltas
@@ -284,7 +283,18 @@ class Sync:
                 self._step(listing, self._mend(listing, record), [])
 
     def _leased(self, record: Record) -> set[int]:
-        return self._leases.versions(self._namespace(record))
+        """Raises if a replica follows another history, since a move would then take its rows away."""
+        leases, listing = self._leases.versions(self._namespace(record)), self._folder.list()
+        for version, content_id in leases:
+            is_other = (
+                content_id and version in listing.commits and self._folder.content_id(listing, version) != content_id
+            )
+            if is_other or version > listing.highest:
+                raise CheckpointError(
+                    f"a replica holds a version {version} that is not the one in {self._store}; if that folder is a "
+                    f"copy, delete {REMOTE}/ from it and from its feature sets, so that it gets rows of its own"
+                )
+        return {version for version, _ in leases}
 
     def _remove(self, record: Record) -> None:
         self._namespace(record).remove()

@@ -58,6 +58,11 @@ class Valkey:
     def is_cluster(self) -> bool:
         return bool(self._topology() and self._nodes)
 
+    def may_evict(self) -> bool:
+        """Whether a shard makes room by dropping keys that have no time to live."""
+        replies = self.exchange([(slot, hiredis.pack_command(("INFO", "memory"))) for slot in self.shards()])
+        return any(b"maxmemory_policy:allkeys" in info and b"\nmaxmemory:0\r" not in info for info in replies)
+
     def call(self, key: bytes, *words: bytes | str | int) -> Any:
         return self.exchange([command(key, *words)])[0]
 
@@ -168,7 +173,10 @@ class Valkey:
     def _describe(self, address: _Address, error: RedisError) -> str:
         node = f" (node {address[0]}:{address[1]})" if self._nodes else ""
         if isinstance(error, exceptions.TimeoutError):
-            return f"the remote store {self.name}{node} did not answer within {self._timeout_s:g} s"
+            hint = "; does that port speak TLS?" * (self.name.startswith("rediss") and not self._owners)
+            return f"the remote store {self.name}{node} did not answer within {self._timeout_s:g} s{hint}"
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return f"the remote store {self.name}{node} is full; raise its maxmemory, or add shards"
         if isinstance(error, exceptions.AuthenticationError):
             return f"the remote store {self.name}{node} wants another password; set {PASSWORD_VARIABLE}"
         return f"the remote store {self.name}{node} failed: {str(error)[:300]}"

@@ -32,4 +32,4 @@ class RemoteFeatures(Replica):
         if isinstance(held, RemoteFeatureSet):
             if (floor := self.floor_for(listing, held.newest.remote, content_id)) is not None:
                 held.raise_floor(floor)
-            self.hold(held.held)
+            self.hold(dict.fromkeys(held.held, "") | {held.newest.remote: content_id})

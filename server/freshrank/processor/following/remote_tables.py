@@ -46,4 +46,4 @@ class RemoteTables(Replica):
         self.lease(versions)
 
     def lease(self, versions: Versions) -> None:
-        self.hold([remote for entry in versions.by_number.values() if (remote := entry.version.remote)])
+        self.hold({remote: one.content_id for one in versions.by_number.values() if (remote := one.version.remote)})
