@@ -4,7 +4,7 @@ from pathlib import Path
 
 from freshrank.telemetry.metrics import Metrics
 
-MANUAL = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
 
 
 class NoModels:
