@@ -9,6 +9,7 @@ from session_group.tensors import Array
 
 # Processors without VNNI add pairs of products in 16 bits, which saturate beyond this.
 INT8_WEIGHT_LIMIT = 64
+INT8_LIMIT = 127  # on a GPU
 SMALLEST_SCALE = 1e-30  # of a row or column of zeros
 
 
@@ -48,9 +49,10 @@ class Int8(Struct, frozen=True, tag=True):
     """A matrix's INT8 values, or with `scales` what each of its columns must be multiplied by."""
 
     scales: bool
+    limit: int = INT8_WEIGHT_LIMIT
 
     def apply(self, array: Array) -> Array:
-        scales = np.maximum(np.abs(array).max(axis=0), SMALLEST_SCALE) / np.float32(INT8_WEIGHT_LIMIT)
+        scales = np.maximum(np.abs(array).max(axis=0), SMALLEST_SCALE) / np.float32(self.limit)
         result: Array = scales if self.scales else np.rint(array / scales).astype(np.int8)
         return result
 
@@ -64,7 +66,16 @@ class Switch(Struct, frozen=True, tag=True):
         return np.array([self.on])
 
 
-Step: TypeAlias = Cut | Combine | Transpose | Half | Int8 | Switch
+class InputScale(Struct, frozen=True, tag=True):
+    """What 1 stands for in a layer's INT8 input, until the version has been calibrated."""
+
+    value: float
+
+    def apply(self, array: Array) -> Array:
+        return np.array([self.value], np.float32)
+
+
+Step: TypeAlias = Cut | Combine | Transpose | Half | Int8 | Switch | InputScale
 
 
 class Derived(Struct, frozen=True):

@@ -148,6 +148,11 @@ class Brief(Struct, frozen=True, kw_only=True):
         """Whether the plan could serve nowhere else."""
         return bool(self.tensorrt_rows) or self.precision in ("fp16", "bf16")
 
+    @property
+    def calibrated(self) -> bool:
+        """Whether INT8 layers get one scale for their input, from the examples, and not one for each row."""
+        return bool(self.tensorrt_rows) and self.precision == "int8"
+
 
 class DenseGraph(Struct, frozen=True):
     model: bytes  # with its weights as inputs
@@ -285,6 +290,7 @@ class GateSpec(Struct, frozen=True, kw_only=True):
     key_rows: Packed  # the row of each, in the version that was planned
     resampled_at: dict[str, int]  # the number of rows from which a table would get other generated requests
     layers: tuple[str, ...]  # by the names of their switches
+    fallbacks: dict[str, str]  # of those, the FP16 switch that is tried when a layer's INT8 one fails
     tables: tuple[str, ...]
     oversized: dict[str, tuple[int, float]]  # for a table that stays FP32: a row with too large a value, and the limit
     table_precision: TablePrecision
@@ -305,6 +311,13 @@ class Headroom(Struct, frozen=True):
     factor: float
 
 
+class Calibration(Struct, frozen=True):
+    """How to find the scales of the INT8 layers' inputs, for any version."""
+
+    layer_inputs: DenseGraph  # in FP32
+    scales: dict[str, int]  # by a scale's name among the weights, its output of that graph
+
+
 class Lowering(Struct, frozen=True, kw_only=True):
     """What runs below FP32, and what is needed to choose that again for later versions."""
 
@@ -313,14 +326,15 @@ class Lowering(Struct, frozen=True, kw_only=True):
     tables: dict[str, TablePrecision]
     verdict: Verdict
     gate: GateSpec
-    switches: dict[str, Derived]  # the weights of `emulated` that say which layers are in low precision
-    switchable: bool  # whether the served graph has them too
+    weights: dict[str, Derived]  # of `emulated`, with the switches that say which layers are in low precision
+    switchable: bool  # whether the served graph has the switches too
     exact: DenseGraph  # in FP32
     emulated: DenseGraph  # rounds as the served graph does, and runs on a CPU
     fusion: Fusion | None  # the served graph, for a processor that can run the dense kernel
     tolerance: float  # between the served graph and the emulated one
     input_limits: Packed  # by dense input, the magnitudes beyond which a row is answered by the exact graph
     headroom: Headroom | None
+    calibration: Calibration | None
 
 
 class Sample(Struct, frozen=True):

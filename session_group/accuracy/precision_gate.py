@@ -70,12 +70,15 @@ class Gate:
         return frozenset(tables)
 
     def _choose_layers(self, tables: frozenset[str]) -> Choice:
-        """The most sensitive go back first."""
-        layers, errors = list(self._spec.layers), dict[str, float]()
+        """The most sensitive go back first: to their fallback if they have one, and from there to FP32."""
+        fallbacks = self._spec.fallbacks
+        layers = [name for name in self._spec.layers if name not in fallbacks.values()]
         while layers and not self._passes(Choice(tables, frozenset(layers))):
-            errors = errors or {name: self._judge(Choice(layers=frozenset([name]))).mean_error for name in layers}
+            errors = {name: self._judge(Choice(layers=frozenset([name]))).mean_error for name in layers}
             layers.remove(worst := max(layers, key=errors.__getitem__))
             self.alone[worst] = errors[worst]
+            if worst in fallbacks:
+                layers.append(fallbacks[worst])
         return Choice(tables, frozenset(layers))
 
     def _passes(self, choice: Choice) -> bool:

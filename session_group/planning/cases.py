@@ -17,6 +17,7 @@ from session_group.tensors import Array
 
 # The gate runs again after updates, so it is kept small; an AUC needs more rows than a mean.
 _JUDGED_ROWS, _LABELLED_ROWS = 1024, 32768
+CALIBRATION_REQUESTS = 32  # the fewest; each is one row for a layer on the user's side
 _GENERATED_COUNTS, _UNBATCHED_COUNTS = (16,) * 32, ((7,), (16,), (48,))
 _GENERATED_IDS = 1024  # generated requests read at most so many of a table's first rows
 _CASE_BYTES = 2**19  # requests are joined up to this size of their inputs, once broadcast
@@ -38,16 +39,16 @@ def make_cases(model: OriginalModel, shared: Sequence[str], brief: Brief) -> Cas
     bags, whole = model.form.bags, model.probed.unbatched is not None
     shared = [name + end for name in shared for end in _endings(name, bags)]
     requests, keys, key_rows = _numbered_requests(model, brief)
-    given, rows = [], 0
+    given = list[tuple[Batch, Array | None]]()
+    rows, most_rows = 0, _LABELLED_ROWS if brief.labels else _JUDGED_ROWS
     for number, request in enumerate(requests):
         arrays = _row_form(model, request)
         batch = Batch(arrays, ()) if whole else Batch.of(arrays, shared)
         labels = brief.labels[number].arrays()[""] if brief.labels else None
         if labels is not None and not whole and len(labels) != sum(batch.counts):
             raise SettingsError(f"warm-up request {number + 1} has {sum(batch.counts)} rows and {len(labels)} labels")
-        if (whole or sum(batch.counts) >= model.probed.min_rows) and rows < (
-            _LABELLED_ROWS if brief.labels else _JUDGED_ROWS
-        ):
+        wanted = rows < most_rows or (brief.calibrated and len(given) < CALIBRATION_REQUESTS)
+        if wanted and (whole or sum(batch.counts) >= model.probed.min_rows):
             given.append((batch, None if labels is None else labels.reshape(len(labels), -1)))
             rows += sum(batch.counts) or max((len(array) for array in arrays.values() if array.ndim), default=1)
     if not given:

@@ -53,7 +53,7 @@ class Finisher:
             index = replace(index, weights={}, constants=index.constants | values)
         blocks, bags = tuple(map(self._with_given_inputs, draft.pieces.blocks)), model.form.bags
         tables = (*(lookup.table for block in blocks for lookup in block.lookups), *(bag.table for bag in bags))
-        switches = lowering.switches if lowering else {}
+        lowered = lowering.weights if lowering else {}
         views = {view for block in blocks for view in block.views}
         check = concat_check(exact)
         emptied_by = what_empties(check, has_proof=self._probed.proof is not None)
@@ -85,7 +85,7 @@ class Finisher:
             dense_inputs=tuple(name for name in dense.inputs if name not in views),
             concat_check=check.as_dense() if check.outputs and self._may_be_empty(emptied_by) else None,
             emptied_by=emptied_by,
-            weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | switches,
+            weights={name: graph.recipe(name) for graph in (exact, dense) for name in graph.weights} | lowered,
             lowering=lowering,
             engine=self._engine(draft, dense),
             items=items,

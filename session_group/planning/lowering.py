@@ -1,23 +1,34 @@
 """Plans low precision: what may be lowered, what the accuracy gate chooses of that, and what the dense kernel runs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
+from session_group.accuracy.calibration import HEADROOM, calibrate
 from session_group.accuracy.judged_rows import JudgedRows, Lookups, block_views
 from session_group.accuracy.precision_gate import Gate, fp16_headroom
 from session_group.backends.cpu.backend import Reference
-from session_group.derived_weights import Derived, Switch
+from session_group.derived_weights import Derived, InputScale, Switch
+from session_group.errors import SettingsError
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites.chain_steps import computed_parameters
 from session_group.graph.rewrites.float_reach import reaching_columns
 from session_group.graph.rewrites.lift import Lifted
-from session_group.graph.rewrites.precision import find_layers, in_half, switched, weight_of, why_not_lowered
+from session_group.graph.rewrites.precision import (
+    CalibratedLayer,
+    find_layers,
+    in_calibrated_int8,
+    in_half,
+    switched,
+    switched_calibrated,
+    weight_of,
+    why_not_lowered,
+)
 from session_group.graph.rewrites.stages import plan_stages, with_outputs
-from session_group.plan import Brief, Fusion, GateSpec, Headroom, Int8Layer, Lowering, Packed
-from session_group.planning.cases import make_cases
+from session_group.plan import Brief, Calibration, Fusion, GateSpec, Headroom, Int8Layer, Lowering, Packed, Precision
+from session_group.planning.cases import CALIBRATION_REQUESTS, make_cases
 from session_group.planning.evaluate import Evaluator
 from session_group.planning.original import OriginalModel
 from session_group.planning.samples import Arrays
@@ -46,49 +57,95 @@ class Lowerer:
     def lower(self) -> tuple[Graph, Lowering]:
         """The graph to serve, and all else about its precision."""
         precision, reasons = self._brief.precision, self._obstacles()
-        emulated, switches, int8 = switched(self._graph, [n for n in self._layers if n not in reasons], precision)
-        spec = self._spec(tuple(switches.values()))
+        candidates, calibrated = [n for n in self._layers if n not in reasons], dict[str, CalibratedLayer]()
+        if self._brief.calibrated:
+            emulated, calibrated = switched_calibrated(self._graph, candidates)
+            switches = {name: layer.switch for name, layer in calibrated.items()}
+        else:
+            emulated, switches, self._int8 = switched(self._graph, candidates, precision)
+        fallbacks = {layer.switch: layer.fallback for layer in calibrated.values()}
+        spec = self._spec((*switches.values(), *fallbacks.values()), fallbacks)
         judged = JudgedRows.read(spec, self._lookups, {name: self._weights.stored(name) for name in self._tables})
+        emulated, calibration = self._calibrate(emulated, calibrated, judged) if calibrated else (emulated, None)
         weights = {n: self._weights.exact(emulated.recipe(n)) for n in emulated.weights if n not in spec.layers}
         run = partial(Reference(emulated.as_dense()).compute, weights)
         gate = Gate(judged, run, {name: table.nbytes for name, table in self._tables.items()})
+        self._emulated = emulated = _with_values(emulated, {s: Switch(s in gate.choice.layers) for s in spec.layers})
 
         low = [name for name, switch in switches.items() if switch in gate.choice.layers]
+        fell_back = [name for name, layer in calibrated.items() if layer.fallback in gate.choice.layers]
+        levels = {name: f"fp32: {why}" for name, why in reasons.items()}
+        levels |= dict.fromkeys(low, "int8 calibrated" if calibrated else "int8 by row" if self._int8 else precision)
         for name in switches.keys() - low:
-            reasons[name] = f"alone in {precision} it moves scores by {gate.alone[switches[name]]:.2g}"
-        chosen = {s: Derived(emulated.recipe(s).source, (Switch(s in gate.choice.layers),)) for s in spec.layers}
-        emulated = replace(emulated, derived=emulated.derived | chosen)
-        # An INT8 layer may switch with any delta, so its inputs are limited even while it is in FP32.
-        at_risk = list(switches) if int8 else low if precision == "fp16" else []
-        limited = self._float_inputs(at_risk, judged)
-        headroom = self._headroom(judged, limited, low, weights) if limited and precision == "fp16" else None
-        limits = self._limits(judged, limited, at_risk, headroom.factor if headroom else _INT8_HEADROOM)
-        self._emulated, self._int8 = emulated, int8
+            why = f"alone in {precision} it moves scores by {gate.alone[switches[name]]:.2g}"
+            levels[name] = f"{'fp16' if name in fell_back else 'fp32'}: {why}"
+        if calibrated:
+            served = in_half(self._graph, fell_back, "fp16")
+            served = in_calibrated_int8(served, emulated, {name: calibrated[name] for name in low})
+        else:
+            served = emulated if self._int8 else in_half(self._graph, low, precision)
+
+        # A layer with a switch may be in INT8 after any delta, so its inputs are limited even while it is in FP32.
+        int8, fp16 = list(self._int8) or (low if calibrated else []), low if precision == "fp16" else fell_back
+        limits, headroom = self._input_range(judged, int8, fp16, weights)
         fusion, labels = self.fusion(lambda whole: whole), self._labels()
-        level = "int8 by row" if int8 else precision
-        return emulated if int8 else in_half(self._graph, low, precision), Lowering(
-            layers={label: f"fp32: {reasons[name]}" if name in reasons else level for name, label in labels.items()},
+        return served, Lowering(
+            layers={label: levels[name] for name, label in labels.items()},
             fused_layers=tuple(label for name, label in labels.items() if fusion and name in fusion.nodes),
             tables=dict.fromkeys(sorted(gate.choice.tables), spec.table_precision),
             verdict=gate.verdict,
             gate=spec,
-            switches=chosen,
-            switchable=bool(int8),
+            weights={name: emulated.recipe(name) for name in emulated.weights},
+            switchable=bool(self._int8),
             exact=self._graph.as_dense(),
             emulated=emulated.as_dense(),
             fusion=fusion,
             tolerance=_TOLERANCES[precision],
             input_limits=Packed.of(limits),
             headroom=headroom,
+            calibration=calibration,
         )
 
     def _obstacles(self) -> dict[str, str]:
         """Why some layers stay in FP32 whatever their weights."""
         if (wanted := self._brief.precision) == "fp32":
             return dict.fromkeys(self._layers, "")
-        return {name: why for name, node in self._layers.items() if (why := why_not_lowered(self._graph, node, wanted))}
+        tried: tuple[Precision, ...] = ("fp16", wanted) if self._brief.calibrated else (wanted,)
+        return {
+            name: why
+            for precision in tried
+            for name, node in self._layers.items()
+            if (why := why_not_lowered(self._graph, node, precision))
+        }
 
-    def _spec(self, layers: tuple[str, ...]) -> GateSpec:
+    def _calibrate(
+        self, emulated: Graph, layers: Mapping[str, CalibratedLayer], judged: JudgedRows
+    ) -> tuple[Graph, Calibration]:
+        if (count := judged.spec.requests if self._brief.examples else 0) < CALIBRATION_REQUESTS:
+            raise SettingsError(
+                f"setting precision: int8 on TensorRT is calibrated on at least {CALIBRATION_REQUESTS} warm-up "
+                f"requests, and there are {count}; give the model a warm-up file of real requests, or use fp16"
+            )
+        read = {layer.input_scale: self._layers[name].input[0] for name, layer in layers.items()}
+        graph = with_outputs(self._graph, list(read.values()))
+        places = {scale: list(graph.outputs).index(value) for scale, value in read.items()}
+        calibration = Calibration(graph.as_dense(), places)
+        weights = {name: self._weights.exact(graph.recipe(name)) for name in graph.weights}
+        scales = calibrate(judged, places, partial(Reference(calibration.layer_inputs).compute, weights))
+        return _with_values(emulated, {name: InputScale(scale) for name, scale in scales.items()}), calibration
+
+    def _input_range(
+        self, judged: JudgedRows, int8: Sequence[str], fp16: Sequence[str], weights: Arrays
+    ) -> tuple[Arrays, Headroom | None]:
+        """The limits beyond which a row is answered in FP32, for the layers in those two precisions."""
+        limited = self._float_inputs([*int8, *fp16], judged)
+        headroom = self._headroom(judged, limited, fp16, weights) if limited and fp16 else None
+        factor, least = headroom.factor if headroom else _INT8_HEADROOM, 1.0
+        if int8 and self._brief.calibrated:  # such a layer clips what is beyond its range, however small that is
+            factor, least = min(factor, HEADROOM), 0.0
+        return self._limits(judged, limited, [*int8, *fp16], factor, least), headroom
+
+    def _spec(self, layers: tuple[str, ...], fallbacks: dict[str, str]) -> GateSpec:
         brief, tables, oversized = self._brief, [], {}
         limit = LARGEST_HALF if brief.table_precision == "fp16" else 1e30
         pooled = {bag.table for bag in self._lookups.bags}
@@ -105,6 +162,7 @@ class Lowerer:
             **make_cases(self._model, self._shared, brief)._asdict(),
             by_row=not self._model.probed.unbatched,
             layers=layers,
+            fallbacks=fallbacks,
             tables=tuple(tables),
             oversized=oversized,
             table_precision=brief.table_precision,
@@ -148,14 +206,16 @@ class Lowerer:
         graph = with_outputs(self._graph, watched).as_dense()
         return Headroom(inputs, graph, fp16_headroom(judged, inputs, partial(Reference(graph).compute, weights)))
 
-    def _limits(self, judged: JudgedRows, names: Sequence[str], layers: Collection[str], factor: float) -> Arrays:
+    def _limits(
+        self, judged: JudgedRows, names: Sequence[str], layers: Collection[str], factor: float, least: float
+    ) -> Arrays:
         limits: Arrays = {}
         for feeds in map(judged.feeds, range(len(judged.cases) if names else 0)):
             for name in names:
                 array = np.abs(np.nan_to_num(feeds[name]))
                 by_column = array.ndim == 2 and self._graph.inputs[name].type.tensor_type.shape.dim[1].dim_value > 0
                 largest = array.max(axis=0 if by_column else None, initial=0)
-                limits[name] = np.array(np.maximum(limits.get(name, 1), largest * factor), np.float32)
+                limits[name] = np.array(np.maximum(limits.get(name, least), largest * factor), np.float32)
         for name in (name for name in names if limits[name].ndim):
             limits[name][~reaching_columns(self._graph, name, layers, self._samples[0])] = np.inf
         return limits
@@ -168,3 +228,9 @@ class Lowerer:
             label = f"{self._graph.recipe(weight).source} [{inputs} x {outputs}]"
             labels[name] = label + f" ({len(labels)})" * (label in labels.values())
         return labels
+
+
+def _with_values(graph: Graph, values: Mapping[str, Switch | InputScale]) -> Graph:
+    """Sets some of the weights that are chosen for each version, and not computed from the export's."""
+    chosen = {name: Derived(graph.recipe(name).source, (value,)) for name, value in values.items()}
+    return replace(graph, derived=graph.derived | chosen)

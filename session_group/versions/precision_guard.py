@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from session_group.accuracy.calibration import calibrate
 from session_group.accuracy.judged_rows import JudgedRows, Lookups
 from session_group.accuracy.precision_gate import Choice, Gate, describe, fp16_headroom
 from session_group.backends.cpu.backend import Reference
@@ -30,7 +31,7 @@ class _Judged(NamedTuple):
 
 
 class PrecisionGuard:
-    """INT8 layers switch with the version. Any other change of precision needs a new plan."""
+    """The CPU's INT8 switches and TensorRT's INT8 scales follow the version. Any other change needs a new plan."""
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class PrecisionGuard:
         self._inputs = {name: vocabulary.inputs for name, vocabulary in vocabularies.items()}
         self._widths = {name: math.prod(tensors[name].shape[1:]) for name in plan.tables}
         self._layer_values = Reference(lowering.headroom.layer_values) if lowering.headroom else None
+        self._layer_inputs = Reference(lowering.calibration.layer_inputs) if lowering.calibration else None
         self._planned = Choice(frozenset(lowering.tables), self._low_layers(first))
         lookups = Lookups(
             plan.bags, partial(_run, CpuGraph(plan.index_graph) if plan.index_graph else None), plan.blocks
@@ -52,7 +54,7 @@ class PrecisionGuard:
         self._judged = WeakKeyDictionary({first: _Judged(JudgedRows.read(self._spec, lookups, tensors), sizes, None)})
 
     def check(self, parent: Version, version: Version, delta: Delta) -> None:
-        """Sets the version's switches, or asks for a new plan."""
+        """Sets the version's switches and scales, or asks for a new plan."""
         self._check_tables(delta)
         before = self._judged[parent]
         keys = {name: change for vocabulary, change in delta.keys.items() for name in self._inputs[vocabulary]}
@@ -62,6 +64,8 @@ class PrecisionGuard:
         if same_weights and sizes == before.sizes and not any(map(np.any, touched)):
             self._judged[version] = before
             return
+        if self._recalibrate(version, rows):
+            same_weights = False
         table_bytes = {name: 4 * size * self._widths[name] for name, size in sizes.items()}
         run = partial(self._emulated.compute, {n: w for n, w in version.weights.items() if n not in self._spec.layers})
         gate = Gate(rows, run, table_bytes, before.gate if same_weights else None, touched)
@@ -81,6 +85,20 @@ class PrecisionGuard:
             _log.info(
                 "version %d runs %d of %d layers in INT8, and %s", version.number, *counts, describe(gate.verdict)
             )
+
+    def _recalibrate(self, version: Version, rows: JudgedRows) -> bool:
+        """Whether a scale has changed."""
+        if not (self._lowering.calibration and self._layer_inputs):
+            return False
+        scales = calibrate(
+            rows, self._lowering.calibration.scales, partial(self._layer_inputs.compute, version.weights)
+        )
+        changed = {
+            n: np.array([scale], np.float32) for n, scale in scales.items() if scale != version.weights[n].item()
+        }
+        if changed:
+            version.weights, version.dense = {**version.weights, **changed}, None
+        return bool(changed)
 
     def _check_tables(self, delta: Delta) -> None:
         for name, size in self._spec.resampled_at.items():

@@ -48,7 +48,7 @@ class TableReport(Struct):
 
 class PrecisionReport(Struct):
     layers: dict[str, str]
-    calibration_requests: int  # always 0: scales by row need no calibration
+    calibration_requests: int  # 0 but for INT8 on TensorRT
     judging_requests: int
     verdict: Verdict
     summary: str
@@ -152,7 +152,7 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
         instructions = best_instruction_set() if lowering.fusion else None
         precision = PrecisionReport(
             layers=lowering.layers,
-            calibration_requests=0,
+            calibration_requests=lowering.gate.requests if lowering.calibration else 0,
             judging_requests=lowering.gate.requests,
             verdict=lowering.verdict,
             summary=f"it {describe(lowering.verdict)}",

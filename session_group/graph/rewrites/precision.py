@@ -1,13 +1,14 @@
 """Writes lower precision into a dense graph, layer by layer. A row's scale never depends on another row."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from session_group.derived_weights import SMALLEST_SCALE, Half, Int8, Switch, Transpose
+from session_group.derived_weights import INT8_LIMIT, SMALLEST_SCALE, Half, InputScale, Int8, Switch, Transpose
 from session_group.graph.editor import Editor
 from session_group.graph.graph import Graph, attribute, operator, value_info
 from session_group.graph.rewrites.split import is_linear_layer, is_plain
@@ -18,6 +19,16 @@ _HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _CONTRIB = "com.microsoft"
 _SMALLEST_SIDE, _SMALLEST_MATRIX = 8, 512
 _MOST_INPUTS = 2**17  # the sums of more could overflow 32 bits
+
+
+class CalibratedLayer(NamedTuple):
+    """The names of a layer's weights in TensorRT's INT8."""
+
+    switch: str
+    fallback: str  # the switch for FP16, which counts while the other is off
+    values: str  # [outputs, inputs], the order that INT8 tensor cores read
+    scales: str  # one for each output
+    input_scale: str
 
 
 def find_layers(graph: Graph) -> dict[str, NodeProto]:
@@ -67,11 +78,7 @@ def switched(
             result = _emulated_layer(editor, node, precision)
         low = editor.finish(outputs=dict.fromkeys((result, switches[name])))
         weights, constants, derived = weights | low.weights, constants | low.constants, derived | low.derived
-        exact = NodeProto.FromString(node.SerializeToString())
-        exact.output[0] = f"{result}/fp32"
-        nodes[place] = helper.make_node(
-            "If", [switches[name]], [name], then_branch=_branch(low.nodes), else_branch=_branch([exact])
-        )
+        nodes[place] = _either(switches[name], low.nodes, node)
     shell = onnx.ModelProto.FromString(graph.shell.SerializeToString())
     if int8 and all(entry.domain != _CONTRIB for entry in shell.opset_import):
         shell.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
@@ -80,6 +87,71 @@ def switched(
         switches,
         int8,
     )
+
+
+def switched_calibrated(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, CalibratedLayer]]:
+    """As `switched`, but each of the layers is in TensorRT's INT8, in FP16 or in FP32."""
+    halved, fallbacks, _ = switched(graph, layers, "fp16")
+    nodes, made = list(halved.nodes), dict[str, CalibratedLayer]()
+    weights, constants, derived = halved.weights, halved.constants, halved.derived
+    for place, node in enumerate(graph.nodes):
+        if (name := node.output[0]) not in layers:
+            continue
+        editor, (weight, _, inputs, outputs) = Editor(graph, f"calibrated/{len(made)}"), weight_of(graph, node)
+        upright = [Transpose()] * attribute(node, "transB", 0)
+        made[name] = layer = CalibratedLayer(
+            switch=editor.derive(weight, np.bool_, (1,), Switch(True)),
+            fallback=fallbacks[name],
+            values=editor.derive(weight, np.int8, (outputs, inputs), *upright, Int8(False, INT8_LIMIT), Transpose()),
+            scales=editor.derive(weight, np.float32, (outputs,), *upright, Int8(True, INT8_LIMIT)),
+            input_scale=editor.derive(weight, np.float32, (1,), InputScale(1)),
+        )
+        result = _calibrated_layer(editor, node, layer, emulated=True)
+        low = editor.finish(outputs=dict.fromkeys((result, layer.switch)))
+        weights, constants, derived = weights | low.weights, constants | low.constants, derived | low.derived
+        nodes[place] = _either(layer.switch, low.nodes, nodes[place])
+    return replace(halved, nodes=tuple(nodes), weights=weights, constants=constants, derived=derived), made
+
+
+def in_calibrated_int8(graph: Graph, emulated: Graph, layers: Mapping[str, CalibratedLayer]) -> Graph:
+    """A graph for TensorRT, with some layers in INT8. They read the weights that `emulated` has for them."""
+    graph = replace(graph, weights=graph.weights | emulated.weights, derived=graph.derived | emulated.derived)
+    editor = Editor(graph, "int8")
+    for node in graph.nodes:
+        if layer := layers.get(node.output[0]):
+            editor.add("Identity", _calibrated_layer(editor, node, layer, emulated=False), output=node.output[0])
+        else:
+            editor.keep(node)
+    return editor.finish()
+
+
+def _calibrated_layer(editor: Editor, node: NodeProto, layer: CalibratedLayer, *, emulated: bool) -> str:
+    """TensorRT multiplies in INT8 where both sides of a product come from DequantizeLinear.
+
+    It needs those nodes' scales when it builds the engine, and ours change with deltas. So the nodes have a scale
+    of 1, and the real ones are weights that are applied before and after.
+    """
+    data = editor.add("Div", node.input[0], layer.input_scale)
+    if emulated:  # in floats, since ONNX Runtime would fuse the other form into a product that saturates on some CPUs
+        bounds = (editor.constant(bound, np.float32) for bound in (-INT8_LIMIT - 1, INT8_LIMIT))
+        data = editor.add("Clip", editor.add("Round", data), *bounds)
+        matrix = editor.add("Cast", layer.values, to=TensorProto.FLOAT)
+    else:
+        unit = editor.constant(1, np.float32), editor.constant(0, np.int8)
+        data = editor.add("DequantizeLinear", editor.add("QuantizeLinear", data, *unit), *unit)
+        matrix = editor.add("DequantizeLinear", layer.values, *unit)
+    result = editor.add("MatMul", data, editor.add("Transpose", matrix, perm=[1, 0]))
+    result = editor.add("Mul", editor.add("Mul", result, layer.scales), layer.input_scale)
+    for bias in filter(None, node.input[2:]):
+        result = editor.add("Add", result, bias)
+    return result
+
+
+def _either(switch: str, low: Collection[NodeProto], otherwise: NodeProto) -> NodeProto:
+    """Takes the place of `otherwise`."""
+    twin = NodeProto.FromString(otherwise.SerializeToString())
+    twin.output[0] = f"{switch}/off"
+    return helper.make_node("If", [switch], otherwise.output, then_branch=_branch(low), else_branch=_branch([twin]))
 
 
 def _branch(nodes: Collection[NodeProto]) -> onnx.GraphProto:

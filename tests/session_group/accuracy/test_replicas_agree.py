@@ -92,7 +92,7 @@ def test_a_row_delta_scores_only_the_judged_rows_that_it_touches(serve, monkeypa
 
     def counted(self, weights, values):
         outputs = compute(self, weights, values)
-        scored.extend([len(outputs[0])] * any(name in values for name in group.plan.lowering.switches))
+        scored.extend([len(outputs[0])] * any(name in values for name in group.plan.lowering.gate.layers))
         return outputs
 
     monkeypatch.setattr(Reference, "compute", counted)
