@@ -1,9 +1,12 @@
 """What the TensorRT backend adds to the CUDA one: the provider's options, and the opening of sessions that use it."""
 
 import logging
+import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 
 import onnx
@@ -18,6 +21,7 @@ from session_group.plan import Engine, Plan, engine_name
 from session_group.tensors import quote
 
 _log = logging.getLogger(__name__)
+_SMALLEST_BUCKET = 256
 # Words of the provider's errors.
 NO_PROFILE = "no associated shape profiles"
 DAMAGED = "could not deserialize engine"
@@ -27,6 +31,12 @@ def engine_of(plan: Plan) -> Engine:
     if plan.engine is None:
         raise ModelError(f"TensorRT cannot run this model: {'; '.join(plan.notes)}; or set backend to cuda")
     return plan.engine
+
+
+def tensorrt_buckets(largest: int) -> list[int]:
+    """The batch sizes to capture. They are few, since each capture needs a runtime session of its own."""
+    sizes = takewhile(lambda size: 2 * size <= largest, (_SMALLEST_BUCKET * 4**n for n in count()))
+    return [*sizes, largest]
 
 
 def excluded_operators(engine: Engine, options: GroupOptions) -> dict[str, str]:
@@ -85,11 +95,17 @@ class Engines:
 
     @contextmanager
     def opener(self, stream: Stream, device_identity: str) -> Iterator[Callable[[], DenseSession]]:
-        """Gives a function that opens a session on the stream. The sessions outlive the block."""
+        """Gives a function that opens a session on the stream. The sessions outlive the block.
+
+        Only the first is opened in turn with the group's other sessions, since it may build the engines.
+        """
         settings = provider_options(self._engine, self._options, Path(), inner=True)
         key = xxhash.xxh3_128(self._engine.model + repr((settings, device_identity)).encode()).hexdigest()
-        with self._turn, self._cache.borrowed(key) as folder:
-            yield lambda: self._checked(self._open(stream, folder))
+        with tempfile.TemporaryDirectory(prefix="freshrank-") as own:
+            with self._turn, self._cache.borrowed(key) as folder:
+                first = [self._checked(self._open(stream, folder))]
+                shutil.copytree(folder, own, dirs_exist_ok=True)
+            yield lambda: first.pop() if first else self._checked(self._open(stream, Path(own)))
 
     def _open(self, stream: Stream, folder: Path) -> DenseSession:
         # The provider takes a cached engine only if the profile names just that engine's inputs, so the inner values

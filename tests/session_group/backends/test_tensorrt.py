@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto
 
+from session_group.backends.device import TENSORRT
 from session_group.backends.select import why_no_gpu, why_no_tensorrt
 from session_group.backends.tensorrt import engine_cache
 from session_group.backends.tensorrt import libraries as tensorrt_libraries
@@ -75,7 +77,7 @@ def parser():
     return Parser(gpu=False)
 
 
-def build(parser, engine, model, *, inner):
+def build(parser, engine, model, *, inner, detailed=False):
     """Builds an engine under the profile that the provider would be given. Returns its network."""
     trt, network = parser.library, parser.network()
     reader = trt.OnnxParser(network, parser.logger)
@@ -89,6 +91,8 @@ def build(parser, engine, model, *, inner):
         put(tensor.name, *(list(bound[tensor.name]) for bound in bounds))
     assert inner or {tensor.name for tensor in dynamic} == bounds[0].keys()  # or the provider ignores its cache
     config.add_optimization_profile(shapes)
+    if detailed:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.num_compute_capabilities = 1
     config.set_compute_capability(trt.ComputeCapability.SM89, 0)
     assert parser.builder.build_serialized_network(network, config) is not None
@@ -188,6 +192,29 @@ def test_the_cache_misses_for_another_gpu_profile_or_setting_and_mends_damage(se
     assert builds(cache_dir=tmp_path / "file") == 1
     machine.identity = "another card"
     assert builds() == 1
+
+
+@pytest.mark.parametrize(
+    ("largest", "buckets"), [(64, [64]), (300, [300]), (1024, [256, 1024]), (4096, [256, 1024, 4096])]
+)
+def test_few_batch_sizes_are_captured(largest, buckets):
+    assert tensorrt.tensorrt_buckets(largest) == buckets
+
+
+def test_sessions_wait_for_the_build_but_not_for_each_others_captures(planned, tmp_path):
+    found = []
+
+    def open_session(model, settings):
+        found.append((engine := Path(settings["trt_engine_cache_path"], "engine")).exists())
+        engine.touch()
+        return SimpleNamespace(nodes={TENSORRT: 1})
+
+    stream = SimpleNamespace(open_session=open_session)
+    engines = tensorrt.Engines(planned(ordered([0, 1]), tensorrt_rows=ROWS)[0], GroupOptions(cache_dir=tmp_path))
+    with engines.opener(stream, "a card") as first, engines.opener(stream, "a card") as second:
+        for opened in (first, second, first, second):
+            opened()
+    assert found == [False, True, True, True]
 
 
 def test_the_cache_is_bounded(tmp_path, monkeypatch):
