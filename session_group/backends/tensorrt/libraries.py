@@ -14,7 +14,7 @@ _FIX = f"install Freshrank's `tensorrt` extra, or put TensorRT {MAJOR} for CUDA 
 
 def load_tensorrt() -> int:
     """Returns the library's version number. Once loaded here, the libraries are found by the provider too."""
-    wheels = {name: version for name in (_WHEEL, _OTHER_CUDA_WHEEL) if (version := _installed(name))}
+    wheels = installed_wheels()
     if wheels.get(_WHEEL, "").startswith(f"{MAJOR}.") and len(wheels) == 1:
         with suppress(ImportError):
             import_module("tensorrt_libs")  # which loads them from a folder that the system does not search
@@ -29,6 +29,10 @@ def load_tensorrt() -> int:
             ) from None
         raise DeviceError(f"TensorRT is not installed ({error}); {_FIX}") from None
     return int(libraries[0].getInferLibVersion())
+
+
+def installed_wheels() -> dict[str, str]:
+    return {name: version for name in (_WHEEL, _OTHER_CUDA_WHEEL) if (version := _installed(name))}
 
 
 def _installed(name: str) -> str | None:

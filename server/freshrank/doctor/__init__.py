@@ -1,0 +1,1 @@
+"""`freshrank doctor`: what this machine has for Freshrank, and whether it works."""
