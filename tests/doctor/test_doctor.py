@@ -129,6 +129,11 @@ def test_mismatched_libraries_are_problems(tmp_path, monkeypatch):
         assert "uninstall" in problems[name].fix
 
 
+def test_the_int8_engine_is_tried_on_the_stand_in(tmp_path):
+    finding = run_trial("INT8 engine", "tensorrt", 0, tmp_path, Machine().backend)
+    assert (finding.status, "TensorRT has" in finding.detail) == ("ok", True), finding
+
+
 def test_a_failed_capture_and_a_lost_delta_are_problems(tmp_path, monkeypatch):
     finding = run_trial("capture", "cuda", 0, tmp_path, Machine(capture="fails").backend)
     assert (finding.status, "uncaptured" in finding.detail) == ("problem", True)

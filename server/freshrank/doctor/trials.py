@@ -53,8 +53,8 @@ def run_trial(name: str, backend: BackendName, gpu: int, folder: Path, make_back
     if name not in ("ranker", "delta") and "uncaptured" in device:
         fix = "models will serve, but more slowly; report it with the output of `freshrank doctor --json`"
         return Finding(name, "problem", device, fix)
-    if int8 and not source.plan.lowering:
-        return Finding(name, "problem", "; ".join(source.plan.notes), "use `precision: fp16`")
+    if int8 and not ((lowering := source.plan.lowering) and "int8 calibrated" in lowering.layers.values()):
+        return Finding(name, "problem", "; ".join(["no layer is in INT8", *source.plan.notes]), "use `precision: fp16`")
     return Finding(name, "ok", f"scores are within {error:.1g} of plain ONNX Runtime's, on {device}")
 
 
