@@ -67,6 +67,7 @@ def install(folder, **versions):
         (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
 
 
+@pytest.mark.full
 def test_a_driver_that_crashes_is_a_finding_and_the_cpu_is_still_tried(driver, monkeypatch):
     monkeypatch.setenv("CRASH", "1")
     result = doctor("--json")
@@ -103,6 +104,7 @@ def test_with_a_gpu_and_its_libraries_every_trial_runs_on_it(driver, tmp_path, m
     ("setting", "wanted"),
     [
         ("VERSION=12040", [("problem", "for CUDA 12.4"), ("ok", "New, 80 GiB"), ("problem", "capability 7.0")]),
+        ("CRASH=1", [("ok", "for CUDA 13.1"), ("problem", "the check crashed")]),
         ("INIT=100", [("ok", "for CUDA 13.1"), ("missing", "sees none")]),
         ("INIT=803", [("ok", "for CUDA 13.1"), ("problem", "cuInit fails with CUDA_ERROR_OF_THE_TEST (803)")]),
     ],
