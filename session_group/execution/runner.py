@@ -194,7 +194,7 @@ class Runner:
     def _beyond_limits(self, feeds: Feeds) -> Array | None:
         beyond = None
         for name, limit in self._limits.items():
-            if (over := np.abs(feeds.arrays[name]) > limit).any():
+            if (over := ~(np.abs(feeds.arrays[name]) <= limit)).any():  # NaN too, which INT8 cannot hold
                 over = np.asarray(over.reshape(1 if self._plan.unbatched else len(over), -1).any(axis=1))
                 if name.startswith(USER_PREFIX):
                     over = over[feeds.arrays[OWNER]]

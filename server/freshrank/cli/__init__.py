@@ -7,7 +7,7 @@ import typer
 
 from freshrank import __version__
 from freshrank.api.grpc.choice import describe_transport
-from freshrank.cli import bench, deeprec, demo, features, ingest, inspect, predict, serve, sweep, sync, versions
+from freshrank.cli import bench, deeprec, demo, doctor, features, ingest, inspect, predict, serve, sweep, sync, versions
 from session_group.errors import FreshrankError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(predict.predict)
 app.command()(inspect.inspect)
+app.command()(doctor.doctor)
 app.command()(bench.bench)
 app.command()(sweep.sweep)
 app.command()(features.features)

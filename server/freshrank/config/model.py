@@ -118,7 +118,7 @@ class ModelSettings(BaseModel):
     )
     max_batch_s: float = Field(60, gt=0, description="A batch that runs for longer turns liveness false.")
     precision: Annotated[Precision, _Word] = Field(
-        "fp32", description="Of the dense layers: `fp32`, `int8` on a CPU, or `fp16` or `bf16` on a GPU."
+        "fp32", description="Of the dense layers: `fp32`, `int8` on a CPU or TensorRT, or `fp16` or `bf16` on a GPU."
     )
     table_precision: Annotated[TablePrecision, _Word] = Field(
         "fp32", description="Of the tables in memory: `fp32`, `fp16`, or `int8` with a scale for each row."
@@ -223,8 +223,9 @@ class ModelSettings(BaseModel):
             settings = cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             raise SettingsError(describe_problems(error)) from None
-        if settings.precision == "int8" and (settings.gpus or settings.backend not in ("auto", "cpu")):
-            raise SettingsError("setting precision: int8 runs on the CPU; on a GPU use fp16 or bf16")
+        on_cuda = settings.backend == "cuda" or (settings.gpus and settings.backend != "tensorrt")
+        if settings.precision == "int8" and on_cuda:
+            raise SettingsError("setting precision: int8 runs on the CPU or with backend tensorrt; on CUDA use fp16")
         if settings.precision in ("fp16", "bf16") and settings.backend == "cpu":
             raise SettingsError(f"setting precision: {settings.precision} needs a GPU; on the CPU use int8")
         return settings

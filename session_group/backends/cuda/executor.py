@@ -17,7 +17,7 @@ import numpy as np
 from session_group.accuracy.compare import disagreement
 from session_group.backends.device import TENSORRT, DenseSession, Device, DeviceTensor, Gather, Memory
 from session_group.backends.interface import HOST_PART, Feeds
-from session_group.backends.tensorrt.provider import Engines
+from session_group.backends.tensorrt.provider import Engines, tensorrt_buckets
 from session_group.errors import CapacityError, DeviceError, InvalidRequestError
 from session_group.plan import OWNER, USER_PREFIX, Block, Plan, Side
 from session_group.tables.formats import PLAIN
@@ -27,7 +27,6 @@ from session_group.tensors import DTYPES, Array, Shape
 
 _log = logging.getLogger(__name__)
 _SMALLEST_BUCKET = 8
-_SMALLEST_TENSORRT_BUCKET = 128  # each of its captures costs an execution context
 _CAPTURE_TRIES = 3  # a session that is freed meanwhile waits for the whole device, which spoils a capture
 _FEW_USERS = 16  # the usual batch has at most one user for this many rows, and has a bucket of its own
 _MAX_FORMS = 4  # sets of free lengths that are captured
@@ -96,9 +95,11 @@ class CudaExecutor:
         self._sides: dict[str, Side] = {n: "users" if n.startswith(USER_PREFIX) else "rows" for n in plan.dense_inputs}
         self._sides.update((block.name + part, block.side) for block in plan.blocks for part in ("", HOST_PART))
         self._columns = {block.name: self._upload_columns(block, tables) for block in plan.blocks}
-        doublings = ((_SMALLEST_TENSORRT_BUCKET if engines else _SMALLEST_BUCKET) << n for n in range(32))
+        doublings = (_SMALLEST_BUCKET << n for n in range(32))
         largest = max(max_batch_rows, plan.min_rows)
-        self._buckets = [*(size for size in doublings if size < largest), largest]
+        self._buckets = (
+            tensorrt_buckets(largest) if engines else [*(size for size in doublings if size < largest), largest]
+        )
         self._steps: dict[_Key, _Step] = {}
         self._uncaptured = plan.unbatched
         if None in self._sides.values():

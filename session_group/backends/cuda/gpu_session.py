@@ -27,6 +27,7 @@ class GpuSession:
         self._gpu, self._name = gpu, str if tensorrt is None else engine_name
         options = session_options()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # those fusions can saturate
         common = {"device_id": str(gpu), "user_compute_stream": str(stream.ptr)}
         providers = list(dict([(self.provider, common), CPU]).items())
         if tensorrt is None:

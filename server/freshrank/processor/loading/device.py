@@ -24,7 +24,8 @@ def choose_device(plan: Plan, settings: ModelSettings, server_device: str) -> De
         return DeviceChoice("cpu")
     if wanted != "auto":
         require_gpu(wanted)
-    reason = "int8 runs on the CPU" if settings.precision == "int8" else why_no_gpu() or why_cpu_only(plan)
+    by_row = settings.precision == "int8" and wanted != "tensorrt"
+    reason = "int8 runs on the CPU" if by_row else why_no_gpu() or why_cpu_only(plan)
     if reason and wanted == "tensorrt":
         raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
     if reason and half:
