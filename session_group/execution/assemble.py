@@ -4,13 +4,24 @@ Shared inputs keep one row for each user. Rows are compared, never assumed equal
 every shared input repeats. An input with one row beside longer ones is broadcast.
 """
 
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
 from session_group import native
-from session_group.native import MATRIX, READ_BYTES, READ_VECTOR, VECTOR, kernel
+from session_group.native import MATRIX, READ_VECTOR, VECTOR, kernel
 from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
 
 _SHORT_BYTES = 2**18  # are copied in about the time that it takes to hand the GIL over
+_BYTES_START = (ctypes.cast(ctypes.c_char_p(b""), ctypes.c_void_p).value or 0) - id(b"")  # within a `bytes` object
+
+
+def addresses_of(data: Sequence[bytes]) -> Array:
+    """Each must be exactly a `bytes`, and be kept while its address is in use."""
+    return np.array([id(one) + _BYTES_START for one in data], np.int64)
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
@@ -18,26 +29,26 @@ def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
     return rows * (row_bytes + 8) + 64 * (inputs + 1)
 
 
-@kernel(READ_BYTES, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
+@kernel(READ_VECTOR, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
 def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
     """Returns the number of users. `sources` gets each input's place in `out`, and then that of `owner[rows]`.
 
-    `data` and `recipes` are those of the requests, joined. A recipe is the request's bytes and rows, and then the
-    offset and rows of each input.
+    `data` has the address of each request's bytes, and `recipes` their recipes, joined. A recipe is the number of the
+    request's bytes and rows, and then the offset and rows of each input.
     """
     inputs = len(row_bytes)
     width = 2 + 2 * inputs
-    total = all_row_bytes = 0
+    sent = total = all_row_bytes = 0
     for request in range(0, len(recipes), width):
-        total += recipes[request + 1]
+        sent, total = sent + recipes[request], total + recipes[request + 1]
     for j in range(inputs):
         all_row_bytes += 0 if shared[j] else row_bytes[j]
-    thread = gil.release_if(max(len(data), total * all_row_bytes) > _SHORT_BYTES)
+    thread = gil.release_if(max(sent, total * all_row_bytes) > _SHORT_BYTES)
     owner = out[:total]
 
-    base, first = native.address(data), 0
+    first = 0
     for request in range(0, len(recipes), width):
-        rows = recipes[request + 1]
+        base, rows = data[request // width], recipes[request + 1]
         for row in range(rows):
             owner[first + row] = row == 0
         for j in range(inputs):
@@ -46,7 +57,7 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
                 for row in range(1, rows):
                     if native.compare(at + (row - 1) * size, at + row * size, size):
                         owner[first + row] = 1
-        base, first = base + recipes[request], first + rows
+        first += rows
     users = 0
     for row in range(total):
         users += owner[row]
@@ -59,9 +70,9 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
         sources[j, ADDRESS], sources[j, LENGTH] = target, (users if shared[j] else total) * row_bytes[j]
         target += native.aligned(sources[j, LENGTH])
 
-    base, first = native.address(data), 0
+    first = 0
     for request in range(0, len(recipes), width):
-        rows = recipes[request + 1]
+        base, rows = data[request // width], recipes[request + 1]
         for j in range(inputs):
             at, size, target = base + recipes[request + 2 + 2 * j], row_bytes[j], sources[j, ADDRESS]
             step = size if recipes[request + 3 + 2 * j] == rows else 0
@@ -76,6 +87,6 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
             else:
                 for row in range(rows):
                     native.copy(target + (first + row) * size, at, size)
-        base, first = base + recipes[request], first + rows
+        first += rows
     gil.restore(thread)
     return users

@@ -1,6 +1,7 @@
 import asyncio
 import socket
 
+import msgspec
 import pytest
 
 from freshrank.gateway import frames, remote
@@ -108,3 +109,24 @@ def test_a_backed_up_link_refuses_without_waiting_for_the_processor_and_keeps_fe
 
     sent = [message for frame in with_processor(echo, scenario) for message in frame]
     assert [message.kind for message in sent[1:-1]] == ["not_found", "unavailable", "unavailable"]
+
+
+@pytest.mark.parametrize("step", [1, 5, 31, 64, 1000])
+def test_frames_arrive_whole_however_they_are_cut_and_whatever_their_size(monkeypatch, step):
+    monkeypatch.setattr(frames, "_BUFFER_BYTES", 64)
+    sent = [[bytes(range(size))] for size in (*range(130), *range(130, 0, -7))]
+    stream = b"".join(len(body).to_bytes(8, "little") + body for body in map(msgspec.msgpack.encode, sent))
+    received = []
+
+    async def feed():
+        link, rest = frames.Link(bytes, received.append), stream
+        while rest:
+            room = link.get_buffer(-1)
+            count = min(step, len(room), len(rest))
+            assert count
+            room[:count], rest = rest[:count], rest[count:]
+            link.buffer_updated(count)
+        assert len(link.get_buffer(-1)) == 64
+
+    asyncio.run(feed())
+    assert received == sent

@@ -25,6 +25,7 @@ from session_group.errors import (
 from session_group.tensors import Tensor
 
 _LENGTH = struct.Struct("<Q")
+_BUFFER_BYTES = 2**19  # a larger frame gets a buffer of its own
 _ERRORS = {
     error.kind: error for error in (InvalidRequestError, NotFoundError, TooLargeError, UnavailableError, DeadlineError)
 }
@@ -131,7 +132,7 @@ FromGateway: TypeAlias = Call | Abandon | Question | Control | Listening
 FromProcessor: TypeAlias = Answer | Reply | Example | Failure | Stop
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """One end of the socket. `receive` gets each frame's messages, which are of the type `incoming`."""
 
     def __init__(self, incoming: Any, receive: Callable[[list[Any]], None]) -> None:
@@ -140,7 +141,8 @@ class Link(asyncio.Protocol):
         self._decode = msgspec.msgpack.Decoder(list[incoming]).decode
         self._encode = msgspec.msgpack.Encoder().encode
         self._receive = receive
-        self._unread = bytearray()
+        self._buffer = self._usual_buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._start = self._end = 0  # of the bytes in it that are not yet decoded
         self._unsent: list[Struct] = []
         self._transport: asyncio.Transport
 
@@ -168,14 +170,26 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
 
-    def data_received(self, data: bytes) -> None:
-        unread = self._unread
-        unread += data
-        while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
-            with memoryview(unread) as view:
-                messages = self._decode(view[_LENGTH.size : end])
-            del unread[:end]
-            self._receive(messages)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[self._end :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        """Frames are decoded where the socket put them. It leaves room for all of the next one."""
+        self._end += nbytes
+        while self._start + (size := self._frame_bytes()) <= self._end:
+            body = self._buffer[self._start + _LENGTH.size : self._start + size]
+            self._start += size
+            self._receive(self._decode(body))
+        if self._start == self._end or self._start + size > len(self._buffer):
+            unread = self._buffer[self._start : self._end]
+            self._buffer = self._usual_buffer if size <= _BUFFER_BYTES else memoryview(bytearray(size))
+            self._buffer[: len(unread)] = unread
+            self._start, self._end = 0, len(unread)
+
+    def _frame_bytes(self) -> int:
+        """Of the next frame, as far as is known."""
+        has_length = self._end - self._start >= _LENGTH.size
+        return _LENGTH.size + (_LENGTH.unpack_from(self._buffer, self._start)[0] if has_length else 0)
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []
