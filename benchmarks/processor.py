@@ -6,8 +6,8 @@ their frames over their Unix sockets, and replaces each answered request at once
 
 `total_us` is all of this process's CPU time, user and system. `parallel_us` is the part that kernels spend between
 releasing the GIL and asking for it back, by their own thread's CPU clock; it assembles batches and finds rows.
-`serial_us` is everything else, so it also counts the sockets' system calls and the handing over of the GIL.
-`loop_us` is the part of `serial_us` that the event loop's thread spent.
+`serial_us` is everything else, so it errs on the high side: it also has the sockets' system calls, the handing over
+of the GIL, and NumPy's copy into pinned memory. `loop_us` is the part of `serial_us` on the event loop's thread.
 """
 
 import argparse
@@ -191,7 +191,8 @@ async def measure(folder: Path, arguments: argparse.Namespace) -> list[dict[str,
             return np.array([*counts, time.monotonic(), time.process_time(), kernels.seconds(), time.thread_time()])
 
         dispatcher = Dispatcher(processor, Metrics(processor))
-        responders = [Responder(dispatcher) for _ in range(arguments.gateways)]
+        sink = dispatcher.sink(Responder.deliver)
+        responders = [Responder(dispatcher, sink) for _ in range(arguments.gateways)]
         ours, theirs = zip(*(socket.socketpair() for _ in responders), strict=True)
         for responder, end in zip(responders, ours, strict=True):
             await asyncio.get_running_loop().create_unix_connection(partial(getattr, responder, "link"), sock=end)

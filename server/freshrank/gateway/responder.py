@@ -1,21 +1,23 @@
 """The processor's end of one gateway's link."""
 
 import asyncio
+from collections import defaultdict
 from typing import Any
 
 from freshrank.gateway import frames
 from freshrank.processor.dispatcher import Dispatcher, as_failure
 from freshrank.service.interface import Answer, Call, Outcome
 from session_group.errors import FreshrankError
-from session_group.request import Request
+from session_group.request import Request, Sink
 
 
 class Responder:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, sink: Sink) -> None:
+        """`sink` is the dispatcher's for `deliver`. All gateways share it, so a batch is finished and counted once."""
         self.link = frames.Link(frames.FromGateway, self._receive)
         self.listening = asyncio.Event()
         self._dispatcher = dispatcher
-        self._sink = dispatcher.sink(self._deliver)
+        self._sink = sink
         self._running: dict[int, Request] = {}
         self._orders: set[asyncio.Task[None]] = set()
 
@@ -29,7 +31,7 @@ class Responder:
         submit, sink, running = self._dispatcher.submit, self._sink, self._running
         for message in messages:
             if isinstance(message, Call):
-                outcome = submit(message, sink, None)
+                outcome = submit(message, sink, self)
                 if isinstance(outcome, FreshrankError):
                     self.link.send(frames.Failure.of(message.ticket, outcome))
                 else:
@@ -78,12 +80,13 @@ class Responder:
         except Exception as error:
             return frames.Failure.of(ticket, as_failure(error))
 
-    def _deliver(self, outcomes: list[tuple[Call, Any, Outcome]]) -> None:
-        for call, _, _ in outcomes:
-            del self._running[call.ticket]
-        self.link.send_now(
-            [
-                outcome if isinstance(outcome, Answer) else frames.Failure.of(call.ticket, outcome)
-                for call, _, outcome in outcomes
-            ]
-        )
+    @staticmethod
+    def deliver(outcomes: list[tuple[Call, Any, Outcome]]) -> None:
+        """Sends one frame to each gateway that has a call in the batch."""
+        replies: defaultdict[Responder, list[Answer | frames.Failure]] = defaultdict(list)
+        for call, responder, outcome in outcomes:
+            del responder._running[call.ticket]
+            reply = outcome if isinstance(outcome, Answer) else frames.Failure.of(call.ticket, outcome)
+            replies[responder].append(reply)
+        for responder, messages in replies.items():
+            responder.link.send_now(messages)

@@ -6,7 +6,8 @@ import logging
 import os
 import socket
 import subprocess
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from freshrank.api.front_end import GRACE_S
 from freshrank.api.options import FrontEndSettings
@@ -29,11 +30,15 @@ class _Slot:
     """One HTTP listener, and the gateway that serves it for now."""
 
     def __init__(
-        self, dispatcher: Dispatcher, metrics: Metrics, settings: FrontEndSettings, listener: socket.socket
+        self,
+        new_responder: Callable[[], Responder],
+        metrics: Metrics,
+        settings: FrontEndSettings,
+        listener: socket.socket,
     ) -> None:
         self.started = asyncio.Event()
         self.stopping = asyncio.Event()
-        self._dispatcher = dispatcher
+        self._new_responder = new_responder
         self._metrics = metrics
         self._settings = settings
         self._listener = listener
@@ -57,7 +62,7 @@ class _Slot:
 
     async def _run_gateway(self) -> tuple[bool, str]:
         """One gateway's whole life: whether it came to listen, and how it ended."""
-        responder = Responder(self._dispatcher)
+        responder = self._new_responder()
         link = responder.link
         ours, theirs = socket.socketpair()
         with theirs, contextlib.closing(responder):
@@ -97,7 +102,8 @@ async def run_gateways(
     dispatcher: Dispatcher, metrics: Metrics, settings: FrontEndSettings, listeners: list[socket.socket]
 ) -> AsyncIterator[None]:
     """Every gateway listens on entry. On exit each has finished its requests and ended."""
-    slots = [_Slot(dispatcher, metrics, settings, listener) for listener in listeners]
+    new_responder = partial(Responder, dispatcher, dispatcher.sink(Responder.deliver))
+    slots = [_Slot(new_responder, metrics, settings, listener) for listener in listeners]
     tasks = [asyncio.create_task(slot.keep_filled()) for slot in slots]
     try:
         for slot, task in zip(slots, tasks, strict=True):
