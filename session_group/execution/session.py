@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from session_group.tables.remote.batch_rows import BatchRows
 
 _log = logging.getLogger(__name__)
+_new_tensor = partial(tuple.__new__, Tensor)  # a named tuple's own constructor is written in Python
 
 
 class Session:
@@ -175,14 +176,19 @@ class Session:
                 request.error = FreshrankError(f"the request failed unexpectedly: {error!r}")
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
-        start, whole = 0, len(batch) == 1
+        """The outputs of a lone request need not have an axis of rows."""
+        whole = len(batch) == 1
+        columns = {name: (datatype, outputs[position]) for name, (position, datatype) in self._outputs.items()}
+        start = 0
         for request in batch:
             stop = start + request.binding.rows
-            request.version, request.results = number, []
-            for name in request.outputs or self._outputs:
-                position, datatype = self._outputs[name]
-                output = outputs[position] if whole else outputs[position][start:stop]
-                request.results.append(Tensor(name, datatype, output.shape, encode(output)))
+            request.version = number
+            request.results = results = []
+            for name in request.outputs or columns:
+                datatype, output = columns[name]
+                own = output if whole else output[start:stop]
+                data = encode(own) if datatype == "BYTES" else own.tobytes()
+                results.append(_new_tensor((name, datatype, own.shape, data)))
             start = stop
 
 
@@ -199,9 +205,9 @@ def _unpin(requests: list[Request]) -> None:
 
 
 def _hand_back(requests: list[Request]) -> None:
-    sinks: dict[Sink, list[Request]] = {}
+    sinks: defaultdict[Sink, list[Request]] = defaultdict(list)
     for request in requests:
-        sinks.setdefault(request.sink, []).append(request)
+        sinks[request.sink].append(request)
     for sink, own in sinks.items():
         try:
             sink(own)

@@ -26,6 +26,7 @@ _SHORT_BATCH_S = 0.002
 
 class _Running(NamedTuple):
     started: float
+    ends: float  # by the estimate when it started
     requests: int
     rows: int
     typical: bool  # its time says what its rows cost, which that of a catalogue's turn does not
@@ -37,6 +38,7 @@ class _SessionPool:
     def __init__(self, sessions: range) -> None:
         self.queue, self.sessions = RequestQueue(), sessions
         self.free = len(sessions)
+        self.next_free = 0.0  # while none is free, when the first should be
         self.aside = 0  # batches that wait for a remote store
         self.resumed: deque[Batch] = deque()  # and those that no longer do, which go first
         self.asleep: list[threading.Lock] = []  # each held, with a session blocked on it
@@ -66,7 +68,8 @@ class Batcher:
     def put(self, request: Request) -> None:
         pool = self._pools[(next(self._turns) if self._turns else request.connection) % len(self._pools)]
         now = request.submitted = self._clock()
-        request.deadline = min(request.deadline, now + self._target_s)
+        if now + self._target_s < request.deadline:
+            request.deadline = now + self._target_s
         with self._lock:
             if self._closed:
                 raise UnavailableError("the model is shutting down")
@@ -116,9 +119,7 @@ class Batcher:
                     batch = resumed or pool.queue.form_batch(self._share(pool), now, self.cost)
                     self.queued -= len(batch.requests) + len(batch.dropped)
                     if batch.requests:
-                        typical = batch.requests[0].catalogue is None
-                        self._running[session] = _Running(now, len(batch.requests), batch.rows, typical)
-                        pool.free -= 1
+                        self._begin(session, pool, batch, now)
                     return batch
                 if self._closed and not pool.aside:
                     return None
@@ -135,6 +136,13 @@ class Batcher:
             for pool in self._pools:
                 while pool.asleep:
                     pool.asleep.pop().release()
+
+    def _begin(self, session: int, pool: _SessionPool, batch: Batch, now: float) -> None:
+        count, typical = len(batch.requests), batch.requests[0].catalogue is None
+        self._running[session] = _Running(now, now + self.cost.of(count, batch.rows), count, batch.rows, typical)
+        pool.free -= 1
+        if not pool.free:
+            pool.next_free = min(running.ends for number in pool.sessions if (running := self._running[number]))
 
     def _share(self, pool: _SessionPool) -> int:
         """A short batch takes a free session's part of the queue. A long one also leaves the busy sessions theirs.
@@ -175,9 +183,8 @@ class Batcher:
             )
         if slack_s == math.inf:
             return
-        if not pool.free:
-            batches = filter(None, (self._running[session] for session in pool.sessions))
-            wait_s += max(0, min(started + cost.of(requests, rows) for started, requests, rows, _ in batches) - now)
+        if not pool.free and pool.next_free > now:
+            wait_s += pool.next_free - now
         needed_s = wait_s + cost.of(1, request.binding.rows)
         if (excess_s := needed_s - slack_s * _USABLE_SLACK) >= 0:
             raise UnavailableError(

@@ -32,8 +32,11 @@ class RequestQueue:
         self.count = self.rows = 0
 
     def seconds_ahead_of(self, request: Request, cost: Cost) -> float:
-        own = _level_of(request)
-        return sum([cost.of(len(at.waiting), at.rows) for priority, at in self._levels.items() if priority <= own])
+        own, count, rows = _level_of(request), 0, 0
+        for priority, level in self._levels.items():
+            if priority <= own:
+                count, rows = count + len(level.waiting), rows + level.rows
+        return cost.of(count, rows)
 
     def count_beside(self, request: Request) -> int:
         """Of the requests with the same priority."""
@@ -91,7 +94,9 @@ def _fill(
         elif not alike or request.pinned is not first.pinned:
             passed.append(request)
         else:
-            deadline, more = min(deadline, request.deadline), rows + binding.rows
+            more = rows + binding.rows
+            if request.deadline < deadline:
+                deadline = request.deadline
             # Half the slack, since the estimate is rough and the answers have still to travel.
             if more > max_rows or (deadline < math.inf and now + 2 * cost.of(len(batch) + 1, more) > deadline):
                 passed.append(request)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,17 @@ class Histogram:
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def add(self, values: list[float]) -> None:
+        """It sorts `values`. A batch's values are alike, so this takes a step for each bucket, not each value."""
+        values.sort()
+        self.sum += sum(values)
+        bounds, start = self.bounds, 0
+        while start < len(values):
+            bucket = bisect_left(bounds, values[start])
+            end = bisect_right(values, bounds[bucket]) if bucket < len(bounds) else len(values)
+            self.counts[bucket] += end - start
+            start = end
 
 
 class Scores:
@@ -86,13 +97,10 @@ class Traffic:
         compute.sum += first.compute_s * count
         self.batch_rows.counts[bisect_left(BOUNDS_ROWS, first.batch_rows)] += count
         self.batch_rows.sum += first.batch_rows * count
-        for request in batch:
-            total_s = now - request.context.call.received
-            total.counts[bisect_left(BOUNDS_S, total_s)] += 1
-            total.sum += total_s
-            queue.counts[bisect_left(BOUNDS_S, request.queue_s)] += 1
-            queue.sum += request.queue_s
-            for name, datatype, _, data in request.results if self._scored else ():
+        total.add([now - request.context.call.received for request in batch])
+        queue.add([request.queue_s for request in batch])
+        for request in batch if self._scored else ():
+            for name, datatype, _, data in request.results:
                 if datatype[0] != "F":
                     continue
                 scores = self.scores.get(name)
