@@ -1,10 +1,12 @@
 import asyncio
 import socket
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from freshrank.gateway import frames, remote
+from freshrank.gateway.responder import Responder
 from freshrank.service.interface import Answer, Call
 from session_group.errors import NotFoundError, UnavailableError
 from session_group.tensors import Tensor
@@ -130,3 +132,29 @@ def test_frames_arrive_whole_however_they_are_cut_and_whatever_their_size(monkey
 
     asyncio.run(feed())
     assert received == sent
+
+
+def test_each_gateway_gets_its_own_part_of_a_batch_though_their_tickets_are_equal():
+    batch = []
+
+    def submit(message, sink, handle):
+        batch.append((message, handle, echo(message) if message.data else NotFoundError("no such thing")))
+        if len(batch) == 4:
+            asyncio.get_running_loop().call_soon(sink, sorted(batch, key=lambda outcome: outcome[0].ticket))
+
+    async def run():
+        services = remote.RemoteService(), remote.RemoteService()
+        responders = [Responder(SimpleNamespace(submit=submit), Responder.deliver) for _ in services]
+        for service, responder in zip(services, responders, strict=True):
+            for link, end in zip((service.link, responder.link), socket.socketpair(), strict=True):
+                await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=end)
+        waiting = [services[n].infer(call(data)) for n, data in ((0, b"a"), (0, b"b"), (1, b"c"), (1, b""))]
+        outcomes = await asyncio.wait_for(asyncio.gather(*waiting, return_exceptions=True), 60)
+        for responder, service in zip(responders, services, strict=True):
+            responder.close()
+            await service.until_closed()
+        return outcomes
+
+    *answers, failure = asyncio.run(run())
+    assert [answer.results[0].data for answer in answers] == [b"a", b"b", b"c"]
+    assert isinstance(failure, NotFoundError)
