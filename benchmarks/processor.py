@@ -111,7 +111,7 @@ class IdleDevice:
     def pinned(self, size: int) -> Array:
         return np.zeros(size, np.uint8)
 
-    def _itself(self, *_: object) -> "IdleDevice":
+    def _itself(self, *_: object, **__: object) -> "IdleDevice":
         return self
 
     def _no_work(self, *_: object) -> Callable[[], None]:
@@ -232,7 +232,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="of each round")
     parser.add_argument("--gateways", type=int, default=5, help="the default is that of a server with 16 cores")
     parser.add_argument("--frame-calls", type=int, default=8, help="the most requests that a gateway sends together")
-    parser.add_argument("--sessions", type=int, default=1)
+    parser.add_argument("--sessions", type=int, default=2)
     parser.add_argument("--batch-rows", type=int, default=4096, help="max_batch_rows; the default is a GPU's")
     parser.add_argument("--rows", type=int, default=DEFAULT_ROWS, help="of each table")
     arguments = parser.parse_args()
