@@ -40,6 +40,7 @@ from session_group.options import GroupOptions
 from session_group.plan import Brief
 from session_group.planning.planner import make_plan
 from session_group.request import Request
+from session_group.tables.version import Version
 from session_group.tensors import Array, pack
 
 Arrays = Mapping[str, Array]
@@ -47,21 +48,31 @@ Result = dict[str, Any]
 Checks = Iterator[tuple[str, Callable[[], Result]]]
 TARGET_RATIO = 0.25  # of InferenceSession.run with the CUDA provider, for `rank` with 128 candidates
 MAX_BATCH_ROWS = 2048
+GPU_TESTS = "tests/session_group/backends/test_cuda.py"
 # In the order of their worth, with the most of the whole time that each may take.
-PARTS = {"speed": 0.2, "wire": 0.5, "deltas": 0.15, "tiers": 0.15, "precisions": 0.2, "exports": 0.4, "tensorrt": 1.0}
+PARTS = {
+    "speed": 0.2,
+    "tests": 0.2,
+    "wire": 0.4,
+    "deltas": 0.15,
+    "tiers": 0.15,
+    "precisions": 0.2,
+    "exports": 0.4,
+    "tensorrt": 1.0,
+}
 
 
 class SkippedError(Exception):
     pass
 
 
-def submit(group: SessionGroup, inputs: Arrays, version: int | None = None) -> Callable[[], Request]:
+def submit(group: SessionGroup, inputs: Arrays, version: Version | None = None) -> Callable[[], Request]:
     """A function that sends one request, which is packed already, and waits for its answer."""
     layout, data = pack(inputs)
     key, answers = layout.key, queue.SimpleQueue[list[Request]]()
 
     def send() -> Request:
-        group.submit(Request(key, data, answers.put, version=version))
+        group.submit(Request(key, data, answers.put), version)
         if (request := answers.get(timeout=60)[0]).error:
             raise request.error
         return request
@@ -109,12 +120,19 @@ class Bench:
     def speed(self) -> Checks:
         for name in ("rank", "dcn", "small"):
             yield name, partial(self._speed, name, self._backend)
+        yield "sessions", self._sessions
+        if self._backend != "cpu":
+            yield "uncaptured", partial(self._variant, "rank", self._backend, cuda_graphs=False)
+            yield "without TF32", partial(self._variant, "dcn", self._backend, tf32=False)
+
+    def tests(self) -> Checks:
+        yield "pytest", self._tests
 
     def wire(self) -> Checks:
         flags, cores = self._flags, usable_cores()
         wire = Wire(self._model("rank"), flags.table_rows, self._backend, flags.wire_seconds, self._tolerance)
         counts = flags.plain_processes or sorted({1, *(max(1, cores * quarters // 4) for quarters in (1, 2, 3))})
-        yield "rank", partial(wire.compare, counts)
+        yield "rank", partial(wire.compare, counts, flags.wire_bound_ms)
 
     def deltas(self) -> Checks:
         yield "rank", partial(self._deltas, self._backend)
@@ -123,6 +141,7 @@ class Bench:
         mixed = {"emb.user_*": "ram", "emb.item_1*": "disk"}
         for name, tiers in (("ram", {"*": "ram"}), ("disk", {"*": "disk"}), ("mixed", mixed)):
             yield name, partial(self._variant, "rank", self._backend, table_tiers=tiers)
+        yield "no hot rows", partial(self._variant, "rank", self._backend, table_tiers={"*": "ram"}, hot_rows_bytes=0)
 
     def precisions(self) -> Checks:
         for precision in ("int8",) if self._backend == "cpu" else ("fp16", "bf16"):
@@ -168,7 +187,7 @@ class Bench:
         group.start()
         return closing(group)
 
-    def _errors(self, group: SessionGroup, name: str, original: Any, version: int | None = None) -> Array:
+    def _errors(self, group: SessionGroup, name: str, original: Any, version: Version | None = None) -> Array:
         requests = [self._request(name, rows) for rows in self._flags.sizes]
         return np.concatenate([error_of(submit(group, r, version)(), answer(original, tiled(r))) for r in requests])
 
@@ -206,6 +225,27 @@ class Bench:
                 result["meets_target"] = result["128 candidates"]["ratio"] <= TARGET_RATIO
             return self._verdict(group, self._errors(group, name, self._original(path))) | result
 
+    def _sessions(self) -> Result:
+        """Requests a second from 16 callers, which shows what is gained by one session staging while another runs."""
+        rates, errors, path, rounds = {}, [], self._model("rank"), self._flags.calls // 5
+        for sessions in (1, 2, 3):
+            with self._serve(path, self._backend, sessions=sessions) as group, ThreadPoolExecutor(16) as pool:
+                senders, started = [submit(group, self._request("rank", 128)) for _ in range(16)], time.perf_counter()
+                list(pool.map(lambda send: [send() for _ in range(rounds)], senders))
+                rates[sessions] = round(len(senders) * rounds / (time.perf_counter() - started))
+                errors.append(self._errors(group, "rank", self._original(path)))
+        return self._verdict(group, np.concatenate(errors)) | {"qps_by_sessions": rates}
+
+    def _tests(self) -> Result:
+        """Those of the CUDA backend that need a GPU. With `--backend cpu`, the same ones on the stand-in."""
+        chosen = "[host" if self._backend == "cpu" else "[gpu or kernels_compile"
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "full or not full", GPU_TESTS]
+        done = subprocess.run([*command, "-k", chosen], cwd=SOURCES[0], capture_output=True, text=True, check=False)
+        output = (done.stdout + done.stderr).strip()
+        summary = output.splitlines()[-1]
+        passed = not done.returncode and "skipped" not in summary
+        return {"passed": passed, "output": summary if passed else output[-4000:]}
+
     def _variant(self, name: str, backend: str, **choices: Any) -> Result:
         with self._serve(path := self._model(name), backend, **choices) as group:
             times = self._median_us({"us": [submit(group, self._request(name, 128)) for _ in range(16)]})
@@ -221,7 +261,7 @@ class Bench:
         requests = [self._request("rank", rows) for rows in (1, 3, 8, 9, 17, 40, 128, 200)]
         wanted = [{n: answer(original, tiled(r)) for n, original in originals.items()} for r in requests]
         with self._serve(path, backend, sessions=2) as group, ThreadPoolExecutor(len(requests)) as pool:
-            running = True
+            running, versions = True, {1: group.newest}
 
             def caller(request: Arrays, answers: Mapping[int, Arrays]) -> float:
                 send, errors = submit(group, request), list[float]()
@@ -233,14 +273,14 @@ class Bench:
             errors = pool.map(caller, requests, wanted)
             try:
                 started = time.monotonic()
-                group.apply(2, 1, Delta({table: Rows(np.arange(2 * size), values, 2 * size)}, dense))
+                versions[2] = group.apply(2, 1, Delta({table: Rows(np.arange(2 * size), values, 2 * size)}, dense))
                 result = {"apply_ms": round((time.monotonic() - started) * 1e3, 1), "rows": 2 * size}
                 with self._serve(path, backend) as other:
                     loaded = {"loaded_meanwhile": other.sessions[0].device}
             finally:
                 running = False
             grown = {**requests[4], "item_0": requests[4]["item_0"] + size}
-            after = [self._errors(group, "rank", original, number) for number, original in originals.items()]
+            after = [self._errors(group, "rank", original, versions[number]) for number, original in originals.items()]
             after.append(error_of(submit(group, grown)(), answer(originals[2], tiled(grown))))
             return self._verdict(group, np.concatenate([list(errors), *after])) | result | loaded
 
@@ -317,6 +357,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=500, help="for each median; at least 5")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 9, 128, 700, MAX_BATCH_ROWS + 1], help="to check")
     parser.add_argument("--wire-seconds", type=float, default=3, help="of each trial over gRPC")
+    parser.add_argument("--wire-bound-ms", type=float, default=10, help="on p99")
     parser.add_argument("--plain-processes", type=int, nargs="+", help="by default 1, and up to 3/4 of the cores")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)

@@ -19,8 +19,7 @@ from session_group.backends import runtime
 from session_group.backends.device import CUDA
 from session_group.machine import usable_cores
 
-BOUND_MS = 10
-TARGET_SPEED_UP = 10
+TARGET_SPEED_UP = 20
 _REQUESTS = 2048
 _CHECKED = 16
 _IN_FLIGHT = 8  # for each plain process
@@ -33,17 +32,17 @@ class Wire:
         # The same for both sides, and enough connections to reach every process behind a port.
         self._senders = max(1, min(usable_cores() // 2, 64))
 
-    def compare(self, process_counts: Sequence[int]) -> dict[str, Any]:
-        """`passed` is about answers alone. Whether the speed is enough is `meets_target`."""
+    def compare(self, process_counts: Sequence[int], bound_ms: float) -> dict[str, Any]:
+        """`passed` needs the right answers, and some rate within the bound. Whether it is enough is `meets_target`."""
         flags = f"--device={self._device}", "--drain-delay-s=0", f"--cache-dir={self._model.parent / 'cache'}"
         with launch(self._model, *flags, overrides=["shared_inputs=user_*"]) as server:
             self._check(server.grpc, tiled=False)
-            ours = self._run(server.grpc, tiled=False, latency_ms=BOUND_MS)
+            ours = self._run(server.grpc, tiled=False, latency_ms=bound_ms)
             device = server.status()[0].sessions[0].device
         plain = {count: self._plain(count) for count in process_counts}
         peak, best = ours.target_qps if ours.valid else None, max(one.qps for one in plain.values())
         return {
-            "passed": True,
+            "passed": bool(peak),
             "device": device,
             "cores": usable_cores(),
             "freshrank": _figures(ours) | {"peak_qps": peak},

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -190,6 +190,14 @@ class SessionGroup:
         except BaseException:
             self.close()
             raise
+
+    def why_device_disagrees(self) -> str | None:
+        """Tries the samples on the backend, before `start`, and keeps nothing."""
+        dense = self._backend.prepare({name: self.newest.weights[name] for name in self.plan.dense.weights})
+        trial = replace(self.newest, dense=dense)
+        warmup = Warmup(self._program, (), trial, self._guards, trial.number == self._planned_number)
+        runner = Runner(self._program, self._backend.open(0, self.tables))
+        return warmup.disagreement(runner, 2 * self._backend.tolerance)
 
     def apply(self, number: int, parent: int, delta: Delta) -> Version:
         """Makes the newest version from a retained one. If it raises, no request ever sees any of the delta."""

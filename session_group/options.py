@@ -61,6 +61,8 @@ class GroupOptions:
     hot_rows_bytes: int = 2**28
     state_dir: Path | None = None
     cache_dir: Path | None = None
+    tf32: bool = True
+    cuda_graphs: bool = True
     tensorrt_min_nodes: int = 3
     tensorrt_excluded_ops: tuple[str, ...] = ()
     tensorrt_workspace_bytes: int = 2**30

@@ -1,20 +1,17 @@
 """The few things that the CUDA backend asks of a GPU. Everything above this layer runs, and is tested, without one."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from session_group.tables.pool import Allocation
 from session_group.tensors import Array, Shape
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
 
-class Memory(Protocol):
-    """Device memory, which is freed with this object."""
-
-    @property
-    def ptr(self) -> int: ...
+Memory: TypeAlias = Allocation
 
 
 class DeviceTensor(NamedTuple):
@@ -56,7 +53,7 @@ class DenseSession(Protocol):
     def why_not_capturable(self) -> str | None: ...
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> list[Array]:
-        """Waits, and returns the outputs on the host."""
+        """The stream must be idle. It waits, and returns the outputs on the host."""
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
         """A function that queues one run on the stream."""
@@ -73,14 +70,17 @@ class Stream(Protocol):
 
     def gather(self, job: Gather) -> None: ...
 
-    def scatter(self, addresses: int, source: int, rows: int, row_bytes: int) -> None: ...
+    def scatter(self, addresses: int, source: int, rows: int, row_bytes: int) -> None:
+        """A row whose address is 0 is skipped."""
 
     def wait(self) -> None: ...
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records what `work` queues, and returns a function that queues all of it again."""
 
-    def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None) -> DenseSession:
+    def open_session(
+        self, model: bytes, tensorrt: Mapping[str, str] | None = None, *, tf32: bool = True
+    ) -> DenseSession:
         """Given that provider's options, TensorRT comes first, and `model` is an engine's."""
 
 

@@ -24,8 +24,8 @@ class Executor(Protocol):
     """One session's part of a backend, used by that session's thread alone."""
 
     # Which copy of the tables it reads. At 0, the host's, it is fed each block's views. Otherwise it is fed, under
-    # each block's name, the addresses of the rows in its own copy, and under that name and HOST_PART the values from
-    # the tables that it does not hold.
+    # each block's name, the addresses of the rows in its own copy (row numbers, for a table that it caches), and under
+    # that name and HOST_PART the values from the other tables.
     place: int
 
     def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
@@ -39,20 +39,33 @@ class Executor(Protocol):
 class PartExecutor:
     """Runs a dense graph that is cut at the item's side. Every batch passes the cut, with or without a store."""
 
-    place = 0
-
-    def __init__(self, side: ItemSide, item: Executor, rest: Executor, one_user: Executor | None = None) -> None:
-        self._side, self.item, self.rest, self.one_user = side, item, rest, one_user
+    def __init__(
+        self,
+        side: ItemSide,
+        item: Executor,
+        rest: Executor,
+        one_user: Executor | None = None,
+        *,
+        feeds: Sequence[Sequence[str]] = (),
+    ) -> None:
+        """`feeds` names what each of the three is fed, if that is not its graph's inputs."""
+        self._side, self.item, self.rest, self.one_user, self.place = side, item, rest, one_user, rest.place
+        own = side.item.inputs, side.rest.inputs, side.one_user.inputs if side.one_user else ()
+        self.item_feeds, self.rest_feeds, self.one_user_feeds = feeds or own
 
     def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
-        for feeds in samples:
-            self.run(version, feeds)
+        self.item.warm(version, [self._for_item(feeds) for feeds in samples])
+        self.rest.warm(version, [self._for_rest(version, feeds) for feeds in samples])
 
     def run(self, version: Version, feeds: Feeds) -> list[Array]:
-        side, (arrays, rows, users) = self._side, feeds
-        kept = self.item.run(version, Feeds({name: arrays[name] for name in side.item.inputs}, rows, users))
-        arrays = arrays | dict(zip(side.kept, kept, strict=True))
-        return self.rest.run(version, Feeds({name: arrays[name] for name in side.rest.inputs}, rows, users))
+        return self.rest.run(version, self._for_rest(version, feeds))
+
+    def _for_item(self, feeds: Feeds) -> Feeds:
+        return Feeds({name: feeds.arrays[name] for name in self.item_feeds}, feeds.rows, feeds.users)
+
+    def _for_rest(self, version: Version, feeds: Feeds) -> Feeds:
+        arrays = feeds.arrays | dict(zip(self._side.kept, self.item.run(version, self._for_item(feeds)), strict=True))
+        return Feeds({name: arrays[name] for name in self.rest_feeds}, feeds.rows, feeds.users)
 
     def describe(self) -> str:
         return self.rest.describe()

@@ -24,7 +24,8 @@ def has_nvidia_driver() -> bool:
 
 
 @cache
-def why_no_gpu() -> str | None:
+def why_no_gpu(gpu: int = 0) -> str | None:
+    """It starts CUDA on that GPU alone, which takes some of its memory."""
     if not has_nvidia_driver():  # before CuPy, which takes a second to import
         return "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
     if "CUPY_CACHE_DIR" not in os.environ:  # importing CuPy would make a folder in the home, which may be read-only
@@ -34,15 +35,15 @@ def why_no_gpu() -> str | None:
     except ImportError as error:
         return f"{error.name or error} cannot be imported; install Freshrank with its `gpu` extra"
     try:
-        cupy_device.check_usable()
+        cupy_device.check_usable(gpu)
     except DeviceError as error:
         return str(error)
     return None
 
 
-def why_no_tensorrt() -> str | None:
+def why_no_tensorrt(gpu: int = 0) -> str | None:
     """Gives every cause, so that all can be mended at once."""
-    reasons = [why_no_gpu()]
+    reasons = [why_no_gpu(gpu)]
     try:
         load_tensorrt()
     except DeviceError as error:
@@ -50,10 +51,12 @@ def why_no_tensorrt() -> str | None:
     return "; also, ".join(filter(None, reasons)) or None
 
 
-def require_gpu(backend: str = "cuda") -> None:
-    if backend == "tensorrt" and (reason := why_no_tensorrt()):
+def require_gpu(backend: str = "cuda", gpus: Sequence[int] = ()) -> None:
+    """It tries the first of `gpus`, or GPU 0."""
+    gpu = gpus[0] if gpus else 0
+    if backend == "tensorrt" and (reason := why_no_tensorrt(gpu)):
         raise DeviceError(f"TensorRT was asked for, and cannot be used: {reason}")
-    if reason := why_no_gpu():
+    if reason := why_no_gpu(gpu):
         raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
 
 
@@ -79,7 +82,7 @@ def why_cpu_only(plan: Plan) -> str | None:
 def open_backend(plan: Plan, options: GroupOptions, placements: Sequence[Placement]) -> Backend:
     if options.backend == "cpu":
         return CpuBackend(plan, placements, options.max_batch_bytes)
-    require_gpu(options.backend)
+    require_gpu(options.backend, options.gpus)
     from session_group.backends.cuda.backend import CudaBackend
     from session_group.backends.cuda.cupy_device import CupyDevice
 

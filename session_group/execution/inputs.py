@@ -240,8 +240,8 @@ class Feeder:
             return [
                 (Strip(reads, False), _Target(block, [(name, dtype, shape) for name, shape in block.views.items()]))
             ]
-        held = [read for read in reads if self._tables[read.lookup.table].home.on_gpu]
-        rest = [read for read in reads if not self._tables[read.lookup.table].home.on_gpu]
+        held = [read for read in reads if self._tables[read.lookup.table].home.read_on_gpu]
+        rest = [read for read in reads if not self._tables[read.lookup.table].home.read_on_gpu]
         pieces = sum(read.lookup.per_row for read in held)
         width = sum(read.lookup.per_row * self._tables[read.lookup.table].format.width for read in rest)
         strips = [

@@ -66,7 +66,7 @@ class ItemRunner:
         arrays.update(
             zip(self._side.kept, computed if misses and whole else [out[:rows] for out in self._out], strict=True)
         )
-        self.arrays = {name: arrays[name] for name in self._side.rest.inputs}
+        self.arrays = {name: arrays[name] for name in self.executor.rest_feeds}
         return Feeds(arrays, rows, users), self.executor.rest.run(version, Feeds(self.arrays, rows, users))
 
     def _compute(self, values: dict[str, Array], rows: int, missed: Array, version: Version, view: View) -> list[Array]:
@@ -88,7 +88,7 @@ class ItemRunner:
             }
         arrays = {name: values[name] for name in self._given}
         self._item_lookups.read(view, sources, values, arrays)
-        feeds = Feeds({name: arrays[name] for name in self._side.item.inputs}, count, 1)
+        feeds = Feeds({name: arrays[name] for name in self.executor.item_feeds}, count, 1)
         return self.executor.item.run(version, feeds)
 
     def _grow(self, rows: int) -> None:

@@ -34,7 +34,7 @@ class Program:
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
         self.block_rows = min(self.max_batch_rows, _BLOCK_ROWS)  # a catalogue is ranked in blocks of this many
         self.item_store: ItemStore | None = None
-        if plan.items and options.backend == "cpu" and options.item_store_bytes >= plan.items.entry_bytes:
+        if plan.items and options.backend != "tensorrt" and options.item_store_bytes >= plan.items.entry_bytes:
             from session_group.features import item_store  # other models do not load its kernels
 
             self.item_store = item_store.ItemStore(plan.items, options.item_store_bytes, self.block_rows)

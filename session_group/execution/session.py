@@ -65,7 +65,8 @@ class Session:
         warm.set_result(None)
         try:
             while self.serve(runner, self._batcher.take(self.number)):
-                pass
+                if self.failure and self._batcher.retire(self.number):
+                    return
         except BaseException as error:
             self.failure = f"its thread has ended: {error!r}"
             raise

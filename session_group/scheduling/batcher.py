@@ -37,7 +37,7 @@ class _SessionPool:
 
     def __init__(self, sessions: range) -> None:
         self.queue, self.sessions = RequestQueue(), sessions
-        self.free = len(sessions)
+        self.free = self.working = len(sessions)
         self.next_free = 0.0  # while none is free, when the first should be
         self.aside = 0  # batches that wait for a remote store
         self.resumed: deque[Batch] = deque()  # and those that no longer do, which go first
@@ -51,7 +51,7 @@ class Batcher:
         self, sessions: int, max_rows: int, options: GroupOptions, clock: Callable[[], float] = time.monotonic
     ) -> None:
         shares = [range(sessions)] if options.selection == "least_busy" else [range(n, n + 1) for n in range(sessions)]
-        self._pools = list(map(_SessionPool, shares))
+        self._pools = self._open_pools = list(map(_SessionPool, shares))
         self._turns = itertools.count() if options.selection == "round_robin" else None
         self._max_rows, self._options, self._clock = max_rows, options, clock
         self._target_s = options.latency_target_ms / 1000 if options.latency_target_ms else math.inf
@@ -66,7 +66,8 @@ class Batcher:
         self.rules: QueueRules | None = None  # set before the first request, if at all
 
     def put(self, request: Request) -> None:
-        pool = self._pools[(next(self._turns) if self._turns else request.connection) % len(self._pools)]
+        pools = self._open_pools
+        pool = pools[(next(self._turns) if self._turns else request.connection) % len(pools)]
         now = request.submitted = self._clock()
         if now + self._target_s < request.deadline:
             request.deadline = now + self._target_s
@@ -125,6 +126,19 @@ class Batcher:
                     return None
                 pool.asleep.append(wakeup)
             wakeup.acquire()
+
+    def retire(self, session: int) -> bool:
+        """Sends no more to a session that has failed, unless it is the last. If False, it must go on taking."""
+        pool = self._pools[session % len(self._pools)]
+        with self._lock:
+            if pool.working == 1:
+                self._open_pools = [one for one in self._open_pools if one is not pool] or self._open_pools
+                return False
+            pool.working, pool.free = pool.working - 1, pool.free - (self._running[session] is None)
+            self._running[session] = None
+            if pool.asleep:  # this session may have put a request back
+                pool.asleep.pop().release()
+            return True
 
     def longest_running_s(self) -> float:
         now = self._clock()

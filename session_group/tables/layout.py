@@ -1,5 +1,6 @@
 """Gives each of a plan's tables its number, format and home."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -10,7 +11,9 @@ from session_group.tables.formats import CODES, RowFormat
 from session_group.tables.keys import key_map_bytes
 from session_group.tables.store import Table
 from session_group.tables.tiers import Demand, Home, place_tables
+from session_group.tensors import quote
 
+_log = logging.getLogger(__name__)
 _GPU_SHARE = 0.8  # of a card's free memory, unless a budget says otherwise; the rest is for sessions
 # Rough sizes, which only rank the tables by how much they are read.
 _CANDIDATES_PER_USER, _IDS_PER_LIST = 100, 10
@@ -60,5 +63,16 @@ def lay_out_tables(
         gpu_bytes = min(free_gpu_bytes, options.gpu_memory_budget_bytes or int(free_gpu_bytes * _GPU_SHARE))
     key_bytes = sum(key_map_bytes(len(vocabulary.keys)) for vocabulary in vocabularies.values())
     homes = place_tables(demands, ram_bytes, gpu_bytes, has_disk=options.state_dir is not None, key_bytes=key_bytes)
+    off_gpu = [name for name, home in homes.items() if not (gpu_bytes is None or home.on_gpu or name in host_only)]
+    if crowded_out := [name for name in off_gpu if demands[name].tier == "auto"]:
+        _log.warning(
+            "tables that stay on the host: %d, such as %s. The GPU has %d bytes for tables; a model that this one "
+            "replaces still holds its own, so to make room unload that first",
+            len(crowded_out),
+            quote(crowded_out[0]),
+            gpu_bytes,
+        )
+    if options.hot_rows_bytes:
+        homes.update((name, homes[name]._replace(cached=True)) for name in off_gpu)
     homes |= remote
     return {name: Table(number, formats[name], homes[name]) for number, name in enumerate(plan.tables)}

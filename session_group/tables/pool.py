@@ -16,10 +16,17 @@ _MAX_SHIFT = 16
 _MAX_SLOTS = 2**32
 
 
+class Allocation(Protocol):
+    """Device memory, which is freed with this object."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
 class Mirror(Protocol):
     """A copy of the slots in a device's memory. Both writes have finished when they return."""
 
-    def allocate(self, size: int) -> int: ...
+    def allocate(self, size: int) -> Allocation: ...
 
     def write(self, address: int, data: Array) -> None: ...
 
@@ -47,7 +54,7 @@ class Pool:
         self.previous = np.zeros(MAX_CHUNKS, np.int64)  # the directory of each slot's link to the entry it replaced
         self._budget = budget
         self._mirrors = mirrors
-        self._memory: list[Array] = []
+        self._memory: list[Array | Allocation] = []
         self._capacity = 0
         self._used = 0  # slots from here on have never been handed out
         self._free: list[Array] = []
@@ -94,9 +101,10 @@ class Pool:
         if first + chunks > MAX_CHUNKS or self._capacity + slots > _MAX_SLOTS:
             raise CapacityError(f"{what}: the limit is {min(MAX_CHUNKS << self.shift, _MAX_SLOTS)} rows")
         self._budget.check(size := pool_bytes(self.row_bytes, count), what)
-        bases = [mirror.allocate(slots * self.row_bytes) for mirror in self._mirrors]
+        copies = [mirror.allocate(slots * self.row_bytes) for mirror in self._mirrors]
         memory = self._budget.allocate(size, what, touch)
-        self._memory.append(memory)
+        self._memory += [memory, *copies]  # only now, so that a growth which fails keeps nothing
+        bases = [copy.ptr for copy in copies]
         starts = np.arange(chunks) << self.shift
         for directory, base in zip(self.directories, (memory.ctypes.data, *bases), strict=True):
             directory[first : first + chunks] = base + starts * self.row_bytes

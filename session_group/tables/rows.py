@@ -11,7 +11,7 @@ from session_group.native import BYTES, INT, READ_BYTES, READ_VECTOR, VECTOR, in
 from session_group.tensors import Array
 
 HEAD, SIZE, DIRECTORY, PREVIOUS, SHIFT, ROW_BYTES = range(6)
-NUMBERED_HEADS = 8  # with no directory, for a remote table: the address of a head then just tells the row's number
+NUMBERED_HEADS = 8  # with no directory, for a remote or cached table: a head's address just tells the row's number
 EMPTY = -1  # the head of a row that was never written
 SLOT_MASK = 2**32 - 1
 MAX_EPOCH = 2**31 - 1
@@ -24,12 +24,23 @@ def _in_chunks(directory: int, shift: int, slot: int, size: int) -> Any:
 
 
 @inlined
-def resolve(head: int, directory: int, previous: int, shift: int, row_bytes: int, epoch: int) -> Any:
-    """The address of a row's values at `epoch`, given the address of its head."""
+def find_entry(head: int, previous: int, shift: int, epoch: int) -> Any:
+    """A row's entry at `epoch`, given the address of its head. No other value of its table ever has that entry."""
     entry = native.load_acquire(head)
     while entry >> 32 > epoch:
         entry = native.load64(_in_chunks(previous, shift, entry & SLOT_MASK, 8))
+    return entry
+
+
+@inlined
+def entry_address(entry: int, directory: int, shift: int, row_bytes: int) -> Any:
     return _in_chunks(directory, shift, entry & SLOT_MASK, row_bytes)
+
+
+@inlined
+def resolve(head: int, directory: int, previous: int, shift: int, row_bytes: int, epoch: int) -> Any:
+    """The address of a row's values at `epoch`, given the address of its head."""
+    return entry_address(find_entry(head, previous, shift, epoch), directory, shift, row_bytes)
 
 
 @kernel(READ_VECTOR, INT, READ_VECTOR, BYTES)

@@ -213,7 +213,7 @@ class Store:
         }
         tables = [
             (kernels.NUMBERED_HEADS, size, 0, 0, 0, pool.row_bytes)
-            if remote
+            if table.home.remote or (place and table.home.cached)
             else (
                 head.ctypes.data,
                 size,
@@ -223,7 +223,7 @@ class Store:
                 pool.row_bytes,
             )
             for place in range(self._places)
-            for head, size, pool, remote in zip(self._heads, sizes, self._pools, self._remote, strict=True)
+            for head, size, pool, table in zip(self._heads, sizes, self._pools, self.tables.values(), strict=True)
         ]
         return View(
             self._epoch,

@@ -26,6 +26,11 @@ class Home(NamedTuple):
     on_disk: bool = False  # the host's copy
     index_on_disk: bool = False
     remote: bool = False
+    cached: bool = False  # it is in RAM or on disk, and a GPU keeps its most used rows
+
+    @property
+    def read_on_gpu(self) -> bool:
+        return self.on_gpu or self.cached
 
     @property
     def tier(self) -> str:

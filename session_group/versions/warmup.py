@@ -36,6 +36,12 @@ class Warmup:
             self._checks.append((request, wanted))
         self.samples = sorted((request for request, _ in self._checks), key=lambda request: request.binding.rows)
 
+    def disagreement(self, runner: Runner, tolerance: float) -> str | None:
+        """Only compares, so the runner need not be warm."""
+        allowed = self._plan.lowering.tolerance if self._plan.lowering else tolerance
+        answers = ((runner.answer(request, self._version, "rows"), wanted) for request, wanted in self._checks)
+        return next(filter(None, (disagreement(got, wanted, allowed) for got, wanted in answers)), None)
+
     def run(self, runner: Runner, tolerance: float, cost: Cost) -> None:
         version = self._version
         feeds = []

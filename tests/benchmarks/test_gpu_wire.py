@@ -33,10 +33,13 @@ def test_the_plain_server_gives_the_graphs_answers(tmp_path, monkeypatch):
 @pytest.mark.timeout(700)
 def test_the_speed_up_is_over_the_plain_servers_best(tmp_path):
     flags = ["--backend=cpu", "--only=wire", "--table-rows=50", "--wire-seconds=0.5", "--plain-processes", "1", "2"]
+    flags.append("--wire-bound-ms=2000")  # which a busy machine can meet too
     subprocess.run([sys.executable, ROOT / "benchmarks/gpu.py", *flags], cwd=tmp_path, check=True)
     found = json.loads((tmp_path / "gpu.json").read_text())["parts"]["wire"]["rank"]
     plain, peak = found["plain_by_processes"], found["freshrank"]["peak_qps"]
     assert list(plain) == ["1", "2"]
+    flags.append("--wire-bound-ms=2000")  # which a busy machine can meet too
     best = max(one["qps"] for one in plain.values())
-    assert found["speed_up"] == (peak and pytest.approx(peak / best, abs=0.01))
-    assert found["meets_target"] == (bool(peak) and peak >= 10 * best)
+    assert peak > 0
+    assert found["speed_up"] == pytest.approx(peak / best, abs=0.01)
+    assert found["meets_target"] == (peak >= 20 * best)

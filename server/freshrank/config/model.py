@@ -70,6 +70,8 @@ class ModelSettings(BaseModel):
     backend: Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], _Word] = Field(
         "auto", description="`cpu`, `cuda` or `tensorrt`; `auto` follows the server's `--device`."
     )
+    tf32: bool = Field(True, description="Whether the `cuda` backend may use TF32 for FP32 matrix products.")
+    cuda_graphs: bool = Field(True, description="Whether GPU sessions capture their batches as CUDA graphs.")
     tensorrt_min_nodes: int = Field(3, ge=1, le=2**20, description="The fewest nodes in a TensorRT partition.")
     tensorrt_excluded_ops: Annotated[tuple[str, ...], BeforeValidator(notation.names)] = Field(
         (), description="ONNX operator types to keep out of TensorRT, such as `Softmax`."
@@ -78,7 +80,10 @@ class ModelSettings(BaseModel):
         2**30, gt=0, le=2**40, description="The most scratch memory for a TensorRT engine, such as `2GiB`."
     )
     sessions: int | None = Field(
-        None, ge=1, le=1024, description="By default one for each cpuset, else for each GPU, else for each free core."
+        None,
+        ge=1,
+        le=1024,
+        description="By default one for each cpuset, else two for each GPU, else one for each free core.",
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="Threads in each CPU session. By default the size of its cpuset, else 1."
@@ -144,7 +149,8 @@ class ModelSettings(BaseModel):
         2**28,
         ge=0,
         le=2**40,
-        description="The most memory for the most used rows, keys and features of the remote tier, such as `4GiB`.",
+        description="The most memory for the most used rows, keys and features of the remote tier, such as `4GiB`. "
+        "Each GPU keeps as much of the tables that are in RAM or on disk.",
     )
     gpu_memory_budget_bytes: _Bytes = Field(
         None, description="The most GPU memory for one export's tables at load. By default 80% of what is free."

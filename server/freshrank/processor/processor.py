@@ -52,7 +52,7 @@ def make_builder(loader: Loader, settings: ServerSettings, overrides: Sequence[s
     check_log_settings(ModelSettings.of(values))
     backend = str(values.get("backend", "auto")).strip().lower()
     if settings.device == "cuda" or backend not in ("auto", "cpu"):
-        require_gpu(backend)
+        require_gpu(backend, ModelSettings.of(values).gpus)
     return Builder(loader, values, settings)
 
 

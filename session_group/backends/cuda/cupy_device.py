@@ -22,28 +22,35 @@ from session_group.errors import CapacityError, DeviceError, FreshrankError
 from session_group.tensors import Array
 
 _THREADS = 256
+_NEEDS = "it needs an NVIDIA driver for CUDA 13 and the `gpu` extra"
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export
 _CUDA_ERRORS = (cuda.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 # Opening a session waits for the whole device, which is an error while any stream is being captured.
 _OPENING_OR_CAPTURING = threading.Lock()
 
 
-def check_usable() -> None:
+def check_usable(gpu: int = 0) -> None:
     """Compiles the kernels and runs a trivial graph, since a provider that is listed may still lack its libraries."""
     if CUDA not in onnxruntime.get_available_providers():
         raise DeviceError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in place of onnxruntime")
     try:
-        cuda.getDeviceCount()
+        count = cuda.getDeviceCount()
+    except _CUDA_ERRORS as error:
+        raise DeviceError(f"{explain(error)}; {_NEEDS}") from None
+    if gpu >= count:
+        raise DeviceError(f"there is no GPU {gpu}; this machine has {count}")
+    try:
         with redirect_stdout(sys.stderr):
             onnxruntime.preload_dlls()
-        _kernels(cuda.getDevice())
+        _kernels(gpu)
         value = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
         graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "check", value[:1], value[1:])
         model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
-        session = open_session(model.SerializeToString(), session_options(), [(CUDA, {}), CPU])
-        session.run(None, {"x": np.ones(1, np.float32)})
+        with _OPENING_OR_CAPTURING:
+            providers = [(CUDA, {"device_id": str(gpu)}), CPU]
+            open_session(model.SerializeToString(), session_options(), providers).run(None, {"x": np.ones(1, "f")})
     except Exception as error:
-        raise DeviceError(f"{explain(error)}; it needs an NVIDIA driver for CUDA 13 and the `gpu` extra") from None
+        raise DeviceError(f"{explain(error)}; {_NEEDS}") from None
 
 
 def count_gpus() -> int:
@@ -69,8 +76,9 @@ class CupyDevice:
             return int(cuda.memGetInfo()[0])
 
     def identity(self) -> str:
-        card = cuda.getDeviceProperties(self._gpu)
-        versions = cuda.driverGetVersion(), cuda.runtimeGetVersion(), load_tensorrt(), VERSION
+        with _DeviceErrors():
+            card = cuda.getDeviceProperties(self._gpu)
+            versions = cuda.driverGetVersion(), cuda.runtimeGetVersion(), load_tensorrt(), VERSION
         return repr((card["name"], card["major"], card["minor"], card["totalGlobalMem"], *versions))
 
     def pinned(self, size: int) -> Array:
@@ -160,14 +168,15 @@ class _Stream:
 
         def launch() -> None:
             with _DeviceErrors():
+                cuda.setDevice(self._gpu)
                 graph.launch(self._stream)
 
         return launch
 
-    def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None) -> GpuSession:
+    def open_session(self, model: bytes, tensorrt: Mapping[str, str] | None = None, *, tf32: bool = True) -> GpuSession:
         with _OPENING_OR_CAPTURING, _DeviceErrors():
             cuda.setDevice(self._gpu)
-            return GpuSession(model, self._gpu, self._stream, tensorrt)
+            return GpuSession(model, self._gpu, self._stream, tensorrt, tf32=tf32)
 
     def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
         if size:

@@ -1,4 +1,4 @@
-"""One session on a GPU.
+"""One session's dense graph, or one part of it, on a GPU.
 
 For each bucket of batch sizes it captures one CUDA graph: copy in, gather, dense graph, copy out. Row addresses
 are data and the dense weights are bound buffers, so neither a delta nor a growing table needs a new capture.
@@ -9,19 +9,22 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from session_group.accuracy.compare import disagreement
-from session_group.backends.device import TENSORRT, DenseSession, Device, DeviceTensor, Gather, Memory
+from session_group.backends.cuda.buffers import Buffers, GrowingBuffers, lay_out
+from session_group.backends.cuda.context import SessionContext
+from session_group.backends.cuda.fixed_shapes import with_fixed_shapes
+from session_group.backends.device import TENSORRT, DenseSession, DeviceTensor, Gather, Memory
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.backends.tensorrt.provider import Engines, tensorrt_buckets
-from session_group.errors import CapacityError, DeviceError, InvalidRequestError
-from session_group.plan import OWNER, USER_PREFIX, Block, Plan, Side
+from session_group.errors import DeviceError, FreshrankError
+from session_group.options import GroupOptions
+from session_group.plan import OWNER, USER_PREFIX, Block, Part, Plan, Side
 from session_group.tables.formats import PLAIN
-from session_group.tables.store import Table
 from session_group.tables.version import Version
 from session_group.tensors import DTYPES, Array, Shape
 
@@ -35,26 +38,12 @@ _TOLERANCE = 1e-3
 _Key: TypeAlias = tuple[int, int, tuple[Shape, ...]]  # the rows and users of a bucket, and the other axes of the feeds
 
 
-@dataclass(frozen=True)
-class DeviceWeights:
-    """One version's dense weights, packed. They never change."""
-
-    copies: Sequence[Memory]  # one for each GPU
-    size: int
-    places: Mapping[str, tuple[int, np.dtype[Any], Shape]]
-    identity: object = field(default_factory=object)  # lets a session remember them without keeping their memory
-
-
-class _Buffers(NamedTuple):
-    """Pinned memory, and device memory that is at least as large."""
-
-    host: Array
-    device: Memory
-    device_bytes: int
+class _NotCapturableError(Exception):
+    """Whatever the bucket."""
 
 
 class _Staging(NamedTuple):
-    buffers: _Buffers
+    buffers: Buffers
     feeds: dict[str, Array]  # where to put each feed, in the pinned memory
     inputs: dict[str, DeviceTensor]  # the dense graph's
     queue: Callable[[], None]  # copy in and gather
@@ -67,47 +56,43 @@ class _Step(NamedTuple):
     owns: tuple[object, ...]
 
 
-def lay_out(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
-    offsets, end = {}, 0
-    for name, size in sizes.items():
-        offsets[name], end = end, end + -(-size // 256) * 256
-    return offsets, end
-
-
 class CudaExecutor:
     def __init__(
         self,
         plan: Plan,
-        tables: Mapping[str, Table],
-        device: Device,
-        gpu: int,
-        place: int,
-        max_batch_rows: int,
-        engines: Engines | None,
+        part: Part,
+        outputs: Sequence[str],
+        context: SessionContext,
+        options: GroupOptions,
+        engines: Engines | None = None,
     ) -> None:
-        self._plan, self._device, self._gpu, self.place = plan, device, gpu, place
-        self._stream = device.stream()
-        self._session = self._stream.open_session(plan.dense.model)
+        self._plan, self._part, self._outputs, self._context, self._tf32 = plan, part, outputs, context, options.tf32
+        self._device, self._stream, self._caches = context.device, context.stream, context.caches
+        self._gpu, self.place = context.gpu, context.place
+        self._session = self._stream.open_session(part.dense.model, tf32=self._tf32)
         self._captured_session: DenseSession | None = None  # see DenseSession for why it is another
         self._engines = engines
         self._tensorrt: DenseSession | None = None  # for uncaptured runs
         self._open_tensorrt: Callable[[], DenseSession] | None = None  # while warming
-        self._sides: dict[str, Side] = {n: "users" if n.startswith(USER_PREFIX) else "rows" for n in plan.dense_inputs}
-        self._sides.update((block.name + part, block.side) for block in plan.blocks for part in ("", HOST_PART))
-        self._columns = {block.name: self._upload_columns(block, tables) for block in plan.blocks}
+        self._blocks = [block for block in plan.blocks if not block.views.keys().isdisjoint(part.inputs)]
+        self._given = [name for name in part.inputs if not any(name in block.views for block in self._blocks)]
+        self._sides: dict[str, Side] = {n: "users" if n.startswith(USER_PREFIX) else "rows" for n in self._given}
+        for block in self._blocks:
+            homes = [context.tables[lookup.table].home for lookup in block.lookups]
+            self._sides.update((block.name + HOST_PART * (not home.read_on_gpu), block.side) for home in homes)
+        self.inputs = tuple(self._sides)
+        self._has_users = "users" in self._sides.values()
+        self._columns = {block.name: self._upload_columns(block) for block in self._blocks}
+        if self._caches:
+            self._caches.add(self._blocks)
         doublings = (_SMALLEST_BUCKET << n for n in range(32))
-        largest = max(max_batch_rows, plan.min_rows)
-        self._buckets = (
-            tensorrt_buckets(largest) if engines else [*(size for size in doublings if size < largest), largest]
-        )
+        largest = max(options.max_batch_rows, plan.min_rows)
+        self._buckets = tensorrt_buckets(largest) if engines else [*(n for n in doublings if n < largest), largest]
         self._steps: dict[_Key, _Step] = {}
-        self._uncaptured = plan.unbatched
+        self._uncaptured = plan.unbatched if options.cuda_graphs else "cuda_graphs is off"
         if None in self._sides.values():
             self._uncaptured = self._uncaptured or "a lookup's first axis is not the batch"
-        self._scratch: _Buffers | None = None
-        self._weight_memory: Memory | None = None
-        self._weights: dict[str, DeviceTensor] = {}
-        self._loaded: object = None
+        self._scratch = GrowingBuffers(self._device)
 
     def describe(self) -> str:
         nodes = self._tensorrt.nodes if self._tensorrt else {}
@@ -116,9 +101,21 @@ class CudaExecutor:
         return f"cuda:{self._gpu}{share}" + (f", {'partly ' * bool(self._steps)}uncaptured: {reason}" if reason else "")
 
     def run(self, version: Version, feeds: Feeds) -> list[Array]:
-        self._load(version.dense)
-        step = self._steps.get(self._key(feeds)) if self._steps else None
-        return self._replay(step, feeds) if step else self._run_uncaptured(feeds)
+        """Nothing is left queued, even by a failure, so the caller may let go of the version."""
+        context = self._context
+        if context.failure:
+            raise DeviceError(context.failure)
+        try:
+            try:
+                context.load(version.dense)
+                step = self._steps.get(self._key(feeds)) if self._steps else None
+                return self._replay(step, version, feeds) if step else self._run_uncaptured(version, feeds)
+            except Exception:
+                self._stream.wait()  # after a fault this fails too, whatever the runtime called its error
+                raise
+        except DeviceError as error:
+            context.failure = str(error)
+            raise
 
     def warm(self, version: Version, samples: Sequence[Feeds]) -> None:
         if self._engines is None:
@@ -128,91 +125,103 @@ class CudaExecutor:
             return self._warm(version, samples)
 
     def _warm(self, version: Version, samples: Sequence[Feeds]) -> None:
-        self._load(version.dense)
+        self._context.load(version.dense)
         forms: dict[tuple[Shape, ...], list[Feeds]] = {}
         for feeds in samples:
-            self._run_uncaptured(feeds)
+            self._run_uncaptured(version, feeds)
             forms.setdefault(self._key(feeds)[2], []).append(feeds)
-        for alike in [] if self._uncaptured else list(forms.values())[:_MAX_FORMS]:
-            if reason := self._session_for(self._staged(alike[0]).inputs).why_not_capturable:
-                self._uncaptured = reason
-                continue
-            try:
-                self._steps |= self._capture_buckets(alike[0], alike[-1])
-            except (CapacityError, DeviceError, InvalidRequestError) as error:
-                self._uncaptured = str(error)
-                _log.warning("GPU %d runs this model uncaptured: %s", self._gpu, error)
-                with suppress(InvalidRequestError):  # ONNX Runtime reports a capture's error once more, in its next run
-                    self._run_uncaptured(alike[0])
+        if self._uncaptured:
+            return
+        for alike in list(forms.values())[:_MAX_FORMS]:
+            self._capture_buckets(version, alike[0], alike[-1])
+        if self._uncaptured:
+            _log.warning("a session runs on %s", self.describe())
 
     def _key(self, feeds: Feeds) -> _Key:
         rows = self._buckets[min(bisect_left(self._buckets, feeds.rows), len(self._buckets) - 1)]
         few = max(1, rows // _FEW_USERS)
-        users = few if feeds.users <= few and self._plan.shared else rows
+        users = few if feeds.users <= few and self._has_users else rows
         return rows if rows >= feeds.rows else 0, users, tuple([array.shape[1:] for array in feeds.arrays.values()])
 
-    def _load(self, dense: DeviceWeights) -> None:
-        if self._weight_memory is None:
-            memory = self._weight_memory = self._device.allocate(dense.size)
-            self._weights = {n: DeviceTensor(memory.ptr + at, *kind) for n, (at, *kind) in dense.places.items()}  # type: ignore[arg-type]
-        if dense.identity is not self._loaded:
-            self._stream.copy(self._weight_memory.ptr, dense.copies[self.place - 1].ptr, dense.size)
-            self._loaded = dense.identity
-
-    def _replay(self, step: _Step, feeds: Feeds) -> list[Array]:
-        for name, array in feeds.arrays.items():
-            staged = step.feeds[name]
-            if len(array) == len(staged):
-                staged[...] = array
-            else:
-                staged[: len(array)] = array
-                staged[len(array) :] = array[-1]  # padding is a copy of a real row
+    def _replay(self, step: _Step, version: Version, feeds: Feeds) -> list[Array]:
+        self._fill(step.feeds, version, feeds)
         step.launch()
-        self._stream.wait()
+        self._finish()
         return [output[: feeds.rows].copy() for output in step.outputs]
 
-    def _staged(self, feeds: Feeds) -> _Staging:
-        staging = self._stage(feeds, self._scratch)
-        self._scratch = staging.buffers
-        return staging
+    def _fill(self, staged: Mapping[str, Array], version: Version, feeds: Feeds) -> None:
+        arrays = feeds.arrays
+        for name, array in arrays.items():
+            staged[name][slice(len(array)) if array.ndim else ...] = array
+        if self._caches:
+            self._caches.find(version.view, {n: staged[n][: len(a)] for n, a in arrays.items() if n in self._columns})
+        for name, array in arrays.items():
+            if array.shape != (padded := staged[name]).shape:
+                padded[len(array) :] = padded[len(array) - 1]  # padding is a copy of a real row
+
+    def _finish(self) -> None:
+        if self._caches:
+            self._caches.admit()  # while the device runs the batch
+        self._stream.wait()
 
     def _session_for(self, inputs: Mapping[str, DeviceTensor]) -> DenseSession:
         return self._tensorrt if self._tensorrt and self._engines and self._engines.covers(inputs) else self._session
 
     def _session_to_capture(self, inputs: Mapping[str, DeviceTensor]) -> DenseSession:
-        if self._open_tensorrt and self._session_for(inputs) is self._tensorrt:
+        session, model = self._session_for(inputs), self._part.dense.model
+        if session is self._session and session.why_not_capturable:
+            # Arithmetic on free sizes runs on the CPU. With this bucket's sizes it folds into constants.
+            session = self._stream.open_session(with_fixed_shapes(model, inputs), tf32=self._tf32)
+        if session.why_not_capturable:
+            raise _NotCapturableError(session.why_not_capturable)
+        if self._open_tensorrt and session is self._tensorrt:
             return self._open_tensorrt()  # a capture is undefined once its context has been given other shapes
-        self._captured_session = self._captured_session or self._stream.open_session(self._plan.dense.model)
-        return self._captured_session
+        if session is self._session:
+            session = self._captured_session or self._stream.open_session(model, tf32=self._tf32)
+            self._captured_session = session
+        return session
 
-    def _run_uncaptured(self, feeds: Feeds) -> list[Array]:
-        staging = self._staged(feeds)
+    def _run_uncaptured(self, version: Version, feeds: Feeds) -> list[Array]:
+        staging = self._stage(feeds, self._scratch.at_least)
+        self._fill(staging.feeds, version, feeds)
         staging.queue()
-        self._stream.wait()  # ONNX Runtime copies the inputs of its CPU nodes on another stream
+        self._finish()  # ONNX Runtime copies the inputs of its CPU nodes on another stream
         return self._session_for(staging.inputs).run(staging.inputs)
 
-    def _capture_buckets(self, sample: Feeds, other: Feeds) -> dict[_Key, _Step]:
-        """A capture that went wrong replays stale values in silence, so each is checked on other feeds."""
+    def _capture_buckets(self, version: Version, sample: Feeds, other: Feeds) -> None:
+        """A bucket that fails runs uncaptured, and the others keep their graphs."""
         sizes = {self._key(Feeds({}, rows, users))[:2] for rows in self._buckets for users in (1, rows)}
         steps = {}
         for rows, users in sorted(sizes, reverse=True):
-            feeds = self._resized(sample, rows, users)
-            steps[self._key(feeds)] = self._capture(feeds)
+            try:
+                steps[rows, users] = self._capture(version, self._resized(sample, rows, users))
+            except _NotCapturableError as error:
+                self._uncaptured = str(error)
+                break
+            except FreshrankError as error:
+                self._uncaptured = f"for {rows} rows, {error}"
+                self._stream.wait()
+                with suppress(FreshrankError):  # ONNX Runtime reports a capture's error once more, in its next run
+                    self._run_uncaptured(version, sample)
+        # A capture that went wrong replays stale values in silence, so each is checked on other feeds.
         tolerance = self._plan.lowering.tolerance if self._plan.lowering else _TOLERANCE
-        for rows, users in sizes:
+        for (rows, users), step in steps.items():
             feeds = self._resized(other, rows, users, shift=1)
-            runs = (self._replay(steps[self._key(feeds)], feeds), self._run_uncaptured(feeds))
-            got, wanted = ({port.name: a for port, a in zip(self._plan.outputs, run, strict=True)} for run in runs)
+            runs = (self._replay(step, version, feeds), self._run_uncaptured(version, feeds))
+            got, wanted = (dict(zip(self._outputs, run, strict=True)) for run in runs)
             if reason := disagreement(got, wanted, tolerance):
-                raise DeviceError(f"the captured graph for {rows} rows is wrong: {reason}")
-        return steps
+                self._uncaptured = f"the captured graph for {rows} rows is wrong: {reason}"
+            else:
+                self._steps[self._key(feeds)] = step
 
-    def _capture(self, feeds: Feeds) -> _Step:
-        examples = dict(zip((port.name for port in self._plan.outputs), self._run_uncaptured(feeds), strict=True))
-        staging = self._stage(feeds, None)
+    def _capture(self, version: Version, feeds: Feeds) -> _Step:
+        examples = dict(zip(self._outputs, self._run_uncaptured(version, feeds), strict=True))
+        staging = self._stage(feeds, partial(Buffers.on, self._device))
+        self._fill(staging.feeds, version, feeds)
         offsets, size = lay_out({name: array.nbytes for name, array in examples.items()})
-        host, memory = self._device.pinned(size), self._device.allocate(size)
+        host, memory, _ = Buffers.on(self._device, size, size)
         targets = {name: DeviceTensor(memory.ptr + offsets[name], a.dtype, a.shape) for name, a in examples.items()}
+        self._stream.wait()
         run_dense = self._session_to_capture(staging.inputs).bind(staging.inputs, targets)
 
         def work() -> None:
@@ -228,7 +237,7 @@ class CudaExecutor:
 
         outputs = [np.ndarray(array.shape, array.dtype, host, offsets[name]) for name, array in examples.items()]
         for _ in range(_CAPTURE_TRIES - 1):
-            with suppress(DeviceError, InvalidRequestError):
+            with suppress(FreshrankError):
                 return _Step(staging.feeds, captured(), outputs, (staging, memory, run_dense))
         return _Step(staging.feeds, captured(), outputs, (staging, memory, run_dense))
 
@@ -239,29 +248,23 @@ class CudaExecutor:
             arrays[OWNER] %= users
         return Feeds(arrays, rows, users)
 
-    def _stage(self, feeds: Feeds, buffers: _Buffers | None) -> _Staging:
-        """Puts the feeds in pinned memory, in `buffers` if they fit. On the device the gathered blocks follow them."""
-        arrays, blocks = feeds.arrays, self._plan.blocks
+    def _stage(self, feeds: Feeds, get_buffers: Callable[[int, int], Buffers]) -> _Staging:
+        """Gives the feeds their places in pinned memory. On the device the gathered blocks follow them."""
+        arrays, blocks = feeds.arrays, self._blocks
         leads = {b.name: arrays[b.name if b.name in arrays else b.name + HOST_PART].shape[:-1] for b in blocks}
         rows = {name: math.prod(lead) for name, lead in leads.items()}
         offsets, upload_bytes = lay_out({name: array.nbytes for name, array in arrays.items()})
         starts, block_bytes = lay_out({b.name: rows[b.name] * _width(b) * DTYPES[b.datatype].itemsize for b in blocks})
-        if buffers is None or len(buffers.host) < upload_bytes or buffers.device_bytes < upload_bytes + block_bytes:
-            host_bytes = max(upload_bytes, len(buffers.host) if buffers else 0)
-            device_bytes = max(upload_bytes + block_bytes + 256, buffers.device_bytes if buffers else 0)
-            buffers = _Buffers(self._device.pinned(host_bytes), self._device.allocate(device_bytes), device_bytes)
+        buffers = get_buffers(upload_bytes, upload_bytes + block_bytes + 256)
         base, upload = buffers.device.ptr, buffers.host[:upload_bytes]
 
         staged = {name: np.ndarray(a.shape, a.dtype, buffers.host, offsets[name]) for name, a in arrays.items()}
-        for name, array in arrays.items():
-            staged[name][...] = array
-        inputs = {n: DeviceTensor(base + offsets[n], arrays[n].dtype, arrays[n].shape) for n in self._plan.dense_inputs}
+        inputs = {n: DeviceTensor(base + offsets[n], arrays[n].dtype, arrays[n].shape) for n in self._given}
         gathers = []
         for block in blocks:
             target, dtype = base + upload_bytes + starts[block.name], DTYPES[block.datatype]
-            inputs.update(
-                (n, DeviceTensor(target, dtype, leads[block.name] + shape)) for n, shape in block.views.items()
-            )
+            views = [name for name in block.views if name in self._part.inputs]
+            inputs.update((name, DeviceTensor(target, dtype, leads[block.name] + block.views[name])) for name in views)
             names = (block.name, block.name + HOST_PART)
             held, given = ((base + offsets[n], arrays[n].shape[-1]) if n in arrays else (0, 0) for n in names)
             sizes = rows[block.name], _width(block), dtype.itemsize
@@ -272,13 +275,15 @@ class CudaExecutor:
             for job in gathers:
                 self._stream.gather(job)
 
-        return _Staging(buffers, staged, inputs | self._weights, queue)
+        inputs.update((name, self._context.weights[name]) for name in self._part.dense.weights)
+        return _Staging(buffers, staged, inputs, queue)
 
-    def _upload_columns(self, block: Block, tables: Mapping[str, Table]) -> Memory:
+    def _upload_columns(self, block: Block) -> Memory:
+        tables = self._context.tables
         described, pieces, given = list[tuple[int, int, int]](), 0, 0
         for table in (tables[lookup.table] for lookup in block.lookups for _ in range(lookup.per_row)):
             places = range(table.format.width)
-            if table.home.on_gpu:
+            if table.home.read_on_gpu:
                 described += [(pieces, place, table.format.code) for place in places]
                 pieces += 1
             else:

@@ -25,7 +25,7 @@ extern "C" __global__ void gatherSIZE(WORD* target, const int* columns, long lon
 
 extern "C" __global__ void scatterSIZE(const Address* addresses, const WORD* source, long long count, long long width) {
     long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < count) ((WORD*)addresses[i / width])[i % width] = source[i];
+    if (i < count && addresses[i / width]) ((WORD*)addresses[i / width])[i % width] = source[i];
 }
 """
 SOURCE = """

@@ -151,7 +151,8 @@ class CatalogueRanking:
             if whole:
                 items.store.verify(self._token, rows, items.tags, skipped)
             if self._user is None and (side := self._program.plan.items) and side.one_user:
-                self._user = {n: items.arrays[n].copy() for n in side.one_user.inputs if n not in (OWNER, *side.kept)}
+                names = items.executor.one_user_feeds
+                self._user = {n: items.arrays[n].copy() for n in names if n not in (OWNER, *side.kept)}
         return stop
 
     def _in_place(self, runner: Runner, version: Version, start: int) -> int:

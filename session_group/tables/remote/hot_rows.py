@@ -45,6 +45,11 @@ class HotRows:
             if sets := min(share // _entry_bytes(width), 2**32 - 1) // _WAYS:
                 self._caches[width] = self._allocate(sets, width)
 
+    @classmethod
+    def without_values(cls, slots: int) -> "HotRows":
+        """An index alone, of width 0, for values that are kept elsewhere by `slot_of`."""
+        return cls(slots * _entry_bytes(0), {0: slots})
+
     def address(self, width: int) -> int:
         """What the functions below take, or 0 if there is no room for such values."""
         return self._caches[width].ctypes.data if width in self._caches else 0
@@ -154,6 +159,13 @@ def use(cache: int, space: int, given: int, hashed: int) -> Any:
     native.store8(way + 8, min(_MOST_HITS, native.load_byte(way + 8) + 1))
     _count_use(cache)
     return _value_of(cache, native.load64(way + 8))
+
+
+@inlined
+def slot_of(cache: int, space: int, given: int, hashed: int) -> Any:
+    """The number of an id's slot, or -1. It does not count as a use."""
+    way = _find_way(cache, space, given, hashed)
+    return ((native.load64(way + 8) >> 32) & 0xFFFFFFFF) - 1 if way else -1
 
 
 @inlined

@@ -2,17 +2,19 @@
 
 import ctypes
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from freshrank import EmbeddedProcessor
 from session_group.backends.cuda import kernels
-from session_group.backends.select import why_no_gpu
+from session_group.backends.select import open_backend, why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import CapacityError, DeviceError, UnavailableError
-from tests.support.calls import call
+from tests.session_group.backends.traffic import assert_versions, traffic
+from tests.session_group.items import shops
+from tests.session_group.planning import test_independence as lists
+from tests.support.calls import call, send
 from tests.support.host_device import Machine
 from tests.support.models import assert_close, echo, ranker, ranking_request, reference, save, weights_of, with_weights
 
@@ -26,7 +28,7 @@ def on_device(request, serve):
         return lambda model, **choices: serve(model, Machine(), **choices)
     if reason := why_no_gpu():
         pytest.skip(f"no GPU: {reason}")
-    return lambda model, **choices: serve(model, backend="cuda", max_batch_rows=64, **choices)
+    return lambda model, **choices: serve(model, **{"backend": "cuda", "max_batch_rows": 64} | choices)
 
 
 def test_nothing_is_built_or_captured_after_ready_and_an_oversize_request_is_split(serve):
@@ -70,11 +72,11 @@ def test_captured_graphs_still_answer_after_an_uncaptured_run(on_device):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_the_kernels_compile(architecture):
-    pathfinder = pytest.importorskip("cuda.pathfinder", reason="the `gpu` extra is not installed")
+    pathfinder = pytest.importorskip("cuda.pathfinder", reason="CuPy is not installed; it is in the `test` extra")
     try:
         nvrtc = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     except pathfinder.DynamicLibNotFoundError:
-        pytest.skip("NVRTC is not installed; it is in the `tensorrt-test` extra")
+        pytest.skip("NVRTC is not installed; it is in the `test` extra")
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernels.SOURCE.encode(), b"kernels.cu", 0, None, None) == 0
     failed = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"-arch={architecture}".encode()))
@@ -104,28 +106,63 @@ def test_rows_growth_and_dense_weights_reach_every_gpu_with_no_new_capture(serve
     assert machine.captures == captures
 
 
-def test_eight_callers_get_their_versions_answers_while_versions_load_and_capture(on_device):
+def test_callers_get_their_versions_answers_while_versions_load_and_capture(on_device):
     models = {1: ranker(1), 2: with_weights(ranker(1), **weights_of(ranker(2)))}
     group = on_device(models[1], shared_inputs=USER, sessions=2, max_queue_s=30)
-    requests = [ranking_request(seed, rows, LENGTH) for seed, rows in enumerate((1, 3, 8, 9, 17, 40, 64, 70))]
-    with ThreadPoolExecutor(8) as pool:
-        answers = pool.map(lambda request: [call(group.submit, request) for _ in range(10)], requests)
+    requests = [ranking_request(seed, rows, LENGTH) for seed, rows in enumerate((1, 9, 40, 70))]
+    with traffic(group, requests) as answers:
         group.apply(2, 1, Delta(weights={n: w for n, w in weights_of(models[2]).items() if w.dtype.kind == "f"}))
+        before = len(answers)
         other = on_device(ranker(3), shared_inputs=USER)
-        for request, own in zip(requests, answers, strict=True):
-            wanted = {number: reference(model, request) for number, model in models.items()}
-            for answer in (*own, call(group.submit, request)):
-                assert_close(answer, wanted[answer.version], 1e-3)
-    assert_close(call(other.submit, requests[3]), reference(ranker(3), requests[3]), 1e-3)
+        assert len(answers) > before
+    assert_versions(answers, requests, models, 1e-3)
+    assert {answer.version for _, answer in answers} == {1, 2}
+    assert other.sessions[0].device == "cuda:0"
+    assert_close(call(other.submit, requests[2]), reference(ranker(3), requests[2]), 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.full), "int8"])
 def test_tables_on_the_gpu_and_on_the_host_give_the_cpus_answers(on_device, serve, precision):
     request = ranking_request(candidates=9, length=LENGTH)
     wanted = call(serve(ranker(), table_precision=precision).submit, request)
-    for tiers in ({}, {"user": "ram"}, {"*": "ram"}):
-        group = on_device(ranker(), table_tiers=tiers, table_precision=precision)
-        assert_close(call(group.submit, request), wanted, 1e-3)
+    for tiers, hot in (({}, 0), ({"user": "ram"}, 0), ({"*": "ram"}, 0), ({"item": "ram"}, 2**12)):
+        group = on_device(ranker(), table_tiers=tiers, table_precision=precision, hot_rows_bytes=hot, max_batch_rows=16)
+        for _ in range(3):
+            assert_close(call(group.submit, request), wanted, 1e-3)
+
+
+@pytest.mark.parametrize("model", ["joint", "towers"])
+@pytest.mark.parametrize("where", ["host", "gpu"])
+def test_the_item_store_and_the_catalogue_give_the_reference(tmp_path, where, model):
+    if where == "gpu" and (reason := why_no_gpu()):
+        pytest.skip(f"no GPU: {reason}")
+    planned = shops.plan_for(
+        shops.joint() if model == "joint" else shops.two_towers(), tmp_path, shared_inputs=USER[:1]
+    )
+    backend, keys = Machine().backend if where == "host" else open_backend, list(range(1000, 1040))
+    choices = {"backend": "cuda", "max_batch_rows": 16, "tf32": False, "table_tiers": {"genres": "ram"}}
+    with shops.Shop(planned, make_backend=backend, **choices) as shop:
+
+        def misses(keys, **sent):
+            before = shop.group.item_counts().misses
+            assert_close(shop.by_id(3, keys, **sent).result(), shop.expected(3, keys, **sent), 1e-4)
+            return shop.group.item_counts().misses - before
+
+        assert shop.group.sessions[0].device == "cuda:0"
+        assert [misses(keys[:9]), misses(keys), misses(keys)] == [9, 31, 0]
+        assert misses(keys, price=np.ones((40, 1), np.float32)) == 0
+        shop.train(rows={"genres": [1]}, weights=["first.weight"])
+        assert misses(keys) == 40
+        for user in (3, 4, 5):
+            shop.assert_best(shop.recommend(user, 5).result(), user, keys, 5, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("rule", [lists.running_count, lists.list_size, lists.attention, lists.blocked_item])
+def test_a_list_level_model_gets_each_list_alone_and_unpadded(on_device, rule):
+    group = on_device(model := lists.listwise(rule), tf32=False, table_tiers={"items": "ram"}, max_queue_s=30)
+    answers = [send(group.submit, request) for request in lists.lists()]
+    for request, answer in zip(lists.lists(), answers, strict=True):
+        assert_close(answer.result(), reference(model, request), 1e-4)
 
 
 def test_a_full_gpu_refuses_the_delta_and_the_old_version_serves(serve):

@@ -1,8 +1,11 @@
 """The real CuPy where there is no GPU, so that every call fails as it does after a fault."""
 
+import mmap
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from session_group.backends.select import why_no_gpu
@@ -14,7 +17,7 @@ def layer(monkeypatch, tmp_path):
     if not why_no_gpu():
         pytest.skip("this machine has a GPU")
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
-    pytest.importorskip("cupy", reason="the `gpu` extra is not installed")
+    pytest.importorskip("cupy", reason="CuPy is not installed; it is in the `test` extra")
     return import_module("session_group.backends.cuda.cupy_device")
 
 
@@ -33,6 +36,8 @@ def test_a_gpu_that_has_gone_is_a_device_error_in_every_call(layer):
         lambda: device.pinned(8),
         device.free_bytes,
         device.stream,
+        device.identity,
+        lambda: layer.check_usable(1),
         lambda: stream.upload(8, np.zeros(1)),
         lambda: stream.scatter(8, 8, 1, 8),
         lambda: stream.capture(print),
@@ -55,3 +60,31 @@ def test_only_a_lack_of_memory_is_a_capacity_error(layer, monkeypatch):
         full(8)
     with pytest.raises(CapacityError, match="8 bytes are needed, and 3 are free"):
         opened(layer.CupyDevice).allocate(8)
+
+
+def test_cupy_has_every_name_that_only_a_gpu_would_reach(layer):
+    cuda = layer.cupy.cuda
+    for owner, names in (
+        (layer.cuda, "hostAllocPortable streamCaptureModeThreadLocal memcpyAsync driverGetVersion runtimeGetVersion"),
+        (layer.cuda, "memcpyHostToDevice memcpyDeviceToHost memcpyDeviceToDevice"),
+        (cuda, "PinnedMemory PinnedMemoryPointer"),
+        (cuda.Stream, "begin_capture end_capture synchronize __enter__"),
+        (cuda.Graph, "launch"),
+        (layer.cupy.RawKernel, "compile"),
+    ):
+        assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+def test_the_runtime_knows_every_option_and_error_text():
+    folder = Path(onnxruntime.__file__).parent / "capi"
+    if not (provider := folder / "libonnxruntime_providers_cuda.so").exists():
+        pytest.skip("this ONNX Runtime has no CUDA provider")
+    for path, words in (
+        (provider, (b"use_tf32\0", b"user_compute_stream\0", b"%s failure %d: ")),
+        (
+            next(folder.glob("onnxruntime_pybind11_state*")),
+            (b"disable_synchronize_execution_providers\0", b"Failed to allocate memory"),
+        ),
+    ):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            assert [word for word in words if data.find(word) < 0] == []

@@ -5,6 +5,7 @@ import numpy as np
 from freshrank.processor.model import Model
 from freshrank.processor.versions import Retained, Versions
 from freshrank.service.top_k import TopK
+from session_group.backends.select import open_backend
 from session_group.delta import Delta, Keys, Rows, Vocabulary
 from session_group.features.schema import Column, FeatureSchema
 from session_group.features.sets import FeatureSet, FeatureSets
@@ -76,12 +77,13 @@ def plan_for(model, folder, **brief):
 class Shop:
     """Item keys are from 1000. `states` has each retained version's weights and vocabulary."""
 
-    def __init__(self, planned, seed=0, items=40, **options):
+    def __init__(self, planned, seed=0, items=40, make_backend=open_backend, **options):
         self.onnx, plan, export = planned
         self.random, self.model, self._retained = np.random.default_rng(seed), Model("shop"), []
         keys, rows = np.arange(items) + 1000, np.arange(items) % ITEMS
         vocabulary = Vocabulary(("item_id",), "int64", keys, rows)
-        self.group = SessionGroup(Source(1, plan, export.tensors, {"items": vocabulary}), GroupOptions(**options))
+        source = Source(1, plan, export.tensors, {"items": vocabulary})
+        self.group = SessionGroup(source, GroupOptions(**options), make_backend)
         self.group.start()
         self.states = {1: (weights_of(self.onnx), dict(zip(keys.tolist(), rows.tolist(), strict=True)))}
         self._switch()

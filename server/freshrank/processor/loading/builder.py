@@ -1,5 +1,6 @@
 """From a whole export and a model's settings to a session group."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -20,7 +21,7 @@ from freshrank.config.triton.placement import Machine
 from freshrank.config.triton.reading import TritonModel, read_triton_config
 from freshrank.files.requests import Arrays
 from freshrank.prediction_log.model_log import check_log_settings
-from freshrank.processor.loading.device import choose_device
+from freshrank.processor.loading.device import choose_device, may_use_cpu
 from freshrank.processor.loading.loader import Loader
 from freshrank.processor.loading.plan_cache import default_cache_dir
 from freshrank.processor.loading.warmup_file import for_inputs, read_warmup
@@ -41,6 +42,7 @@ _log = logging.getLogger(__name__)
 _WARMUP_NAMES = ("warmup.npz", "warmup.json", "warmup.jsonl")
 _MAX_WARMUP_REQUESTS, _MAX_JUDGED_REQUESTS = 64, 4000
 _MAX_LOAD_THREADS, _MAX_LOADS = 8, 4
+_SESSIONS_A_GPU = 2  # while the GPU runs one's batch, the other copies its last out and stages its next
 
 
 @dataclass(frozen=True)
@@ -164,9 +166,12 @@ class Builder:
         return max(1, usable_cores() - self._server.gateway_count)
 
     def group_options(self, settings: ModelSettings, backend: BackendName) -> GroupOptions:
-        return settings.group_options(
+        options = settings.group_options(
             backend, self._cores, self._server.state_dir, self._server.cache_dir or default_cache_dir()
         )
+        if backend == "cpu" or options.sessions or options.cpusets:
+            return options
+        return replace(options, sessions=_SESSIONS_A_GPU * max(1, len(options.gpus)))
 
     def build(self, name: str, number: int, base: Base, setup: Setup) -> SessionGroup:
         """The group has its own copy of everything, and is not yet started."""
@@ -174,19 +179,29 @@ class Builder:
             raise SettingsError("setting table_tiers: remote needs a model's folder, with the export as its version")
         setup = setup.for_export(base)
         plan = self.plan(base, setup)
-        options, why_cpu = self.options(plan, setup.settings)
-        options = replace(options, hot_rows_bytes=setup.settings.hot_rows_share(one.key for one in setup.schemas))
-        if not self.is_serving():
-            options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
-        warmup = setup.warmup[:_MAX_WARMUP_REQUESTS]
-        source = Source(number, plan, base.export.tensors, base.vocabularies, warmup, base.remote)
-        group: SessionGroup
-        if setup.triton:
-            group = TritonGroup(source, options, setup.triton, input_defaults(setup.triton, base.export))
-            for difference in group.differences:
-                _log.warning("model %s: %s", quote(name), difference)
-        else:
-            group = SessionGroup(source, options)
+        source = Source(
+            number, plan, base.export.tensors, base.vocabularies, setup.warmup[:_MAX_WARMUP_REQUESTS], base.remote
+        )
+        settings = setup.settings
+        options, why_cpu = self.options(plan, settings)
+        group = self._group(source, options, base, setup)
+        while options.backend == "cuda" and (reason := group.why_device_disagrees()):
+            if options.tf32:
+                change, remedy = dict[str, Any](tf32=False), "is tried without TF32"
+            elif may_use_cpu(settings, self._server.device):
+                change, remedy, why_cpu = {"backend": "cpu"}, "runs on the CPU", f"on the GPU {reason}"
+            else:
+                raise ModelError(
+                    f"on the GPU it disagrees with the CPU, even without TF32: {reason}; set backend to cpu"
+                )
+            _log.warning("model %s %s, since on the GPU %s", quote(name), remedy, reason)
+            del group
+            gc.collect()  # so that the next one's tables have the room
+            settings = settings.model_copy(update=change)
+            options, _ = self.options(plan, settings)
+            group = self._group(source, options, base, setup)
+        for difference in group.differences if isinstance(group, TritonGroup) else ():
+            _log.warning("model %s: %s", quote(name), difference)
         summary = [
             f"sessions: {len(group.sessions)}, on {options.backend}" + (f" ({why_cpu})" if why_cpu else ""),
             f"tables lifted: {len(plan.tables)}",
@@ -197,6 +212,14 @@ class Builder:
             summary.append(f"in low precision it {describe(plan.lowering.verdict)}")
         _log.info("model %s is built from version %d: %s", quote(name), number, "; ".join([*summary, *plan.notes]))
         return group
+
+    def _group(self, source: Source, options: GroupOptions, base: Base, setup: Setup) -> SessionGroup:
+        options = replace(options, hot_rows_bytes=setup.settings.hot_rows_share(one.key for one in setup.schemas))
+        if not self.is_serving():
+            options = replace(options, load_threads=min(usable_cores(), _MAX_LOAD_THREADS))
+        if setup.triton:
+            return TritonGroup(source, options, setup.triton, input_defaults(setup.triton, base.export))
+        return SessionGroup(source, options)
 
 
 def _read_config(store: Store, listing: Listing) -> dict[str, Any]:

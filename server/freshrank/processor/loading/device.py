@@ -14,6 +14,12 @@ class DeviceChoice(NamedTuple):
     why_cpu: str = ""  # if the model is on the CPU and nobody asked for that
 
 
+def may_use_cpu(settings: ModelSettings, server_device: str) -> bool:
+    """Whether nothing asks for a GPU."""
+    needs_gpu = settings.gpus or settings.precision in ("fp16", "bf16") or "gpu" in settings.table_tiers.values()
+    return settings.backend == server_device == "auto" and not needs_gpu
+
+
 def choose_device(plan: Plan, settings: ModelSettings, server_device: str) -> DeviceChoice:
     """The model's own settings come before the server's `--device`."""
     half = settings.precision in ("fp16", "bf16")
@@ -23,9 +29,9 @@ def choose_device(plan: Plan, settings: ModelSettings, server_device: str) -> De
     if wanted == "cpu":
         return DeviceChoice("cpu")
     if wanted != "auto":
-        require_gpu(wanted)
-    by_row = settings.precision == "int8" and wanted != "tensorrt"
-    reason = "int8 runs on the CPU" if by_row else why_no_gpu() or why_cpu_only(plan)
+        require_gpu(wanted, settings.gpus)
+    gpu, by_row = settings.gpus[0] if settings.gpus else 0, settings.precision == "int8" and wanted != "tensorrt"
+    reason = "int8 runs on the CPU" if by_row else why_no_gpu(gpu) or why_cpu_only(plan)
     if reason and wanted == "tensorrt":
         raise SettingsError(f"setting backend: TensorRT cannot run this model, since {reason}; use cpu")
     if reason and half:

@@ -1,0 +1,51 @@
+"""A whole processor on the stand-in for a GPU."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from tests.support.calls import send, until
+from tests.support.host_device import Machine, installed
+
+
+@pytest.fixture
+def machine():
+    with installed(Machine()) as one:
+        yield one
+
+
+def test_a_model_that_tf32_rounds_too_far_runs_without_it(machine, publisher, folder, serve, caplog):
+    machine.rounding[True] = 5
+    served = serve(folder, "cuda_graphs=false", device="auto")
+    assert (served.values(3), served.status().sessions[0].device[:6]) == ([12], "cuda:0")
+    assert "is tried without TF32" in caplog.text
+
+
+def test_a_model_that_still_disagrees_takes_the_cpu_unless_a_gpu_was_asked_for(
+    machine, publisher, folder, serve, caplog
+):
+    machine.rounding = {True: 5, False: 5}
+    served = serve(folder, device="auto")
+    assert (served.values(3), served.status().sessions[0].device) == ([12], "cpu")
+    assert "runs on the CPU, since on the GPU output" in caplog.text
+    assert "even without TF32" in serve(folder, device="cuda").refusal(1).reason
+
+
+def test_one_batch_is_staged_run_and_copied_out_while_another_is_on_the_chosen_gpu(machine, publisher, folder, serve):
+    served = serve(folder, "gpus=1", "max_batch_rows=8", device="cuda")
+    assert set(machine.probed) == set(machine.streams) == {1}
+    held, release = threading.Event(), threading.Event()
+
+    def hold_the_first(call, gpu):
+        if call == "wait" and not held.is_set():
+            held.set()
+            release.wait(60)
+
+    machine.before, before = hold_the_first, machine.calls.copy()
+    first = send(lambda request: served.processor.submit("m", request), {"id": np.array([1])})
+    until(held.is_set)
+    assert (served.values(3), first.done()) == ([12], False)
+    release.set()
+    assert first.result(60)["rows"][0, 0] == 4
+    assert machine.calls - before == {"replay": 2, "wait": 2}

@@ -1,0 +1,232 @@
+"""The CUDA backend on the stand-in: what it asks of a device, and what it does when that fails."""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from session_group.backends.cuda import executor
+from session_group.backends.cuda.gpu_session import GpuSession, run_error
+from session_group.delta import Delta, Rows
+from session_group.errors import CapacityError, DeviceError, UnavailableError
+from tests.session_group.backends.traffic import assert_versions, traffic
+from tests.support.calls import call, send, until
+from tests.support.host_device import Machine
+from tests.support.models import (
+    Net,
+    assert_close,
+    echo,
+    ranker,
+    ranking_request,
+    reference,
+    weights_of,
+    with_weights,
+)
+
+USER, LENGTH = ("user_id", "history"), 4
+THREE = {"id": np.array([3])}
+
+
+def allocations(machine):
+    return [machine.calls[name] for name in ("allocate", "pinned", "free", "open_session", "capture")]
+
+
+def gain(value):
+    return {"gain": np.full(4, value, np.float32)}
+
+
+@pytest.mark.parametrize(
+    "tiers", [{"item": "ram"}, *(pytest.param(t, marks=pytest.mark.full) for t in ({}, {"*": "disk"}))]
+)
+def test_traffic_meets_deltas_growth_a_rollback_and_a_reload_on_two_gpus(serve, tmp_path, tiers):
+    machine, random, models = Machine(), np.random.default_rng(0), {1: ranker()}
+    choices = {"gpus": (0, 1), "sessions": 4, "selection": "round_robin", "max_batch_rows": 16, "max_queue_s": 30}
+    choices |= {"table_tiers": tiers, "state_dir": tmp_path, "hot_rows_bytes": 2**11, "shared_inputs": USER}
+    group = serve(models[1], machine, **choices)
+    requests = [ranking_request(rows, rows, length) for rows, length in ((1, LENGTH), (9, LENGTH), (40, 7))]
+    with traffic(group, requests) as answers:
+        for number, parent in ((2, 1), (3, 2), (4, 3), (5, 3), (6, 5), (7, 6)):
+            weights = weights_of(models[parent])
+            size = 70_000 if number == 6 else len(weights["item"])
+            table = np.pad(weights["item"], ((0, size - len(weights["item"])), (0, 0)))
+            ids = np.unique([*random.integers(80, size=40), size - 1])
+            table[ids], bias = random.standard_normal((len(ids), 8)), {"head.bias": weights["head.bias"] + number}
+            models[number] = with_weights(models[parent], item=table, **bias)
+            group.apply(number, parent, Delta({"item": Rows(ids, table[ids], size)}, bias))
+            group.retain((parent, number))
+            until(lambda number=number: sum(answer.version == number for _, answer in answers) >= 8)
+
+        def wait_for_an_answer(name, gpu):
+            if name == "bound run" and getattr(machine.capturing, "stream", None):
+                count = len(answers)
+                until(lambda: len(answers) > count)
+
+        machine.before = wait_for_an_answer
+        reloaded = serve(models[7], machine, **choices | {"sessions": 2, "max_batch_rows": 8})
+    assert_versions(answers, requests, models)
+    grown = requests[1] | {"item_id": np.arange(69_991, 70_000)}
+    for one in (group, reloaded):
+        assert {session.device for session in one.sessions} == {"cuda:0", "cuda:1"}
+        for _ in one.sessions:
+            assert_close(call(one.submit, grown), reference(models[7], grown))
+
+
+def test_hot_rows_are_not_copied_again_and_a_scan_does_not_displace_them(serve):
+    group = serve(echo(4096), machine := Machine(), table_tiers={"*": "ram"}, hot_rows_bytes=2**12, max_batch_rows=32)
+
+    def uploads(ids):
+        before = machine.calls["upload"]
+        assert call(group.submit, {"id": ids})["rows"][:, 0].tolist() == (4 * ids).tolist()
+        return machine.calls["upload"] - before
+
+    hot = np.arange(100, 116)
+    assert uploads(hot)
+    assert [uploads(hot) for _ in range(8)][-1] == 0
+    for start in range(1000, 2000, 32):
+        uploads(np.arange(start, start + 32))
+    assert uploads(hot) == 0
+
+
+def test_batches_and_dense_deltas_allocate_and_free_nothing(serve):
+    group = serve(echo(), machine := Machine(), table_tiers={"*": "ram"}, max_batch_rows=16)
+    for number in range(2, 9):
+        if number == 4:
+            steady = allocations(machine)
+        group.apply(number, number - 1, Delta(weights=gain(number)))
+        group.retain(())
+        assert call(group.submit, {"id": np.arange(2 * number)})["dense"][0, 0] == number
+    assert allocations(machine) == steady
+
+
+def test_other_lengths_bind_no_weight_again_and_buffers_double(serve, monkeypatch):
+    group, bound = serve(ranker(), machine := Machine(), max_batch_rows=8), set()
+    bind = GpuSession._bind_inputs
+    monkeypatch.setattr(GpuSession, "_bind_inputs", lambda s, b, inputs: (bound.update(inputs), bind(s, b, inputs)))
+    before = machine.calls.copy()
+    for length in range(20, 80, 2):
+        request = ranking_request(length, 8, length)
+        assert_close(call(group.submit, request), reference(ranker(), request), 1e-4)
+    assert bound
+    assert bound.isdisjoint(group.plan.dense.weights)
+    assert 1 <= (machine.calls - before)["allocate"] <= 4
+    assert machine.calls["free"] == before["free"]
+
+
+def counting():
+    """A length that becomes a number, as in a mean."""
+    net = Net()
+    x = net.input("x", np.float32, "batch", "length")
+    length = net.Cast(net.Shape(x, start=1), to=TensorProto.FLOAT)
+    return net.model(score=net.Div(net.ReduceSum(x, net.constant([1])), length))
+
+
+def test_shape_arithmetic_is_folded_for_each_bucket(serve):
+    (machine := Machine()).shapes_on_host = True
+    group = serve(counting(), machine, max_batch_rows=16)
+    assert group.sessions[0].device == "cuda:0"
+    for length, replays in ((LENGTH, 1), (33, 0)):
+        before, request = machine.replays, {"x": np.arange(9 * length, dtype=np.float32).reshape(9, length)}
+        assert_close(call(group.submit, request), reference(counting(), request))
+        assert machine.replays == before + replays
+
+
+def test_one_bucket_that_fails_is_logged_and_the_others_stay_captured(serve, caplog):
+    machine, captures = Machine(), itertools.count()
+
+    def spoil(name, gpu):
+        if name == "capture" and next(captures) < executor._CAPTURE_TRIES:
+            raise DeviceError("spoilt")
+
+    machine.before = spoil
+    group = serve(echo(), machine, max_batch_rows=16)
+    assert "partly uncaptured: for 16 rows, spoilt" in caplog.text
+    for rows, replays in ((16, 0), (8, 1)):
+        before = machine.replays
+        assert call(group.submit, {"id": np.arange(rows)})["rows"][-1, 0] == 4 * (rows - 1)
+        assert machine.replays == before + replays
+
+
+def test_a_setting_turns_capture_off(serve):
+    group = serve(echo(), machine := Machine(), cuda_graphs=False)
+    assert (call(group.submit, THREE)["rows"][0, 0], machine.captures) == (12, 0)
+
+
+@pytest.mark.parametrize("selection", ["least_busy", "round_robin"])
+def test_a_session_that_has_lost_its_gpu_takes_no_more(serve, selection):
+    group = serve(echo(), machine := Machine(), gpus=(0, 1), selection=selection, max_batch_rows=8, max_queue_s=30)
+    machine.faults[0] = "an illegal memory access"
+
+    def failures():
+        return [
+            error
+            for sent in [send(group.submit, {"id": np.arange(8)}) for _ in range(8)]
+            if (error := sent.exception(60))
+        ]
+
+    assert isinstance(until(failures)[0], UnavailableError)
+    failures()
+    assert failures() == []
+    assert "lost its device" in group.why_not_live()
+
+
+def test_a_runtime_error_that_cost_the_device_is_a_device_error(serve):
+    group = serve(echo(), machine := Machine(), cuda_graphs=False)
+
+    def fail(name, gpu):
+        if name == "run":
+            machine.faults[gpu] = "an illegal memory access"
+            raise run_error(RuntimeError("some kernel's own words"), gpu)
+
+    machine.before = fail
+    with pytest.raises(UnavailableError, match="illegal memory access"):
+        call(group.submit, THREE)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("CUBLAS failure 13: CUBLAS_STATUS_EXECUTION_FAILED", "FreshrankError"),
+        ("CUDA failure 2: out of memory", "CapacityError"),
+        ("Concat: non concat axis dimensions must match", "InvalidRequestError"),
+    ],
+)
+def test_only_the_requests_own_fault_is_blamed_on_it(text, kind):
+    assert type(run_error(RuntimeError(text), 0)).__name__ == kind
+
+
+def test_whichever_call_of_a_delta_fails_the_old_version_serves_and_nothing_leaks(serve):
+    group = serve(echo(), machine := Machine(), gpus=(0, 1), selection="round_robin", max_batch_rows=8)
+    delta = Delta({"table": Rows(np.array([3]), np.ones((1, 4), np.float32), 70_000)}, gain(5))
+    for failing in itertools.count():
+        calls, used = itertools.count(), machine.used_bytes(0)
+
+        def fail(name, gpu, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise CapacityError(f"{name} on GPU {gpu}")
+
+        machine.before = fail
+        try:
+            group.apply(2, 1, delta)
+            break
+        except CapacityError as error:
+            what = str(error)
+        machine.before = lambda *_: None
+        if failing == 1:
+            assert (what, machine.used_bytes(0)) == ("allocate on GPU 1", used)
+        for _ in group.sessions:
+            answer = call(group.submit, THREE)
+            assert (answer["rows"][0, 0], answer["dense"][0, 0]) == (12, 1)
+    machine.before = lambda *_: None
+    assert failing > 10
+    for _ in group.sessions:
+        answer = call(group.submit, THREE)
+        assert (answer["rows"][0, 0], answer["dense"][0, 0]) == (1, 5)
+
+
+def test_a_table_that_the_old_model_crowds_out_is_logged(serve, caplog):
+    machine, model = Machine(free_bytes=2**23), echo(2**18)
+    assert serve(model, machine, max_batch_rows=8).tables["table"].home.on_gpu
+    assert "unload" not in caplog.text
+    assert not serve(model, machine, max_batch_rows=8).tables["table"].home.on_gpu
+    assert "unload that first" in caplog.text
