@@ -37,7 +37,8 @@ from session_group.graph.export import read_export
 from session_group.group import SessionGroup, Source
 from session_group.machine import usable_cores
 from session_group.options import GroupOptions
-from session_group.plan import Brief
+from session_group.plan import Brief, Packed
+from session_group.planning.cases import CALIBRATION_REQUESTS
 from session_group.planning.planner import make_plan
 from session_group.request import Request
 from session_group.tables.version import Version
@@ -160,6 +161,8 @@ class Bench:
             yield name, partial(self._speed, name, "tensorrt")
         yield "deltas", partial(self._deltas, "tensorrt")
         yield "fp16", partial(self._variant, "dcn", "tensorrt", precision="fp16")
+        examples = tuple(Packed.of(self._request("dcn", 128)) for _ in range(CALIBRATION_REQUESTS))
+        yield "int8", partial(self._variant, "dcn", "tensorrt", precision="int8", examples=examples)
         for path in self._exports():
             yield path.parent.name, partial(self._export, path, "tensorrt")
 
@@ -176,7 +179,7 @@ class Bench:
     def _serve(
         self, path: Path, backend: Any, shared: tuple[str, ...] = ("user_*",), **choices: Any
     ) -> closing[SessionGroup]:
-        lowered = {name: choices.pop(name) for name in ("precision", "table_precision") if name in choices}
+        lowered = {name: choices.pop(name) for name in ("precision", "table_precision", "examples") if name in choices}
         rows = MAX_BATCH_ROWS if backend == "tensorrt" else None
         plan = self._plan(path, Brief(shared_inputs=shared, tensorrt_rows=rows, **lowered))
         if backend != "cpu" and (reason := why_cpu_only(plan)):

@@ -34,6 +34,7 @@ class Session:
         self._batcher = batcher
         self._outputs = {port.name: (position, port.datatype) for position, port in enumerate(plan.outputs)}
         self._thread: threading.Thread | None = None
+        self._failed_runner: Runner | None = None
         self.running = False
         self.device = ""
         self.batches = self.requests = self.rows = self.exact_rows = self.skipped_items = 0
@@ -65,8 +66,10 @@ class Session:
         warm.set_result(None)
         try:
             while self.serve(runner, self._batcher.take(self.number)):
-                if self.failure and self._batcher.retire(self.number):
-                    return
+                if self.failure:
+                    self._failed_runner = runner  # to free it on a failed GPU would make ONNX Runtime abort
+                    if self._batcher.retire(self.number):
+                        return
         except BaseException as error:
             self.failure = f"its thread has ended: {error!r}"
             raise

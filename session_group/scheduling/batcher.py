@@ -166,7 +166,7 @@ class Batcher:
         rows, seconds = pool.queue.rows, self.cost.of(pool.queue.count, pool.queue.rows)
         share = rows // pool.free
         if seconds > _SHORT_BATCH_S * pool.free:
-            share = max(rows // len(pool.sessions), int(rows * _SHORT_BATCH_S / seconds))
+            share = max(rows // pool.working, int(rows * _SHORT_BATCH_S / seconds))
         return min(self._max_rows, max(_SMALLEST_SHARE_ROWS, share))
 
     def _follow_rules(self, rules: QueueRules, pool: _SessionPool, request: Request, now: float) -> None:
@@ -188,7 +188,7 @@ class Batcher:
             )
         if pool.queue.count < pool.free and slack_s > 0:
             return  # a free session always accepts: nobody else loses by it, and the estimate may be wrong
-        wait_s = pool.queue.seconds_ahead_of(request, cost) / len(pool.sessions)
+        wait_s = pool.queue.seconds_ahead_of(request, cost) / pool.working
         if wait_s > options.max_queue_s:
             raise UnavailableError(
                 f"the model is overloaded: {wait_s * 1000:.0f} ms of work is waiting, and max_queue_s is "

@@ -18,10 +18,10 @@ from session_group.accuracy.compare import disagreement
 from session_group.backends.cuda.buffers import Buffers, GrowingBuffers, lay_out
 from session_group.backends.cuda.context import SessionContext
 from session_group.backends.cuda.fixed_shapes import with_fixed_shapes
-from session_group.backends.device import TENSORRT, DenseSession, DeviceTensor, Gather, Memory
+from session_group.backends.device import TENSORRT, DenseSession, DeviceTensor, Gather, Memory, Stream
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.backends.tensorrt.provider import Engines, tensorrt_buckets
-from session_group.errors import DeviceError, FreshrankError
+from session_group.errors import DeviceError, FreshrankError, TooLargeError
 from session_group.options import GroupOptions
 from session_group.plan import OWNER, USER_PREFIX, Block, Part, Plan, Side
 from session_group.tables.formats import PLAIN
@@ -46,7 +46,13 @@ class _Staging(NamedTuple):
     buffers: Buffers
     feeds: dict[str, Array]  # where to put each feed, in the pinned memory
     inputs: dict[str, DeviceTensor]  # the dense graph's
-    queue: Callable[[], None]  # copy in and gather
+    upload: Array
+    gathers: list[Gather]
+
+    def queue(self, stream: Stream) -> None:
+        stream.upload(self.buffers.device.ptr, self.upload)
+        for job in self.gathers:
+            stream.gather(job)
 
 
 class _Step(NamedTuple):
@@ -68,7 +74,7 @@ class CudaExecutor:
     ) -> None:
         self._plan, self._part, self._outputs, self._context, self._tf32 = plan, part, outputs, context, options.tf32
         self._device, self._stream, self._caches = context.device, context.stream, context.caches
-        self._gpu, self.place = context.gpu, context.place
+        self._gpu, self.place, self._max_bytes = context.gpu, context.place, options.max_batch_bytes
         self._session = self._stream.open_session(part.dense.model, tf32=self._tf32)
         self._captured_session: DenseSession | None = None  # see DenseSession for why it is another
         self._engines = engines
@@ -184,7 +190,7 @@ class CudaExecutor:
     def _run_uncaptured(self, version: Version, feeds: Feeds) -> list[Array]:
         staging = self._stage(feeds, self._scratch.at_least)
         self._fill(staging.feeds, version, feeds)
-        staging.queue()
+        staging.queue(self._stream)
         self._finish()  # ONNX Runtime copies the inputs of its CPU nodes on another stream
         return self._session_for(staging.inputs).run(staging.inputs)
 
@@ -225,7 +231,7 @@ class CudaExecutor:
         run_dense = self._session_to_capture(staging.inputs).bind(staging.inputs, targets)
 
         def work() -> None:
-            staging.queue()
+            staging.queue(self._stream)
             run_dense()
             self._stream.download(host, memory.ptr)
 
@@ -236,10 +242,11 @@ class CudaExecutor:
             return self._stream.capture(work)
 
         outputs = [np.ndarray(array.shape, array.dtype, host, offsets[name]) for name, array in examples.items()]
+        owns = staging, memory, run_dense
         for _ in range(_CAPTURE_TRIES - 1):
             with suppress(FreshrankError):
-                return _Step(staging.feeds, captured(), outputs, (staging, memory, run_dense))
-        return _Step(staging.feeds, captured(), outputs, (staging, memory, run_dense))
+                return _Step(staging.feeds, captured(), outputs, owns)
+        return _Step(staging.feeds, captured(), outputs, owns)
 
     def _resized(self, feeds: Feeds, rows: int, users: int, shift: int = 0) -> Feeds:
         counts = {"rows": rows, "users": users}
@@ -255,6 +262,8 @@ class CudaExecutor:
         rows = {name: math.prod(lead) for name, lead in leads.items()}
         offsets, upload_bytes = lay_out({name: array.nbytes for name, array in arrays.items()})
         starts, block_bytes = lay_out({b.name: rows[b.name] * _width(b) * DTYPES[b.datatype].itemsize for b in blocks})
+        if block_bytes > self._max_bytes:  # the host counted only their addresses, and buffers never shrink
+            raise TooLargeError(f"the batch looks up {block_bytes} bytes of rows; max_batch_bytes is {self._max_bytes}")
         buffers = get_buffers(upload_bytes, upload_bytes + block_bytes + 256)
         base, upload = buffers.device.ptr, buffers.host[:upload_bytes]
 
@@ -270,13 +279,8 @@ class CudaExecutor:
             sizes = rows[block.name], _width(block), dtype.itemsize
             gathers.append(Gather(target, self._columns[block.name].ptr, *sizes, *held, *given))
 
-        def queue() -> None:
-            self._stream.upload(base, upload)
-            for job in gathers:
-                self._stream.gather(job)
-
         inputs.update((name, self._context.weights[name]) for name in self._part.dense.weights)
-        return _Staging(buffers, staged, inputs, queue)
+        return _Staging(buffers, staged, inputs, upload, gathers)
 
     def _upload_columns(self, block: Block) -> Memory:
         tables = self._context.tables

@@ -16,7 +16,7 @@ from session_group.backends.device import Device, Stream
 from session_group.native import BYTES, INT, MATRIX, READ_VECTOR, VECTOR, kernel
 from session_group.plan import Block
 from session_group.tables.remote.entries import hash_of
-from session_group.tables.remote.hot_rows import HotRows, offer, slot_of, use
+from session_group.tables.remote.hot_rows import INDEX_BYTES, HotRows, offer, slot_of, use
 from session_group.tables.rows import DIRECTORY, HEAD, PREVIOUS, ROW_BYTES, SHIFT, SIZE, entry_address, find_entry
 from session_group.tables.store import Table, View
 from session_group.tensors import Array
@@ -55,15 +55,16 @@ class RowCaches:
 
     def _allocate(self, view: View) -> None:
         """Each size of row gets an equal share, and what a small one cannot use goes to the larger ones."""
-        needs: dict[int, int] = {}
+        needs: dict[int, int] = {}  # slots, by size of row
         for table in self._tables.values():
             if table.home.cached:
                 size = table.format.row_bytes
-                needs[size] = needs.get(size, _LEAST_SLOTS * size) + 2 * size * view.tables.item(0, table.number, SIZE)
+                needs[size] = needs.get(size, _LEAST_SLOTS) + 2 * view.tables.item(0, table.number, SIZE)
+        costs = {size: max(size, INDEX_BYTES) for size in needs}  # so that the index, in RAM, is within the limit too
         room, caches = self._max_bytes, {}
-        for left, size in zip(range(len(needs), 0, -1), sorted(needs, key=needs.__getitem__), strict=True):
-            share = min(needs[size], room // left)
-            caches[size], room = _Cache(size, share // size, self._device, self._stream), room - share
+        for left, size in zip(range(len(needs), 0, -1), sorted(needs, key=lambda s: needs[s] * costs[s]), strict=True):
+            slots = min(needs[size], room // left // costs[size])
+            caches[size], room = _Cache(size, slots, self._device, self._stream), room - slots * costs[size]
         self._caches = caches
 
 

@@ -70,7 +70,7 @@ class CatalogueRanking:
         self._inputs = {port.name for port in program.plan.inputs}
         self._next_row: int | None = None
         self._token = 0  # marks the store's blocks that hold this catalogue, if the model can read them in place
-        self._user: dict[str, Array] | None = None  # the user's feeds for doing so
+        self._user: dict[int, dict[str, Array]] = {}  # the user's feeds for doing so, by the place that they point into
         self.scored = self.skipped = 0  # items
         self.unknown_ids: Counter[str] = Counter()
         # To the queue, a turn is a full batch of rows that no other request can join.
@@ -150,15 +150,16 @@ class CatalogueRanking:
         if self._token and items and len(items.tags) == len(rows) and runner.exact_rows == exact_rows:
             if whole:
                 items.store.verify(self._token, rows, items.tags, skipped)
-            if self._user is None and (side := self._program.plan.items) and side.one_user:
+            side, place = self._program.plan.items, runner.executor.place
+            if place not in self._user and side and side.one_user:
                 names = items.executor.one_user_feeds
-                self._user = {n: items.arrays[n].copy() for n in names if n not in (OWNER, *side.kept)}
+                self._user[place] = {n: items.arrays[n].copy() for n in names if n not in (OWNER, *side.kept)}
         return stop
 
     def _in_place(self, runner: Runner, version: Version, start: int) -> int:
         """Scores a stretch of verified blocks straight from the store, and returns its end, or 0 if there is none."""
-        side, items = self._program.plan.items, runner.items
-        if self._user is None or not (side and side.one_user and items and items.executor.one_user):
+        side, items, user = self._program.plan.items, runner.items, self._user.get(runner.executor.place)
+        if user is None or not (side and side.one_user and items and items.executor.one_user):
             return 0
         store = items.store
         blocks = min(_IN_PLACE_BLOCKS, max(1, _IN_PLACE_BYTES // (side.one_user_row_bytes * store.block_rows or 1)))
@@ -166,13 +167,13 @@ class CatalogueRanking:
         with store.reading(self._token, start, end) as stop:
             if (count := stop - start) < self._program.plan.min_rows or count < 1:
                 return 0
-            arrays = self._user | {name: values[start:stop] for name, values in store.values.items()}
+            arrays = user | {name: values[start:stop] for name, values in store.values.items()}
             if OWNER in side.one_user.inputs:
                 arrays[OWNER] = np.zeros(count, np.int64)
             try:
                 outputs = items.executor.one_user.run(version, Feeds(arrays, count, 1))
             except TooLargeError:
-                self._token, self._user = 0, None
+                self._token, self._user = 0, {}
                 return 0
             states = store.states[start:stop]
             self._offer(

@@ -22,6 +22,7 @@ _SETS, _SET_COUNT, _SKETCH, _VALUES, _WIDTH, _SLOTS_USED, _CACHED, _USES, _MISSE
 _WAYS = 8
 _WAY_BYTES = 16  # the id, and a word of its slot plus one (32 bits), its space plus one (24) and its count (8)
 _SKETCH_BYTES = 8  # for each way
+INDEX_BYTES = _WAY_BYTES + _SKETCH_BYTES  # for each value
 _MOST_HITS, _MOST_MISSES = 15, 31
 _USES_A_HALVING = 16 * _WAYS  # of one set
 _REPEATED = 4  # misses, which a scan does not reach by collisions in the sketch
@@ -48,7 +49,7 @@ class HotRows:
     @classmethod
     def without_values(cls, slots: int) -> "HotRows":
         """An index alone, of width 0, for values that are kept elsewhere by `slot_of`."""
-        return cls(slots * _entry_bytes(0), {0: slots})
+        return cls(slots * INDEX_BYTES, {0: slots})
 
     def address(self, width: int) -> int:
         """What the functions below take, or 0 if there is no room for such values."""
@@ -68,7 +69,7 @@ class HotRows:
 
 
 def _entry_bytes(width: int) -> int:
-    return width + _WAY_BYTES + _SKETCH_BYTES
+    return width + INDEX_BYTES
 
 
 @inlined

@@ -1,5 +1,6 @@
 """The CUDA backend on the stand-in: what it asks of a device, and what it does when that fails."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -9,8 +10,11 @@ from onnx import TensorProto
 from session_group.backends.cuda import executor
 from session_group.backends.cuda.gpu_session import GpuSession, run_error
 from session_group.delta import Delta, Rows
-from session_group.errors import CapacityError, DeviceError, UnavailableError
+from session_group.errors import CapacityError, DeviceError, TooLargeError, UnavailableError
+from session_group.execution.catalogue import ranking
+from session_group.tables.remote.hot_rows import HotRows
 from tests.session_group.backends.traffic import assert_versions, traffic
+from tests.session_group.items import shops
 from tests.support.calls import call, send, until
 from tests.support.host_device import Machine
 from tests.support.models import (
@@ -88,6 +92,38 @@ def test_hot_rows_are_not_copied_again_and_a_scan_does_not_displace_them(serve):
     assert uploads(hot) == 0
 
 
+def test_the_index_of_narrow_rows_takes_no_more_ram_than_hot_rows_bytes(serve, monkeypatch):
+    indexes, make = [], HotRows.without_values
+    monkeypatch.setattr(HotRows, "without_values", lambda slots: indexes.append(make(slots)) or indexes[-1])
+    serve(echo(4096), Machine(), table_tiers={"*": "ram"}, hot_rows_bytes=2**12, max_batch_rows=8)
+    assert 2**11 < sum(index.max_bytes for index in indexes) <= 2**12
+
+
+@pytest.mark.parametrize("tier", ["ram", "gpu"])
+def test_rows_that_the_gpu_gathers_count_towards_max_batch_bytes(serve, tier):
+    net = Net()
+    rows = net.Gather(net.weight("table", 64, 256), net.input("ids", np.int64, "batch", "length"))
+    model = net.model(score=net.ReduceSum(rows, net.constant([1]), keepdims=0))
+    group = serve(model, machine := Machine(), table_tiers={"*": tier}, max_batch_bytes=2**20, max_batch_rows=8)
+    used = machine.used_bytes()
+    with pytest.raises(TooLargeError, match="looks up 4194304 bytes of rows; max_batch_bytes is 1048576"):
+        call(group.submit, {"ids": np.zeros((1, 4096), np.int64)})
+    assert machine.used_bytes() == used
+    in_pieces = {"ids": np.arange(8 * 512).reshape(8, 512) % 61}
+    assert_close(call(group.submit, in_pieces), reference(model, in_pieces), 1e-3)
+
+
+def test_a_catalogue_whose_turns_pass_between_gpus_reads_each_ones_own_rows(tmp_path, monkeypatch):
+    planned = shops.plan_for(shops.two_towers(), tmp_path, shared_inputs=USER[:1])
+    choices = {"backend": "cuda", "gpus": (0, 1), "selection": "round_robin", "max_batch_rows": 8, "max_queue_s": 30}
+    with shops.Shop(planned, make_backend=Machine().backend, **choices) as shop:
+        batcher = shop.group._batcher
+        monkeypatch.setattr(ranking, "_TURN_S", -1)
+        monkeypatch.setattr(batcher, "put_back", lambda request, _: batcher.put(request))  # the other GPU is next
+        for user in (3, 4):
+            shop.assert_best(shop.recommend(user, 5).result(), user, list(shop.records), 5, tolerance=1e-4)
+
+
 def test_batches_and_dense_deltas_allocate_and_free_nothing(serve):
     group = serve(echo(), machine := Machine(), table_tiers={"*": "ram"}, max_batch_rows=16)
     for number in range(2, 9):
@@ -156,6 +192,7 @@ def test_a_setting_turns_capture_off(serve):
 def test_a_session_that_has_lost_its_gpu_takes_no_more(serve, selection):
     group = serve(echo(), machine := Machine(), gpus=(0, 1), selection=selection, max_batch_rows=8, max_queue_s=30)
     machine.faults[0] = "an illegal memory access"
+    blocks = {(gpu, number) for gpu, number in machine.blocks if gpu == 0}
 
     def failures():
         return [
@@ -168,6 +205,9 @@ def test_a_session_that_has_lost_its_gpu_takes_no_more(serve, selection):
     failures()
     assert failures() == []
     assert "lost its device" in group.why_not_live()
+    group.close()
+    gc.collect()
+    assert blocks <= set(machine.blocks), "ONNX Runtime aborts if its session is freed on a GPU that has failed"
 
 
 def test_a_runtime_error_that_cost_the_device_is_a_device_error(serve):
@@ -222,6 +262,16 @@ def test_whichever_call_of_a_delta_fails_the_old_version_serves_and_nothing_leak
     for _ in group.sessions:
         answer = call(group.submit, THREE)
         assert (answer["rows"][0, 0], answer["dense"][0, 0]) == (1, 5)
+
+
+def test_a_session_gives_its_memory_back_as_it_ends(serve):
+    group = serve(echo(4096), machine := Machine(), table_tiers={"*": "ram"}, max_batch_rows=8)
+    gc.disable()  # or it could be freed much later, on a thread that is serving or capturing
+    try:
+        group.close()
+        assert machine.used_bytes() == group.newest.dense.size
+    finally:
+        gc.enable()
 
 
 def test_a_table_that_the_old_model_crowds_out_is_logged(serve, caplog):

@@ -56,6 +56,12 @@ def test_with_no_deadline_the_queue_holds_about_a_second_of_work():
     assert "max_queue_s" in reason
 
 
+def test_sessions_that_have_retired_are_not_counted_on_to_empty_the_queue():
+    queue = Queue(sessions=4)
+    assert [queue.batcher.retire(session) for session in range(4)] == [True, True, True, False]
+    assert 95 <= queue.fill()[0] <= 105
+
+
 def test_a_request_that_cannot_meet_its_deadline_is_refused_at_once():
     count, reason = Queue().fill(within_s=0.1)
     assert 4 <= count <= 8
