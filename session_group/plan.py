@@ -316,6 +316,7 @@ class Calibration(Struct, frozen=True):
 
     layer_inputs: DenseGraph  # in FP32
     scales: dict[str, int]  # by a scale's name among the weights, its output of that graph
+    switches: dict[str, str]  # by the same name, its layer's
 
 
 class Lowering(Struct, frozen=True, kw_only=True):

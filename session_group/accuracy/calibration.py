@@ -23,5 +23,10 @@ def calibrate(judged: JudgedRows, places: Mapping[str, int], layer_inputs: Run) 
     return {name: _rounded_up(size * HEADROOM / INT8_LIMIT) for name, size in largest.items()}
 
 
+def without_range(scales: Mapping[str, float], switches: Mapping[str, str]) -> set[str]:
+    """The switches of the layers that read only zeros. They would pass the gate, and then clip every other value."""
+    return {switches[name] for name, scale in scales.items() if scale < SMALLEST_SCALE}
+
+
 def _rounded_up(scale: float) -> float:
     return float(np.float32(2 ** (np.ceil(np.log2(scale) * _STEPS_A_DOUBLING) / _STEPS_A_DOUBLING)))

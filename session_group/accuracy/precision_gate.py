@@ -44,8 +44,12 @@ class Gate:
         table_bytes: Mapping[str, int],
         earlier: "Gate | None" = None,
         touched: Sequence[Array] = (),
+        barred: Collection[str] = (),
     ) -> None:
-        """`earlier` judged the same dense weights, and only the `touched` rows of each case have changed since."""
+        """`earlier` judged the same dense weights, and only the `touched` rows of each case have changed since.
+
+        The `barred` layers start from their fallbacks.
+        """
         self._judged, self._spec, self._run = judged, judged.spec, run
         # The first and last rows come along, since some exports cannot run one row alone.
         self._touched = [
@@ -58,7 +62,7 @@ class Gate:
         self._scores: dict[Choice, Scores] = dict(self._earlier) if self._verdicts else {}
         self._feeds: dict[tuple[int, frozenset[str], bool], Arrays] = {}
         self.alone: dict[str, float] = {}
-        self.choice = self._choose_layers(self._choose_tables(table_bytes))
+        self.choice = self._choose_layers(self._choose_tables(table_bytes), barred)
         self.verdict = self._judge(self.choice)
         self._feeds, self._earlier = {}, {}
 
@@ -69,10 +73,10 @@ class Gate:
             tables.pop(0)
         return frozenset(tables)
 
-    def _choose_layers(self, tables: frozenset[str]) -> Choice:
+    def _choose_layers(self, tables: frozenset[str], barred: Collection[str]) -> Choice:
         """The most sensitive go back first: to their fallback if they have one, and from there to FP32."""
         fallbacks = self._spec.fallbacks
-        layers = [name for name in self._spec.layers if name not in fallbacks.values()]
+        layers = [fallbacks[n] if n in barred else n for n in self._spec.layers if n not in fallbacks.values()]
         while layers and not self._passes(Choice(tables, frozenset(layers))):
             errors = {name: self._judge(Choice(layers=frozenset([name]))).mean_error for name in layers}
             layers.remove(worst := max(layers, key=errors.__getitem__))

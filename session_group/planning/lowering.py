@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from session_group.accuracy.calibration import HEADROOM, calibrate
+from session_group.accuracy.calibration import HEADROOM, calibrate, without_range
 from session_group.accuracy.judged_rows import JudgedRows, Lookups, block_views
 from session_group.accuracy.precision_gate import Gate, fp16_headroom
 from session_group.backends.cpu.backend import Reference
@@ -66,10 +66,12 @@ class Lowerer:
         fallbacks = {layer.switch: layer.fallback for layer in calibrated.values()}
         spec = self._spec((*switches.values(), *fallbacks.values()), fallbacks)
         judged = JudgedRows.read(spec, self._lookups, {name: self._weights.stored(name) for name in self._tables})
-        emulated, calibration = self._calibrate(emulated, calibrated, judged) if calibrated else (emulated, None)
+        calibration, scales = self._calibrate(calibrated, judged) if calibrated else (None, {})
+        barred = without_range(scales, calibration.switches) if calibration else set()
+        emulated = _with_values(emulated, {name: InputScale(scale) for name, scale in scales.items()})
         weights = {n: self._weights.exact(emulated.recipe(n)) for n in emulated.weights if n not in spec.layers}
         run = partial(Reference(emulated.as_dense()).compute, weights)
-        gate = Gate(judged, run, {name: table.nbytes for name, table in self._tables.items()})
+        gate = Gate(judged, run, {name: table.nbytes for name, table in self._tables.items()}, barred=barred)
         self._emulated = emulated = _with_values(emulated, {s: Switch(s in gate.choice.layers) for s in spec.layers})
 
         low = [name for name, switch in switches.items() if switch in gate.choice.layers]
@@ -77,7 +79,10 @@ class Lowerer:
         levels = {name: f"fp32: {why}" for name, why in reasons.items()}
         levels |= dict.fromkeys(low, "int8 calibrated" if calibrated else "int8 by row" if self._int8 else precision)
         for name in switches.keys() - low:
-            why = f"alone in {precision} it moves scores by {gate.alone[switches[name]]:.2g}"
+            if switches[name] in barred:
+                why = "it reads only zeros for the warm-up requests"
+            else:
+                why = f"alone in {precision} it moves scores by {gate.alone[switches[name]]:.2g}"
             levels[name] = f"{'fp16' if name in fell_back else 'fp32'}: {why}"
         if calibrated:
             served = in_half(self._graph, fell_back, "fp16")
@@ -119,8 +124,8 @@ class Lowerer:
         }
 
     def _calibrate(
-        self, emulated: Graph, layers: Mapping[str, CalibratedLayer], judged: JudgedRows
-    ) -> tuple[Graph, Calibration]:
+        self, layers: Mapping[str, CalibratedLayer], judged: JudgedRows
+    ) -> tuple[Calibration, dict[str, float]]:
         if (count := judged.spec.requests if self._brief.examples else 0) < CALIBRATION_REQUESTS:
             raise SettingsError(
                 f"setting precision: int8 on TensorRT is calibrated on at least {CALIBRATION_REQUESTS} warm-up "
@@ -129,10 +134,9 @@ class Lowerer:
         read = {layer.input_scale: self._layers[name].input[0] for name, layer in layers.items()}
         graph = with_outputs(self._graph, list(read.values()))
         places = {scale: list(graph.outputs).index(value) for scale, value in read.items()}
-        calibration = Calibration(graph.as_dense(), places)
+        calibration = Calibration(graph.as_dense(), places, {one.input_scale: one.switch for one in layers.values()})
         weights = {name: self._weights.exact(graph.recipe(name)) for name in graph.weights}
-        scales = calibrate(judged, places, partial(Reference(calibration.layer_inputs).compute, weights))
-        return _with_values(emulated, {name: InputScale(scale) for name, scale in scales.items()}), calibration
+        return calibration, calibrate(judged, places, partial(Reference(calibration.layer_inputs).compute, weights))
 
     def _input_range(
         self, judged: JudgedRows, int8: Sequence[str], fp16: Sequence[str], weights: Arrays

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from session_group.accuracy.calibration import calibrate
+from session_group.accuracy.calibration import calibrate, without_range
 from session_group.accuracy.judged_rows import JudgedRows, Lookups
 from session_group.accuracy.precision_gate import Choice, Gate, describe, fp16_headroom
 from session_group.backends.cpu.backend import Reference
@@ -68,7 +68,9 @@ class PrecisionGuard:
             same_weights = False
         table_bytes = {name: 4 * size * self._widths[name] for name, size in sizes.items()}
         run = partial(self._emulated.compute, {n: w for n, w in version.weights.items() if n not in self._spec.layers})
-        gate = Gate(rows, run, table_bytes, before.gate if same_weights else None, touched)
+        gate = Gate(
+            rows, run, table_bytes, before.gate if same_weights else None, touched, self._without_range(version)
+        )
         self._judged[version] = _Judged(rows, sizes, gate)
         if gate.choice.tables != self._planned.tables:
             raise ReplanError("the accuracy gate now chooses other tables for low precision")
@@ -99,6 +101,10 @@ class PrecisionGuard:
         if changed:
             version.weights, version.dense = {**version.weights, **changed}, None
         return bool(changed)
+
+    def _without_range(self, version: Version) -> set[str]:
+        switches = self._lowering.calibration.switches if self._lowering.calibration else {}
+        return without_range({name: version.weights[name].item() for name in switches}, switches)
 
     def _check_tables(self, delta: Delta) -> None:
         for name, size in self._spec.resampled_at.items():

@@ -103,6 +103,21 @@ def test_deltas_are_calibrated_as_a_fresh_start_would_be_with_the_same_engine(on
         group.apply(5, 4, Delta(weights=weights_of(spiky())))
 
 
+def test_a_layer_that_read_only_zeros_has_no_range_and_is_left_in_fp16(on_tensorrt):
+    net = Net()
+    rows = net.Gather(net.weight("table", 99, 32), net.input("id", np.int64, "batch"))
+    model = net.model(score=net.Sigmoid(net.linear("head", net.Relu(net.linear("first", rows, 32, 32)), 32, 1)))
+    table, settings = weights_of(model)["table"], {"precision": "int8", "examples": [{"id": np.arange(8)}] * 32}
+    zeroed, others = with_weights(model, table=table * (np.arange(99) >= 8)[:, None]), {"id": np.arange(50, 70)}
+    blind = on_tensorrt(zeroed, **settings)
+    assert error(call(blind.submit, others), reference(model, others)) < 1e-3
+    assert next(iter(blind.plan.lowering.layers.values())) == "fp16: it reads only zeros for the warm-up requests"
+    blind.apply(2, 1, Delta(weights={"first.bias": weights_of(model)["first.bias"] / 2}))
+    for group, values in ((blind, table[:8]), (on_tensorrt(model, **settings), 0 * table[:8])):
+        with pytest.raises(ReplanError, match="other layers"):
+            group.apply(3, 1, Delta({"table": Rows(np.arange(8), values, 99)}))
+
+
 def test_an_input_that_would_be_clipped_or_is_nan_is_answered_in_fp32(on_tensorrt):
     group, odd = on_tensorrt(deep(), **INT8), request(99)
     odd["count"][:2, 0] = 7, np.nan
