@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -21,9 +22,10 @@ from tests.support.host_device import Machine
 DRIVER = """
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 int cuDriverGetVersion(int *version) { *version = setting("VERSION", 13010); return 0; }
-int cuInit(unsigned flags) { if (setting("CRASH", 0)) abort(); return setting("INIT", 0); }
+int cuInit(unsigned flags) { if (setting("CRASH", 0)) abort(); sleep(setting("HANG", 0)); return setting("INIT", 0); }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_OF_THE_TEST"; return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGet(int *device, int number) { *device = number; return 0; }
@@ -119,6 +121,20 @@ def test_what_the_driver_says_comes_with_a_fix(driver, monkeypatch, setting, wan
 def test_a_check_that_hangs_is_ended():
     (finding,) = run_checks([Check("ranker")], time.monotonic(), (sys.executable, "-c", "import time; time.sleep(600)"))
     assert (finding.status, finding.detail) == ("problem", "the check did not end in time")
+
+
+@pytest.mark.full
+def test_a_driver_that_hangs_leaves_time_to_try_the_cpu(driver, monkeypatch):
+    monkeypatch.setenv("HANG", "600")
+    found = {finding.name: finding for finding in examine(None, 40)}
+    assert found["driver"].detail == "the check did not end in time"
+    assert (found["ranker"].status, found["delta"].status) == ("ok", "ok")
+
+
+def test_a_hung_check_ends_by_itself_if_the_doctor_is_gone(driver, monkeypatch, tmp_path):
+    monkeypatch.setenv("HANG", "600")
+    command = [sys.executable, "-m", "freshrank.doctor.child", '{"name": "driver"}', tmp_path, "1"]
+    assert subprocess.run(command, timeout=20, check=False).returncode == -signal.SIGALRM
 
 
 def test_mismatched_libraries_are_problems(tmp_path, monkeypatch):

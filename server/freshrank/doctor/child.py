@@ -1,5 +1,6 @@
 """One check, in a process of its own. Each finding is written as it is made, so a crash loses none before it."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ class Check(msgspec.Struct, frozen=True):
 
 
 def main(make_backend: "MakeBackend | None" = None) -> None:
+    signal.alarm(int(sys.argv[3]))  # ends a hung check if the doctor is no longer there to do it
     check, folder = msgspec.json.decode(sys.argv[1], type=Check), Path(sys.argv[2])
     with (folder / FINDINGS).open("wb", buffering=0) as file:
         for finding in _findings(check, folder, make_backend):

@@ -20,6 +20,7 @@ from session_group.options import BackendName
 
 _CHILD = (sys.executable, "-P", "-X", "faulthandler", "-m", "freshrank.doctor.child")
 _OUTPUT_BYTES = 4000
+_GRACE_S = 5  # after its deadline, a check ends itself
 _TRIALS: dict[str, BackendName] = {
     **dict.fromkeys(("ranker", "capture", "delta"), "cuda"),
     **dict.fromkeys(("engine", "INT8 engine"), "tensorrt"),
@@ -28,9 +29,12 @@ _ON_ANY_MACHINE = ("ranker", "delta")
 
 
 def examine(gpu: int | None, timeout_s: float, child: Sequence[str] = _CHILD) -> list[Finding]:
-    """The trials run on `gpu`, by default the first. What they need and lack is said by the findings before them."""
+    """The trials run on `gpu`, by default the first. What they need and lack is said by the findings before them.
+
+    The checks before them get only half of the time, so that a hung driver does not fail the trials on the CPU.
+    """
     deadline = time.monotonic() + timeout_s
-    findings = run_checks([Check("software"), Check("driver")], deadline, child)
+    findings = run_checks([Check("software"), Check("driver")], deadline - timeout_s / 2, child)
     found = {finding.name: finding for finding in findings}
     if gpu is not None and f"GPU {gpu}" not in found and not any(one.status == "problem" for one in findings):
         raise SettingsError(f"--gpu: there is no GPU {gpu}; leave it out to see what this machine has")
@@ -61,9 +65,10 @@ def _run(check: Check, deadline: float, child: Sequence[str]) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="freshrank-", ignore_cleanup_errors=True) as folder:
         results, printed = Path(folder, FINDINGS), Path(folder, "output")
         results.touch()
+        lifetime_s = max(0, round(deadline - time.monotonic())) + _GRACE_S
         with printed.open("wb") as output:
             process = subprocess.Popen(
-                [*child, msgspec.json.encode(check).decode(), folder],
+                [*child, msgspec.json.encode(check).decode(), folder, str(lifetime_s)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -85,7 +90,10 @@ def _wait(process: "subprocess.Popen[bytes]", deadline: float) -> tuple[str, str
         process.kill()
         with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver cannot be ended
             process.wait(1)
-        return "the check did not end in time", "run it again, since a first run compiles kernels, or raise --timeout"
+        return (
+            "the check did not end in time",
+            "raise --timeout; if that does not help, see whether `nvidia-smi` answers",
+        )
     if not status:
         return None
     how = f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
