@@ -95,6 +95,8 @@ class Ingester:
         """Until a stop is asked for, or with `until_end` until the topic has no more."""
         self._start()
         interval, published, since = self._options.interval_s, -math.inf, 0.0
+        if until_end:  # all of it is a backlog, though its partitions may arrive apart
+            published = time.monotonic()
         while not self._stopping() and not (until_end and self._topic.at_end):
             wait = published + interval - time.monotonic() if self._pending else _IDLE_POLL_S
             if message := self._topic.poll(min(max(wait, 0), _IDLE_POLL_S)):
