@@ -98,6 +98,7 @@ def test_slow_senders_are_cut_off_on_every_port_but_idle_connections_are_kept(st
         assert reply_on(idle)[0] == 200
 
 
+@pytest.mark.full
 def test_a_caller_that_never_reads_its_reply_is_cut_off(strict):
     def held():
         process = (calls.gateways_of(strict) or [psutil.Process(strict.pid)])[0]

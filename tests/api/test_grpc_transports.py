@@ -194,6 +194,7 @@ def test_stalled_uploads_are_refused_at_the_limit_on_bytes_and_probes_still_pass
     wait_until(lambda: failure_of(channel, wide_request(31)) is None)
 
 
+@pytest.mark.full
 def test_a_watch_whose_caller_dies_while_the_server_is_busy_gives_its_place_back(kind, start, one_model):
     """The server then learns of the call and of its end at the same time."""
     watch = frame(1, 4, 1, call_headers("/grpc.health.v1.Health/Watch")) + frame(0, 1, 1, bytes(5))
@@ -215,6 +216,7 @@ def test_a_watch_whose_caller_dies_while_the_server_is_busy_gives_its_place_back
 
 
 @pytest.mark.parametrize("mutual", [False, True], ids=["server", "both"])
+@pytest.mark.full
 def test_certificates_as_openssl_makes_them_by_default_work_with_no_other_flag(start, tmp_path, mutual):
     """Before 3.2 it signs them as X.509 version 1."""
 

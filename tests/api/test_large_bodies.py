@@ -94,6 +94,7 @@ REFUSED = {
 
 @pytest.mark.timeout(60, func_only=True)
 @pytest.mark.parametrize("case", REFUSED)
+@pytest.mark.full
 def test_a_body_is_refused_without_being_parsed(capped, case):
     path, body, status, text = REFUSED[case]
     reply = send(capped.admin if case == "admin" else capped.http, path, body())
@@ -142,6 +143,7 @@ def call(server, message):
 
 
 @pytest.mark.parametrize("case", REFUSED_OVER_GRPC)
+@pytest.mark.full
 def test_a_message_is_refused_without_being_parsed(capped, case):
     message, text = REFUSED_OVER_GRPC[case]
     assert text in call(capped, message()).details()

@@ -126,6 +126,7 @@ def test_a_gateway_killed_mid_request_fails_only_its_own_calls_and_is_replaced(s
         assert f"(pid {gateway.pid}) was killed by signal 9" in server.log()
 
 
+@pytest.mark.full
 def test_a_killed_processor_leaves_no_process_or_file_and_its_ports_serve_again(start, one_model, tmp_path):
     env = start.keywords["env"] | {"TMPDIR": str(tmp_path)}
     with start(one_model, "--gateways=2", env=env) as server, calls_in_flight(server):

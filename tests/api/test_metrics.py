@@ -87,6 +87,7 @@ def test_the_gauges_say_what_the_status_says(server, client):
 @pytest.mark.parametrize(
     ("gateways", "respawns", "versions"), [(2, 2, 8), pytest.param(4, 50, 200, marks=pytest.mark.full)]
 )
+@pytest.mark.full
 def test_totals_stay_exact_and_series_steady_as_gateways_and_versions_come_and_go(
     start, tmp_path, gateways, respawns, versions
 ):

@@ -54,6 +54,7 @@ def test_without_the_token_a_probe_says_only_whether_it_is_ready(start, tmp_path
 
 
 @pytest.mark.parametrize(("gateways", "log_format"), [(0, "text"), (1, "json")])
+@pytest.mark.full
 def test_a_name_that_is_not_utf_8_fails_alone_and_every_name_stays_text(start, tmp_path, gateways, log_format):
     folder = tmp_path / LATIN_1
     for name in ("plain", LATIN_1, TWO_LINES):

@@ -61,6 +61,7 @@ def occupied(server):
         call.result()
 
 
+@pytest.mark.full
 def test_a_hung_session_shows_in_every_probe_and_work_that_nobody_waits_for_is_never_run(slow):
     def abandoned():
         return Scrape(slow).total("freshrank_request_errors_total", cause="abandoned")

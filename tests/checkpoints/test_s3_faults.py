@@ -151,6 +151,7 @@ def listing_also(url, keys):
 @pytest.mark.parametrize(
     "keys", [["/x"], ["logs//x"], ["2//"], ["/x", "snapshots//y", "./z", "a/../b"], ["line\nbreak"]], ids=repr
 )
+@pytest.mark.full
 def test_keys_that_are_no_paths_are_passed_over(url, proxy, publisher, keys, caplog):
     plain = opened(url).list().view.objects
     proxy.fault = listing_also(url, keys)
@@ -169,6 +170,7 @@ def test_keys_that_are_no_paths_are_passed_over(url, proxy, publisher, keys, cap
         ("AWS_PROFILE", "default", "not a configuration"),
     ],
 )
+@pytest.mark.full
 def test_such_keys_bring_in_no_aws_profile_and_no_metadata_request(
     url, proxy, bucket, monkeypatch, tmp_path, variable, value, config
 ):

@@ -42,6 +42,7 @@ def test_a_changed_contract_makes_the_go_code_stale(tmp_path):
     assert b"is stale" in done.stderr
 
 
+@pytest.mark.full
 def test_go_is_formatted_and_passes_its_own_tests():
     need("go", "gofmt")
     assert run("gofmt", "-l", ".", cwd=GO) == ""
@@ -49,6 +50,7 @@ def test_go_is_formatted_and_passes_its_own_tests():
     assert run("go", "test", ".", cwd=GO).startswith("ok")
 
 
+@pytest.mark.full
 def test_java_passes_its_own_tests(java):
     assert re.search(r"Tests run: [1-9]\d*, Failures: 0, Errors: 0", run(*MAVEN, "surefire:test", cwd=JAVA))
 

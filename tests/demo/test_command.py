@@ -69,6 +69,7 @@ def read_until(stream, text):
     return seen
 
 
+@pytest.mark.full
 def test_json_reports_the_run_and_the_kept_folder_reproduces_it(home, ratings, tmp_path):
     folder = tmp_path / "kept"
     with demo(home, "--ratings", ratings, "--folder", folder, "--json") as process:

@@ -33,6 +33,7 @@ def serving():
             yield Replay(server, client, publisher, ranker), ranker, publisher, client
 
 
+@pytest.mark.full
 def test_a_rounds_labels_change_only_the_scores_of_later_rounds():
     first, second, third = SCHEDULE.rounds[:3]
     opposite = Ratings(second.ratings.users, second.ratings.movies, ~second.ratings.liked)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from freshrank_client import Client
 from tests.api.calls import get
@@ -23,6 +24,7 @@ STEPS = {
 USERS = 50
 
 
+@pytest.mark.full
 def test_a_model_goes_through_shadow_canary_promotion_and_retreat_with_no_request_lost(start, tmp_path):
     models = {"ctr": ranker(1), "ctr_next": ranker(2)}
     requests = [ranking_request(user, candidates=20) | {"user_id": np.array([user])} for user in range(USERS)]

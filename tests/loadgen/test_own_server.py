@@ -44,6 +44,7 @@ def test_the_command_prints_only_json(export):
     assert "Result not verified by MLCommons Association" in result["disclaimer"]
 
 
+@pytest.mark.full
 def test_an_invalid_run_exits_non_zero_and_says_why():
     flags = ["--qps", 500, "--latency-ms", 0.001, "--duration", 0.2, "--warmup", 0, "--protocol", "in_process"]
     done = command("small", "--table-rows", 100, "--samples", 64, *flags)
@@ -119,6 +120,7 @@ def test_accuracy_on_a_table_reaches_fp32(bench, export, tmp_path, protocol):
     "protocol",
     ["grpc", pytest.param("http", marks=pytest.mark.full), pytest.param("in-process", marks=pytest.mark.full)],
 )
+@pytest.mark.full
 def test_accuracy_gets_its_verdict_from_a_server_that_it_overloads(bench, protocol):
     server = {"overrides": ("max_queued_requests=1", "sessions=1"), "table_rows": 100}
     result = bench("rank", accuracy=True, protocol=protocol, qps=None, candidates="500", samples=32, **server)

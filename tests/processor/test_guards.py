@@ -133,6 +133,7 @@ def test_a_snapshot_does_not_lead_round_the_finite_guard_at_a_start(serve, folde
 
 
 @pytest.mark.parametrize("full", [False, True])
+@pytest.mark.full
 def test_the_drift_limit_refuses_a_jump_live_at_a_start_and_after_compaction(serve, folder, publisher, export, full):
     live = serve(folder, "max_score_drift=1.5")
     for step in (1, 2, 3, 10, 11):

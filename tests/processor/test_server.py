@@ -84,6 +84,7 @@ def test_a_rollback_reaches_every_replica_and_outlives_a_restart(start, folder, 
         check(server)
 
 
+@pytest.mark.full
 def test_a_processor_killed_in_an_update_leaves_nothing_and_restarts_at_the_newest(start, folder, export, tmp_path):
     (publisher := Publisher(folder)).publish(export(shifted()))
     (temporary := tmp_path / "tmp").mkdir()
@@ -100,6 +101,7 @@ def test_a_processor_killed_in_an_update_leaves_nothing_and_restarts_at_the_newe
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.full
 def test_a_server_whose_loader_is_killed_still_loads_the_version(start, folder, publisher, export):
     with start(folder, "--gateways=0") as server:
         until(lambda: not children(server.pid))

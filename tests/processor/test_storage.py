@@ -74,6 +74,7 @@ def copy_slowly(files, source, target, paused):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.full
 def test_a_full_version_copied_in_any_order_serves_once_it_is_whole(
     serve, folder, publisher, export, tmp_path, listings, order
 ):

@@ -91,6 +91,7 @@ def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
     assert "Tables: 2 of 2 lifted" in inspect(tmp_path / "ctr").stdout
 
 
+@pytest.mark.full
 def test_inspect_sweeps_what_a_killed_run_left_and_is_silent_about_a_missing_driver(tmp_path, monkeypatch):
     (left := tmp_path / "tmp" / "freshrank-scratch-killed" / "original").mkdir(parents=True)
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
@@ -113,6 +114,7 @@ def test_inspect_names_what_is_wrong(tmp_path):
 @pytest.mark.parametrize(
     ("hidden", "flags", "rows"), [(16, (), 1024), (2**14, (), 128), (2**14, ("--set", "max_batch_rows=512"), 512)]
 )
+@pytest.mark.full
 def test_a_wide_model_gets_smaller_batches_unless_they_are_set(tmp_path, hidden, flags, rows):
     path = save(ranker(hidden=hidden), tmp_path / "model.onnx")
     assert f"up to {rows} rows a batch" in inspect(path, "--set", "threads=1", "--set", "backend=cpu", *flags).stdout

@@ -270,6 +270,7 @@ def freshrank(*arguments):
 @pytest.mark.parametrize(
     ("flags", "advice"), [(("--set", "backend=TensorRT"), "`tensorrt` extra"), (("--device", "cuda"), "`gpu` extra")]
 )
+@pytest.mark.full
 def test_the_server_fails_at_start_without_what_was_asked_for(tmp_path, flags, advice):
     if not why_no_gpu() or importlib.util.find_spec("tensorrt_libs"):
         pytest.skip("this machine has a GPU or TensorRT")
