@@ -69,6 +69,7 @@ def test_the_newest_version_is_found_on_a_later_page(serve, s3_server, url, expo
 
 
 @pytest.mark.parametrize("gateways", [1, pytest.param(8, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_an_idle_server_lists_once_an_interval_however_many_gateways_it_has(start, url, proxy, gateways):
     with start(url, f"--gateways={gateways}", "--poll-interval-s=0.1"):
         started, before = time.monotonic(), len(proxy.requests)
