@@ -21,7 +21,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import llvmlite.binding
@@ -169,9 +169,9 @@ async def measure(folder: Path, arguments: argparse.Namespace) -> list[dict[str,
     from session_group.backends.cuda.backend import CudaBackend
     from session_group.group import SessionGroup
 
-    backend: Any = partial(CudaBackend, open_device=lambda _: IdleDevice())
+    backend: Any = partial(CudaBackend, open_device=lambda _: cast(Any, IdleDevice()))
     overrides = [f"sessions={arguments.sessions}", f"max_batch_rows={arguments.batch_rows}"]
-    processor = Processor(str(folder), ServerSettings(device="cpu"), overrides)
+    processor = Processor(str(folder), ServerSettings.from_flags(device="cpu"), overrides)
     tune_for_serving()
     with (
         mock.patch.object(builder, "choose_device", return_value=("cuda", "")),
