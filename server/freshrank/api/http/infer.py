@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeAlias
 from urllib.parse import quote as escape
 
 import msgspec
+from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -26,6 +28,26 @@ _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
 
 _Reply: TypeAlias = tuple[bytes, list[tuple[bytes, bytes]]]  # the body and the headers
+
+
+async def send_response(
+    respond: Callable[[Scope, Receive, http_body.Hold], Awaitable[Response]], scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Sends what `respond` makes, or its refusal. The bytes that it holds are released first."""
+    held = scope["state"]["connection"].request_bytes
+    try:
+        response = await respond(scope, receive, held.hold_request)
+    except FreshrankError as error:
+        response = error_response(error)
+    except ClientDisconnect:
+        return
+    finally:
+        held.release()
+    await response(scope, receive, send)
+
+
+def id_for_log(headers: dict[bytes, bytes]) -> str:
+    return headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
 
 
 async def answer_while_connected(service: Service, call: Call, scope: Scope) -> Answer:
@@ -76,7 +98,7 @@ class InferRoute:
 
     async def _infer(self, model: str, version: str, scope: Scope, receive: Receive, hold: http_body.Hold) -> _Reply:
         headers = dict(scope["headers"])
-        logged_id = headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
+        logged_id = id_for_log(headers)
         try:
             if self._token is not None:
                 self._token.check(headers.get(b"authorization"))

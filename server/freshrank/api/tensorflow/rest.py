@@ -6,19 +6,18 @@ from typing import Any
 
 from fastapi import Response
 from google.protobuf import json_format
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from freshrank.api import protocol
 from freshrank.api.http import body as http_body
-from freshrank.api.http.infer import answer_headers, answer_while_connected
+from freshrank.api.http.infer import answer_headers, answer_while_connected, id_for_log, send_response
 from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
-from freshrank.api.http.web import error_response, json_response
+from freshrank.api.http.web import json_response
 from freshrank.api.options import FrontEndSettings
 from freshrank.api.parameters import trace_headers
 from freshrank.api.tensorflow import json_codec
 from freshrank.api.tensorflow.model_spec import ModelSpec, check_signature, find_version, read_signatures, read_status
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Answer, Call, Service
+from freshrank.service.interface import Answer, Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError
 from session_group.tensors import quote
 
@@ -37,25 +36,19 @@ class RestApp:
         self._tracing = settings.tracing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, route = scope["state"]["connection"], _ROUTE.fullmatch(scope["path"])
-        held = connection.request_bytes
-        try:
-            if route and (scope["method"], route["action"]) == ("POST", ":predict"):
-                response = await self._predict(route, scope, receive, held.hold_request)
-                connection.reply_writer.join_next_two()
-            else:
-                response = json_response(await self._describe(route, scope))
-        except FreshrankError as error:
-            response = error_response(error)
-        except ClientDisconnect:
-            return
-        finally:
-            held.release()
-        await response(scope, receive, send)
+        await send_response(self._respond, scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive, hold: http_body.Hold) -> Response:
+        route = _ROUTE.fullmatch(scope["path"])
+        if route and (scope["method"], route["action"]) == ("POST", ":predict"):
+            response = await self._predict(route, scope, receive, hold)
+            scope["state"]["connection"].reply_writer.join_next_two()
+            return response
+        return json_response(await self._describe(route, scope))
 
     async def _predict(self, route: re.Match[str], scope: Scope, receive: Receive, hold: http_body.Hold) -> Response:
         service, limits, model, headers = self._service, self._limits, route["model"], dict(scope["headers"])
-        logged_id = headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
+        logged_id = id_for_log(headers)
         try:
             self._check_token(headers)
             body = await http_body.read_body(receive, headers, limits.max_request_bytes, hold)

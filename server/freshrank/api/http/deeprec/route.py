@@ -5,7 +5,6 @@ import time
 from typing import Any, NamedTuple
 
 from fastapi import Response
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from freshrank.api import protocol
@@ -13,12 +12,12 @@ from freshrank.api.http import body as http_body
 from freshrank.api.http.deeprec import codec as deeprec_codec
 from freshrank.api.http.deeprec import signing as deeprec_signing
 from freshrank.api.http.deeprec.outline import check_counts, read_outline
-from freshrank.api.http.infer import answer_headers, answer_while_connected
+from freshrank.api.http.infer import answer_headers, answer_while_connected, id_for_log, send_response
 from freshrank.api.http.large_bodies import LARGE_BYTES, fixed_bytes, run_for_size
-from freshrank.api.http.web import error_response, json_response
+from freshrank.api.http.web import json_response
 from freshrank.api.options import FrontEndSettings
 from freshrank.api.parameters import trace_headers
-from freshrank.service.interface import MAX_LOGGED_ID_CHARACTERS, Call, Service
+from freshrank.service.interface import Call, Service
 from session_group.errors import FreshrankError, InvalidRequestError
 from session_group.tensors import Layout
 
@@ -41,16 +40,7 @@ class DeepRecApp:
         self._names: dict[str, _Names] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        held = scope["state"]["connection"].request_bytes
-        try:
-            response = await self._respond(scope, receive, held.hold_request)
-        except FreshrankError as error:
-            response = error_response(error)
-        except ClientDisconnect:
-            return
-        finally:
-            held.release()
-        await response(scope, receive, send)
+        await send_response(self._respond, scope, receive, send)
 
     async def _respond(self, scope: Scope, receive: Receive, hold: http_body.Hold) -> Response:
         route, headers = _ROUTE.fullmatch(scope["path"]), dict(scope["headers"])
@@ -59,7 +49,7 @@ class DeepRecApp:
         if scope["method"] != "POST":
             return json_response({"error": f"prediction takes POST, not {scope['method']}"}, 405, {"allow": "POST"})
         model = route[1]
-        logged_id = headers.get(b"x-request-id", b"")[:MAX_LOGGED_ID_CHARACTERS].decode("latin-1")
+        logged_id = id_for_log(headers)
         try:
             if self._token is not None:
                 deeprec_signing.check_caller(self._token, scope["path"], headers)
