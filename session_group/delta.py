@@ -88,6 +88,11 @@ def check_delta(delta: Delta, types: Mapping[str, TensorType], fixed: Mapping[st
         _check_values(f"weight {quote(name)}", values, types[name])
 
 
+def check_key_kind(name: str, keys: Keys, kind: str) -> None:
+    if any(part.size and (part.dtype.kind == "i") != (kind == "int64") for part in (keys.added, keys.removed)):
+        raise DeltaError(f"vocabulary {quote(name)} has {kind} keys, and the delta gives another kind")
+
+
 def check_keys(name: str, keys: Keys, size: int) -> None:
     """Refuses a change to a vocabulary whose tables will have `size` rows."""
     what = f"vocabulary {quote(name)}"

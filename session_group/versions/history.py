@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from session_group.delta import Delta, Keys, Rows, TensorType, Vocabulary, check_delta, check_keys, key_codes, nearest
+from session_group.delta import (
+    Delta,
+    Keys,
+    Rows,
+    TensorType,
+    Vocabulary,
+    check_delta,
+    check_key_kind,
+    check_keys,
+    key_codes,
+    nearest,
+)
 from session_group.errors import DeltaError, ReplanError
 from session_group.plan import Plan
 from session_group.stored import Stored
@@ -151,8 +162,7 @@ class History:
         if name not in self._keyed:
             raise DeltaError(f"the model has no vocabulary {quote(name)}; {nearest(name, self._keyed)}")
         kind, tables = self._keyed[name]
-        if any(part.size and (part.dtype.kind == "i") != (kind == "int64") for part in (keys.added, keys.removed)):
-            raise DeltaError(f"vocabulary {quote(name)} has {kind} keys, and the delta gives another kind")
+        check_key_kind(name, keys, kind)
         check_keys(name, keys, min(rows[t].size if t in rows else types[t].shape[0] for t in tables))
 
     def _undo(self, parent: Version) -> tuple[dict[str, Rows], dict[str, KeyRows]]:

@@ -20,7 +20,16 @@ from freshrank.checkpoints.format.remote import Point, Record, dense_name, recor
 from freshrank.checkpoints.format.schema import graph_of
 from freshrank.checkpoints.storage.store import Store
 from freshrank.remote.namespace import Namespace
-from session_group.delta import Delta, TensorType, Vocabulary, check_delta, check_keys, key_codes, nearest
+from session_group.delta import (
+    Delta,
+    TensorType,
+    Vocabulary,
+    check_delta,
+    check_key_kind,
+    check_keys,
+    key_codes,
+    nearest,
+)
 from session_group.errors import DeltaError
 from session_group.features.records import RECORDS, changed_records
 from session_group.graph.export import Export
@@ -144,9 +153,7 @@ class RemoteModel:
         for name, change in delta.keys.items():
             if (described := self.record.vocabularies.get(name)) is None:
                 raise DeltaError(f"the model has no vocabulary {quote(name)}; {nearest(name, self.keys)}")
-            parts = change.added, change.removed
-            if any(part.size and (part.dtype.kind == "i") != (described.kind == "int64") for part in parts):
-                raise DeltaError(f"vocabulary {quote(name)} has {described.kind} keys, and is given another kind")
+            check_key_kind(name, change, described.kind)
             check_keys(name, change, min(sizes[table] for table in described.tables))
         return delta
 
