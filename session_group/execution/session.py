@@ -173,11 +173,8 @@ class Session:
             if isinstance(error, DeviceError):
                 self.failure = f"it has lost its device: {error}"
                 request.error = UnavailableError(f"the session's device has failed: {error}")
-            elif isinstance(error, FreshrankError):
-                request.error = error.without_frames()
             else:
-                _log.error("a request failed unexpectedly", exc_info=error)
-                request.error = FreshrankError(f"the request failed unexpectedly: {error!r}")
+                request.error = request_failure(error)
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
         """The outputs of a lone request need not have an axis of rows."""
@@ -194,6 +191,14 @@ class Session:
                 data = encode(own) if datatype == "BYTES" else own.tobytes()
                 results.append(_new_tensor((name, datatype, own.shape, data)))
             start = stop
+
+
+def request_failure(error: Exception) -> FreshrankError:
+    """What a request's `error` becomes. An error that nobody meant to raise is logged."""
+    if isinstance(error, FreshrankError):
+        return error.without_frames()
+    _log.error("a request failed unexpectedly", exc_info=error)
+    return FreshrankError(f"the request failed unexpectedly: {error!r}")
 
 
 def _rows_of(requests: list[Request]) -> int:

@@ -33,7 +33,8 @@ from freshrank.service.status import (
 )
 from freshrank.service.top_k import EXCLUDE
 from freshrank.telemetry.statistics import ModelTotals
-from session_group.errors import FreshrankError, MissingRowsError, NotFoundError, UnavailableError
+from session_group.errors import MissingRowsError, NotFoundError, UnavailableError
+from session_group.execution.session import request_failure
 from session_group.group import SessionGroup
 from session_group.options import FEATURE_TABLES
 from session_group.plan import Port
@@ -219,11 +220,8 @@ class Model:
                 raise failure
             self.submit(request, keep_inputs)
             return
-        except FreshrankError as error:
-            request.error = error.without_frames()
         except Exception as error:
-            _log.exception("a request failed unexpectedly")
-            request.error = FreshrankError(f"the request failed unexpectedly: {error!r}")
+            request.error = request_failure(error)
         request.sink([request])
 
     def _remote_parts(self, newest: Retained) -> tuple[RemoteStatus, ...]:
