@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -315,6 +316,7 @@ def run_part(flags: argparse.Namespace) -> None:
             except SkippedError as reason:
                 record(name, {"skipped": str(reason)})
             except Exception as error:
+                traceback.print_exc()
                 record(name, {"passed": False, "error": repr(error)})
     except SkippedError as reason:
         record("all", {"skipped": str(reason)})
