@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from freshrank.loadgen import workloads
+from freshrank.loadgen.driver.answers import Answer
 from freshrank.loadgen.driver.live import Histogram, LiveStats
 from freshrank.loadgen.driver.messages import Run, Tally, Tick
-from freshrank.loadgen.driver.senders import Answer
 from freshrank.loadgen.driver.tracker import RequestTracker, TrackingRules
 from freshrank.loadgen.report.result import Trial
 from freshrank.loadgen.requests.generate import Recipe, draw_ids, generate

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from freshrank.config.access import callers_token
 from freshrank_client import ConfigurationError, Tls
 from freshrank_client._targets import channel_options, read_credentials
@@ -50,9 +52,7 @@ def ssl_context(tls: Tls | None) -> ssl.SSLContext | None:
     return context
 
 
-def open_channel(module: Any, address: str, tls: Tls | None) -> Any:
-    """`module` is `grpc` or `grpc.aio`. A retry would hide a failure from the verdict."""
-    options = [*channel_options(address), ("grpc.enable_retries", 0)]
+def open_channel(address: str, tls: Tls | None) -> Any:
     if tls is None:
-        return module.insecure_channel(address, options)
-    return module.secure_channel(address, read_credentials(tls), options)
+        return grpc.insecure_channel(address, channel_options(address))
+    return grpc.secure_channel(address, read_credentials(tls), channel_options(address))

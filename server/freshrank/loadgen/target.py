@@ -188,7 +188,7 @@ def _fetch_inputs(route: Route) -> tuple[Port, ...]:
 
 def _grpc_inputs(route: Route) -> tuple[Port, ...]:
     request = messages.ModelMetadataRequest(name=route.model).SerializeToString()
-    with open_channel(grpc, route.address, route.tls) as channel:
+    with open_channel(route.address, route.tls) as channel:
         try:
             method = channel.unary_unary(f"/{messages.SERVICE}/ModelMetadata")
             reply = method(request, timeout=_METADATA_TIMEOUT_S, metadata=tuple(route.headers.items()))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from freshrank.config.server import ServerSettings
-from freshrank.loadgen.driver.senders import Answer, Done, Outgoing
+from freshrank.loadgen.driver.answers import Answer, Done, Outgoing
 from freshrank.loadgen.report.result import Reading
 from freshrank.loadgen.requests.payloads import LENGTH, Payloads, Route
 from freshrank.processor.processor import Processor

@@ -1,17 +1,19 @@
 """Several sending processes behind one LoadGen, for rates that one Python process cannot reach."""
 
 import os
+import selectors
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
-from freshrank.loadgen.driver.senders import Answer, Done, NetworkSender, Outgoing
+from freshrank.loadgen.driver.answers import Answer, Done, Outgoing
+from freshrank.loadgen.driver.senders import NetworkSender
 from freshrank.loadgen.requests.payloads import Payloads, Route
 from freshrank.runtime.child import Child, link_to_parent
 from freshrank.runtime.interpreter import tune_for_serving
+
+_LEAST_SHARE = 8  # a message to another process costs as much as sending several requests
 
 
 class PoolSender:
@@ -26,19 +28,21 @@ class PoolSender:
         threading.Thread(target=self._receive, name="answers", daemon=True).start()
 
     def send(self, outgoing: Sequence[Outgoing]) -> None:
-        count = len(self._workers)
+        shares = min(len(self._links), -(-len(outgoing) // _LEAST_SHARE))
         with self._lock:
-            for first in range(min(count, len(outgoing))):
+            for first in range(shares):
                 self._turn += 1
-                self._links[self._turn % count].send(outgoing[first::count])
+                self._links[self._turn % len(self._links)].send(outgoing[first::shares])
 
     def cpu_seconds(self) -> list[float]:
         return [_cpu_seconds(pid) for pid in (os.getpid(), *(worker.pid for worker in self._workers))]
 
     def _receive(self) -> None:
+        selector = selectors.DefaultSelector()
+        for link in self._links:
+            selector.register(link, selectors.EVENT_READ, link)
         while True:
-            ready: list[Any] = wait(self._links)
-            self._done([Answer(*answer) for link in ready for answer in link.recv()])
+            self._done([Answer._make(answer) for key, _ in selector.select() for answer in key.data.recv()])
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 import mlperf_loadgen as loadgen
 import numpy as np
 
+from freshrank.loadgen.driver.answers import Answer, Sender
 from freshrank.loadgen.driver.messages import Failed, Run, Start, Tally, Warm
 from freshrank.loadgen.driver.pool import PoolSender
-from freshrank.loadgen.driver.senders import Answer, NetworkSender, Sender
+from freshrank.loadgen.driver.senders import NetworkSender
 from freshrank.loadgen.driver.tracker import RequestTracker, TrackingRules
 from freshrank.loadgen.requests.payloads import Payloads
 from freshrank.runtime.child import Link, link_to_parent, listen

@@ -10,8 +10,8 @@ from itertools import count, takewhile
 
 import numpy as np
 
+from freshrank.loadgen.driver.answers import LOST, Answer, Outgoing
 from freshrank.loadgen.driver.messages import Tally, Tick
-from freshrank.loadgen.driver.senders import LOST, Answer, Outgoing
 
 _KEPT_BYTES = 2**30
 _KEPT_UNDER_LOAD = 4096

@@ -160,6 +160,7 @@ class Runner:
             "server_target_qps": qps,
             "server_target_latency_ns": round((self._bound_ms or 0) * 1e6) or sys.maxsize,
             "server_target_latency_percentile": 0.99,
+            "server_coalesce_queries": True,  # those that are overdue come in one call, each timed from its own moment
             "server_max_async_queries": max(64, math.ceil(qps * patience_s)) if patience_s else _MAX_WAITING,
             "min_duration_ms": math.ceil(1000 * duration_s),
             "min_query_count": least if least / qps <= max(duration_s, LONGEST_EXTENSION_S * 1.01) else 1,
