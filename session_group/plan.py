@@ -19,6 +19,7 @@ Precision: TypeAlias = Literal["fp32", "fp16", "bf16", "int8"]
 TablePrecision: TypeAlias = Literal["fp32", "fp16", "int8"]
 
 OWNER = "freshrank/owner"  # for each row, the number of its user
+CLIPPED = "freshrank/clipped"  # for each row, how many values were beyond the range of a calibrated INT8 layer
 USER_PREFIX = "freshrank/user/"  # before the name of an input or value that has one row for each user
 CHECKED_PREFIX = "freshrank/checked/"  # before the name of a value that is another, once its shape has been checked
 
@@ -334,6 +335,7 @@ class Lowering(Struct, frozen=True, kw_only=True):
     fusion: Fusion | None  # the served graph, for a processor that can run the dense kernel
     tolerance: float  # between the served graph and the emulated one
     input_limits: Packed  # by dense input, the magnitudes beyond which a row is answered by the exact graph
+    counts_clipped: bool  # whether the served and emulated graphs have `CLIPPED` after the export's outputs
     headroom: Headroom | None
     calibration: Calibration | None
 

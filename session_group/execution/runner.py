@@ -39,8 +39,11 @@ class Runner:
         self._program, self._plan, self.executor = program, program.plan, executor
         self._feeder = Feeder(program, executor.place)
         self._check_feeder: Feeder | None = None  # gives every looked-up row, which the executor may not be fed
-        self._limits = self._plan.lowering.input_limits.arrays() if self._plan.lowering and limited else {}
-        self._exact = Runner(program, program.exact, limited=False) if self._limits and program.exact else None
+        lowering = self._plan.lowering if limited else None
+        self._limits = lowering.input_limits.arrays() if lowering else {}
+        self._counts_clipped = bool(lowering and lowering.counts_clipped)
+        exact = program.exact if self._limits or self._counts_clipped else None
+        self._exact = Runner(program, exact, limited=False) if exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
         self.exact_rows = 0
         self.lookup_s = 0.0  # spent on assembling batches and reading their rows, since its owner last reset it
@@ -149,6 +152,7 @@ class Runner:
             self._feeder.trim()
             for name, count in () if view.remote and view.remote.missing else self._feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
+        clipped = outputs.pop() if self._counts_clipped else None
         if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
             self._check_concats([*batch] * copies, rows * copies, version, view, keys)
         if self._plan.unbatched is None:
@@ -160,7 +164,7 @@ class Runner:
                     )
         if copies > 1:
             outputs = [output[:rows] for output in outputs]
-        if self._exact and (beyond := self._beyond_limits(feeds)) is not None:
+        if self._exact and (beyond := self._beyond_limits(feeds, clipped, rows)) is not None:
             if self._plan.unbatched:
                 return self._exact.run(batch, rows, version, keys)
             start = 0
@@ -191,19 +195,27 @@ class Runner:
                 passed.clear()
             passed.add(binding.row_shapes)
 
-    def _beyond_limits(self, feeds: Feeds) -> Array | None:
-        beyond = None
+    def _beyond_limits(self, feeds: Feeds, clipped: Array | None, rows: int) -> Array | None:
+        """Which of the rows low precision cannot answer, or None if it can answer all."""
+        found: list[tuple[str, Array]] = []
         for name, limit in self._limits.items():
             if (over := ~(np.abs(feeds.arrays[name]) <= limit)).any():  # NaN too, which INT8 cannot hold
                 over = np.asarray(over.reshape(1 if self._plan.unbatched else len(over), -1).any(axis=1))
                 if name.startswith(USER_PREFIX):
                     over = over[feeds.arrays[OWNER]]
-                beyond = over if beyond is None else beyond | over
-                if not self.exact_rows:
-                    _log.warning(
-                        "input %s has values beyond those that low precision was judged on, so those rows run in FP32 "
-                        "on the CPU; give the model a warm-up file of real requests",
-                        quote(name.removeprefix(USER_PREFIX)),
-                    )
-        self.exact_rows += 0 if beyond is None else int(beyond.sum())
+                found.append((f"input {quote(name.removeprefix(USER_PREFIX))}", over))
+        if clipped is not None and clipped.any():
+            found.append(("an INT8 layer's input", clipped != 0))
+        if not found:
+            return None
+        if not self.exact_rows:
+            _log.warning(
+                "%s has values beyond those that low precision was judged on, so those rows run in FP32 on the CPU; "
+                "give the model a warm-up file of real requests",
+                found[0][0],
+            )
+        beyond = np.zeros(rows, np.bool_)
+        for _, over in found:
+            beyond |= over[:rows]  # one entry stands for all rows
+        self.exact_rows += int(beyond.sum())
         return beyond

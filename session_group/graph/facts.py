@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from session_group.graph.graph import VIEWS, Graph, attribute, operator
-from session_group.graph.independence.sizes import Sizes
+from session_group.graph.independence.sizes import Size, Sizes
 from session_group.plan import Side
 from session_group.tensors import Shape
 
@@ -23,6 +23,7 @@ class Fact:
     static: bool  # it has a side, and its other axes never change
     steady: bool  # it has rows, and those of one user were equal in the samples
     own_rows: bool = False  # it has rows, and none depends on its place in the batch
+    outer: Size = 1  # in a row axis merged from [a, rows, b], the size a
 
 
 Facts: TypeAlias = Mapping[str, Fact]

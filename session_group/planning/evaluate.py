@@ -130,7 +130,7 @@ def observe(
         static = bool(side) and all(isinstance(size, int) for size in value.shape[1:])
         own_rows = side == "rows" and not value.positions
         steady = own_rows and all(_steady(array, b.counts) for array, b in seen)
-        facts[name] = Fact(first.dtype, first.shape, value.shape, side, static, steady, own_rows)
+        facts[name] = Fact(first.dtype, first.shape, value.shape, side, static, steady, own_rows, value.outer or 1)
     return facts
 
 

@@ -140,7 +140,8 @@ class Finisher:
             if not self._probed.probes:
                 raise ValueError("no request is known that could judge it")
             lowerer = Lowerer(self._model, draft.pieces, draft.shared, self._brief)
-            lowered, self._lowerer = lowerer.lower(), lowerer
+            facts = {} if self._probed.unbatched else draft.facts or {}  # a request that runs alone is one row
+            lowered, self._lowerer = lowerer.lower(facts), lowerer
             return lowered
         except SettingsError:
             raise

@@ -12,8 +12,10 @@ from session_group.accuracy.precision_gate import Gate, fp16_headroom
 from session_group.backends.cpu.backend import Reference
 from session_group.derived_weights import Derived, InputScale, Switch
 from session_group.errors import SettingsError
+from session_group.graph.facts import Facts
 from session_group.graph.graph import Graph
 from session_group.graph.rewrites.chain_steps import computed_parameters
+from session_group.graph.rewrites.clipping import with_clipped_counts
 from session_group.graph.rewrites.float_reach import reaching_columns
 from session_group.graph.rewrites.lift import Lifted
 from session_group.graph.rewrites.precision import (
@@ -54,7 +56,7 @@ class Lowerer:
         self._int8: dict[str, Int8Layer] = {}
         self._emulated = self._graph
 
-    def lower(self) -> tuple[Graph, Lowering]:
+    def lower(self, facts: Facts) -> tuple[Graph, Lowering]:
         """The graph to serve, and all else about its precision."""
         precision, reasons = self._brief.precision, self._obstacles()
         candidates, calibrated = [n for n in self._layers if n not in reasons], dict[str, CalibratedLayer]()
@@ -89,6 +91,8 @@ class Lowerer:
             served = in_calibrated_int8(served, emulated, {name: calibrated[name] for name in low})
         else:
             served = emulated if self._int8 else in_half(self._graph, low, precision)
+        if clipping := {calibrated[name].input_scale: self._layers[name].input[0] for name in low if calibrated}:
+            served, emulated = (with_clipped_counts(graph, facts, clipping) for graph in (served, emulated))
 
         # A layer with a switch may be in INT8 after any delta, so its inputs are limited even while it is in FP32.
         int8, fp16 = list(self._int8) or (low if calibrated else []), low if precision == "fp16" else fell_back
@@ -107,6 +111,7 @@ class Lowerer:
             fusion=fusion,
             tolerance=_TOLERANCES[precision],
             input_limits=Packed.of(limits),
+            counts_clipped=bool(clipping),
             headroom=headroom,
             calibration=calibration,
         )

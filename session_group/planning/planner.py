@@ -169,4 +169,5 @@ class _Rewriter:
         return replace(draft, pieces=lift(graph, facts, fuse=fuse), facts=facts)
 
     def _move_ids(self, whole: Graph, draft: Draft) -> Draft:
-        return replace(draft, pieces=move_ids_outside(draft.pieces, self._observe(whole, draft.shared)))
+        facts = self._observe(whole, draft.shared)
+        return replace(draft, pieces=move_ids_outside(draft.pieces, facts), facts=facts)

@@ -42,6 +42,7 @@ class PrecisionGuard:
         first: Version,
     ) -> None:
         self._lowering, self._spec, self._emulated = lowering, lowering.gate, Reference(lowering.emulated)
+        self._outputs = len(plan.outputs)
         self._inputs = {name: vocabulary.inputs for name, vocabulary in vocabularies.items()}
         self._widths = {name: math.prod(tensors[name].shape[1:]) for name in plan.tables}
         self._layer_values = Reference(lowering.headroom.layer_values) if lowering.headroom else None
@@ -67,7 +68,7 @@ class PrecisionGuard:
         if self._recalibrate(version, rows):
             same_weights = False
         table_bytes = {name: 4 * size * self._widths[name] for name, size in sizes.items()}
-        run = partial(self._emulated.compute, {n: w for n, w in version.weights.items() if n not in self._spec.layers})
+        run = partial(self._scores, {n: w for n, w in version.weights.items() if n not in self._spec.layers})
         gate = Gate(
             rows, run, table_bytes, before.gate if same_weights else None, touched, self._without_range(version)
         )
@@ -87,6 +88,10 @@ class PrecisionGuard:
             _log.info(
                 "version %d runs %d of %d layers in INT8, and %s", version.number, *counts, describe(gate.verdict)
             )
+
+    def _scores(self, weights: Mapping[str, Array], values: Mapping[str, Array]) -> list[Array]:
+        """Without the count of clipped values, which the gate would take for a score."""
+        return self._emulated.compute(weights, values)[: self._outputs]
 
     def _recalibrate(self, version: Version, rows: JudgedRows) -> bool:
         """Whether a scale has changed."""

@@ -12,7 +12,7 @@ from session_group.backends.device import Device, Memory
 from session_group.backends.interface import Executor, PartExecutor
 from session_group.backends.tensorrt.provider import Engines
 from session_group.options import GroupOptions
-from session_group.plan import Part, Plan
+from session_group.plan import CLIPPED, Part, Plan
 from session_group.scheduling.placement import Placement
 from session_group.tables.store import Table
 from session_group.tensors import Array
@@ -56,6 +56,8 @@ class CudaBackend:
         cache_bytes = min(options.hot_rows_bytes, device.free_bytes() // _CACHE_SHARE) // self._session_gpus.count(gpu)
         context = SessionContext(device, gpu, 1 + mirror, tables, cache_bytes)
         outputs = [port.name for port in plan.outputs]
+        if plan.lowering and plan.lowering.counts_clipped:
+            outputs.append(CLIPPED)
         if not (side := plan.items) or options.item_store_bytes < side.entry_bytes or self._engines:
             inputs = (*plan.dense_inputs, *(view for block in plan.blocks for view in block.views))
             return CudaExecutor(plan, Part(plan.dense, b"", inputs, None), outputs, context, options, self._engines)

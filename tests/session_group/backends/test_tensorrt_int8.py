@@ -127,6 +127,115 @@ def test_an_input_that_would_be_clipped_or_is_nan_is_answered_in_fp32(on_tensorr
     assert group.sessions[0].exact_rows == before + 2
 
 
+LAYOUTS = ("rows", "positions", "positions first", "rows merged first", "rows merged last")
+GROWN = 98  # a row that no warm-up request reads
+WARNING = "an INT8 layer's input has values beyond"
+
+
+def towers(layout="rows", growth=1):
+    """One layer for the user's list and one for the candidate's. `layout` is that of their inputs."""
+    net, sums = Net(), []
+    table = net.weight("table", 99, 32)
+    net.initializers["table"][GROWN] *= growth
+    for name in ("seen", "tags"):
+        x = net.Gather(table, net.input(name, np.int64, "batch", name))
+        axis = 0 if layout in ("positions first", "rows merged last") else 1
+        x = x if axis else net.Transpose(x, perm=[1, 0, 2])
+        weight = net.weight(f"{name}.weight", 32, 32)
+        if layout == "rows":
+            sums.append(net.MatMul(net.ReduceSum(x, net.constant([1]), keepdims=0), weight))
+            continue
+        y = net.MatMul(net.Reshape(x, net.constant([-1, 32])) if "merged" in layout else x, weight)
+        y = net.Reshape(y, net.Shape(x), allowzero=1) if "merged" in layout else y
+        sums.append(net.ReduceSum(net.Tanh(y), net.constant([axis]), keepdims=0))
+    return net.model(score=net.Sigmoid(net.linear("head", net.Tanh(net.Add(*sums)), 32, 1)))
+
+
+def lists(seed, rows=6, length=3):
+    random = np.random.default_rng(seed)
+    return {"seen": random.integers(GROWN, size=(1, length)), "tags": random.integers(GROWN, size=(rows, length))}
+
+
+TOWERS = {"precision": "int8", "examples": [lists(seed) for seed in range(32)], "max_score_error": 0.05}
+
+
+def in_fp32(answer, model, request):
+    """The rows that have plain ONNX Runtime's score."""
+    return np.flatnonzero(np.abs(answer["score"] - reference(model, request)["score"]) < 1e-6).tolist()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_rows_that_a_layer_would_clip_are_answered_in_fp32(on_tensorrt, caplog, layout):
+    group, grown = on_tensorrt(towers(layout), **TOWERS), towers(layout, growth=20)
+    assert levels(group.plan) == ["int8 calibrated"] * 2 + ["fp32"]
+    assert (group.plan.shared, group.plan.notes) == (("seen",), ())
+    assert "uncaptured" not in group.sessions[0].device
+    group.apply(2, 1, Delta({"table": Rows(np.array([GROWN]), weights_of(grown)["table"][GROWN:], 99)}))
+    caplog.clear()  # the guards have read that row
+    for length in (3, 5):  # captured on TensorRT, and uncaptured on CUDA
+        requests = plain, of_user, of_candidates = [lists(seed, 6, length) for seed in (40, 41, 42)]
+        of_user["seen"][0, 1] = of_candidates["tags"][[1, 5], [2, 0]] = GROWN
+        before = group.sessions[0].exact_rows
+        with held(group, plain):
+            sent = [send(group.submit, one) for one in requests]
+        exact = [in_fp32(answer.result(), grown, one) for answer, one in zip(sent, requests, strict=True)]
+        assert exact == [[], [0, 1, 2, 3, 4, 5], [1, 5]]
+        assert group.sessions[0].exact_rows == before + 8
+    assert caplog.text.count(WARNING) == 1
+    empty = lists(43, length=0)
+    assert_close(call(group.submit, empty), reference(grown, empty))
+
+
+def test_a_model_loads_though_its_samples_would_be_clipped_and_nan_is_not_hidden(on_tensorrt, caplog):
+    table = weights_of(towers())["table"]
+    table[8:] *= 20
+    table[GROWN, 0] = np.nan
+    examples = [{name: ids % 8 for name, ids in one.items()} for one in TOWERS["examples"]]
+    group = on_tensorrt(model := with_weights(towers(), table=table), **TOWERS | {"examples": examples})
+    assert WARNING in caplog.text
+    odd = {"seen": examples[0]["seen"], "tags": np.array([[0, 1, 2], [0, 1, 50], [0, 1, GROWN]])}
+    answer = call(group.submit, odd)
+    assert in_fp32(answer, model, odd) == [1]
+    assert np.isnan(answer["score"]).ravel().tolist() == [False, False, True]
+
+
+def one_layer(last, **attributes):
+    """Gives a model that ends with the operator `last`, and its settings."""
+    net = Net()
+    rows = net.Gather(net.weight("table", 99, 32), net.input("id", np.int64, "batch"))
+    net.initializers["table"][GROWN] *= 20
+    logit = net.linear("head", net.Tanh(net.linear("first", rows, 32, 32)), 32, 1)
+    settings = {"precision": "int8", "examples": [{"id": np.arange(4) + n} for n in range(32)], "max_score_error": 0.05}
+    return net.model(score=getattr(net, last)(logit, **attributes)), settings
+
+
+def test_a_model_whose_rows_mix_is_answered_whole_in_fp32(on_tensorrt):
+    model, settings = one_layer("Softmax", axis=0)
+    group = on_tensorrt(model, **settings)
+    assert group.plan.unbatched
+    for last, exact in ((3, []), (GROWN, [0, 1, 2, 3])):
+        one = {"id": np.array([0, 1, 2, last])}
+        assert in_fp32(call(group.submit, one), model, one) == exact
+
+
+def test_the_copy_that_pads_a_clipped_row_is_not_counted(on_tensorrt):
+    model, settings = one_layer("Squeeze")
+    group, one = on_tensorrt(model, **settings), {"id": np.array([GROWN])}
+    assert group.plan.min_rows == 2
+    call(group.submit, {"id": np.arange(2)})
+    before = group.sessions[0].exact_rows
+    assert in_fp32(call(group.submit, one), model, one) == [0]
+    assert group.sessions[0].exact_rows == before + 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_nodes_that_count_clipped_values_stay_in_the_one_engine(parser, planned, layout):
+    engine = planned(towers(layout), tensorrt_rows=ROWS, **TOWERS)[0].engine
+    found = build_partitions(parser, engine)
+    assert (len(found.partitions), found.left_out) == (1, [])
+    assert [node.operator for node in found.partitions[0]].count("Less") == 2
+
+
 @pytest.mark.parametrize("count", [0, 31])
 def test_too_few_requests_to_calibrate_on_is_an_error(planned, count):
     with pytest.raises(SettingsError, match=f"at least 32 warm-up requests, and there are {count};"):
