@@ -15,6 +15,7 @@ from freshrank.doctor import software
 from freshrank.doctor.child import Check
 from freshrank.doctor.report import examine, run_checks
 from freshrank.doctor.trials import run_trial
+from session_group.backends.cuda.executor import CudaExecutor
 from session_group.backends.select import has_nvidia_driver, open_backend
 from session_group.group import SessionGroup
 from tests.support.host_device import Machine
@@ -150,6 +151,22 @@ def test_mismatched_libraries_are_problems(tmp_path, monkeypatch):
 def test_the_int8_engine_is_tried_on_the_stand_in(tmp_path):
     finding = run_trial("INT8 engine", "tensorrt", 0, tmp_path, Machine().backend)
     assert (finding.status, "TensorRT has" in finding.detail) == ("ok", True), finding
+
+
+@pytest.mark.parametrize(("count", "words"), [(0, "scores differ"), (1, "ran in FP32")])
+def test_an_int8_engine_that_miscounts_clipped_values_is_a_problem(tmp_path, monkeypatch, count, words):
+    def miscounting(executor, version, feeds):
+        score, clipped = run(executor, version, feeds)
+        return [score, 0 * clipped + count]
+
+    def started(group):
+        start(group)  # first, since the load's own check may refuse such an engine
+        monkeypatch.setattr(CudaExecutor, "run", miscounting)
+
+    run, start = CudaExecutor.run, SessionGroup.start
+    monkeypatch.setattr(SessionGroup, "start", started)
+    finding = run_trial("INT8 engine", "tensorrt", 0, tmp_path, Machine().backend)
+    assert (finding.status, words in finding.detail) == ("problem", True), finding
 
 
 def test_a_failed_capture_and_a_lost_delta_are_problems(tmp_path, monkeypatch):

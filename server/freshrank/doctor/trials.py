@@ -26,15 +26,20 @@ from session_group.tensors import Array, pack
 MakeBackend: TypeAlias = Callable[[Plan, GroupOptions, Sequence[Placement]], Backend]
 _MAX_BATCH_ROWS, _CANDIDATES = 64, (1, 20, 64, 100)
 _TOLERANCE, _INT8_TOLERANCE = 2e-3, 0.05
+_CALIBRATED_ITEMS = 90  # the INT8 trial makes the others too large for its range
 
 
 def run_trial(name: str, backend: BackendName, gpu: int, folder: Path, make_backend: MakeBackend) -> Finding:
     """Every trial scores requests; `capture`, `delta` and `INT8 engine` each ask for one thing more."""
     weights, int8, path = random_weights(0), name == "INT8 engine", folder / "model.onnx"
+    examples = [random_request(seed, 8) for seed in range(CALIBRATION_REQUESTS if int8 else 1)]
+    if int8:
+        weights["items"][_CALIBRATED_ITEMS:] *= 10
+        examples = [example | {"item": example["item"] % _CALIBRATED_ITEMS} for example in examples]
     path.write_bytes(tiny_ranker(weights).SerializeToString())
     brief = Brief(
         shared_inputs=("user",),
-        examples=tuple(Packed.of(random_request(seed, 8)) for seed in range(CALIBRATION_REQUESTS if int8 else 1)),
+        examples=tuple(map(Packed.of, examples)),
         precision="int8" if int8 else "fp32",
         tensorrt_rows=_MAX_BATCH_ROWS if backend == "tensorrt" else None,
     )
@@ -47,6 +52,7 @@ def run_trial(name: str, backend: BackendName, gpu: int, folder: Path, make_back
             rows = {table: Rows(np.arange(TABLE_ROWS), weights[table], TABLE_ROWS) for table in source.plan.tables}
             group.apply(2, 1, Delta(rows, {dense: array for dense, array in weights.items() if dense not in rows}))
         error, device = _largest_error(group, weights), group.sessions[0].device
+        all_in_fp32 = group.sessions[0].exact_rows >= sum(_CANDIDATES)
     if not error <= (_INT8_TOLERANCE if int8 else _TOLERANCE):
         fix = "do not serve on this device; report it with the output of `freshrank doctor --json`"
         return Finding(name, "problem", f"scores differ from the CPU's by {error:.2g}, on {device}", fix)
@@ -55,6 +61,8 @@ def run_trial(name: str, backend: BackendName, gpu: int, folder: Path, make_back
         return Finding(name, "problem", device, fix)
     if int8 and not ((lowering := source.plan.lowering) and "int8 calibrated" in lowering.layers.values()):
         return Finding(name, "problem", "; ".join(["no layer is in INT8", *source.plan.notes]), "use `precision: fp16`")
+    if all_in_fp32:
+        return Finding(name, "problem", f"rows within INT8's range ran in FP32, on {device}", "use `precision: fp16`")
     return Finding(name, "ok", f"scores are within {error:.1g} of plain ONNX Runtime's, on {device}")
 
 
