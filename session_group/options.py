@@ -50,6 +50,8 @@ class GroupOptions:
     default_row: Mapping[str, int] = field(default_factory=dict)
     padding_key: Mapping[str, int | str] = field(default_factory=dict)
     padding_row: Mapping[str, int] = field(default_factory=dict)
+    pad_inputs: Mapping[str, int | float | str] = field(default_factory=dict)
+    pad_lengths: tuple[int, ...] = (16, 32, 64, 128)
     feature_inputs: Mapping[str, Fill] = field(default_factory=dict)
     item_store_bytes: int = 2**28
     top_k_weights: Mapping[str, float] = field(default_factory=dict)  # by head

@@ -19,7 +19,7 @@ MAX_EMPTY_EXTENT = 2**20  # an empty input costs nothing to send, but what is co
 _CACHED_KEY_BYTES = 2**23
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Binding:
     """How one layout feeds the model. Per-input members are in the model's order.
 
@@ -37,6 +37,7 @@ class Binding:
     converts: bool  # the bytes as sent will not do
     hasher: KeyHasher | None  # if there are string keys. The rest then describes the bytes that it gives
     has_empty_input: bool
+    padded: bool = False  # by a `LengthPadder`, as its pieces will be. `layout` and `shapes` stay as they were sent
 
 
 class Signature:

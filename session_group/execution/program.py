@@ -1,7 +1,7 @@
 """What all of a group's runners have in common, and how a request is made ready for them."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ from session_group.backends.runtime import CpuGraph
 from session_group.errors import InvalidRequestError
 from session_group.execution.binding import Signature
 from session_group.execution.ids import IdRules, KeyMode
+from session_group.execution.length_padding import LengthPadder
 from session_group.options import GroupOptions
 from session_group.plan import Bag, Plan
 from session_group.request import Request
@@ -39,7 +40,9 @@ class Program:
 
             self.item_store = item_store.ItemStore(plan.items, options.item_store_bytes, self.block_rows)
         live = _Binder(plan, rules.kinds, options.max_request_rows)
-        self.bind, self.inputs = live.bind, live.given.inputs
+        self.padder = LengthPadder(plan, rules, options) if options.pad_inputs else None
+        self.bind: Callable[[Request], None] = partial(_bind_padded, live, self.padder) if self.padder else live.bind
+        self.inputs = live.given.inputs
         self.check_layout = live.given.check_layout
         # For the group's own samples and for pieces of requests, by whether row numbers stand in for keys.
         self._binders = {False: _Binder(plan, rules.kinds), True: _Binder(plan, dict.fromkeys(rules.kinds, "int64"))}
@@ -50,20 +53,37 @@ class Program:
         return CpuGraph(check.model, max_bytes=self.max_batch_bytes) if (check := self.plan.concat_check) else None
 
     def request(self, arrays: Mapping[str, Array], keys: KeyMode = "strict") -> Request:
-        """A bound request that nobody waits for."""
+        """A bound request that nobody waits for. Its lengths are not padded."""
         request = _unheeded(arrays)
         self._binders[keys == "rows"].bind(request)
         return request
 
     def piece(self, request: Request, start: int, stop: int, keys: KeyMode) -> Request:
         """Some of a bound request's rows."""
-        signature = self._binders[keys == "rows"].rows
-        arrays = request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
-        piece = _unheeded({name: array if len(array) == 1 else array[start:stop] for name, array in arrays.items()})
-        self._binders[True].rows.bind(piece)  # its string keys are codes by now
-        piece.context, piece.deadline = request, request.deadline  # that request owns the ids of the bags
+        arrays = self.arrays(request, keys)
+        piece = self.variant(request, {name: one if len(one) == 1 else one[start:stop] for name, one in arrays.items()})
+        if self.padder and request.binding.padded:
+            self.padder.pad(piece, keys)
         piece.item_rows = None if request.item_rows is None else request.item_rows[start:stop]
         return piece
+
+    def arrays(self, request: Request, keys: KeyMode) -> dict[str, Array]:
+        """A bound request's row inputs, unpadded."""
+        signature = self._binders[keys == "rows"].rows
+        request.arrays = request.arrays or signature.arrays(request.layout_key, request.data)
+        return request.arrays  # type: ignore[no-any-return]
+
+    def variant(self, request: Request, arrays: Mapping[str, Array]) -> Request:
+        """A bound request whose row inputs are made from another's."""
+        variant = _unheeded(arrays)
+        self._binders[True].rows.bind(variant)  # its string keys are codes by now
+        variant.context, variant.deadline = request, request.deadline  # that request owns the ids of the bags
+        return variant
+
+
+def _bind_padded(binder: "_Binder", padder: LengthPadder, request: Request) -> None:
+    binder.bind(request)
+    padder.pad(request)
 
 
 def _unheeded(arrays: Mapping[str, Array]) -> Request:

@@ -7,7 +7,7 @@ import numpy as np
 
 from session_group.backends.cpu.backend import Reference
 from session_group.delta import Delta
-from session_group.errors import DeltaError, InvalidRequestError
+from session_group.errors import DeltaError, InvalidRequestError, SettingsError
 from session_group.execution.ids import KeyMode
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
@@ -15,6 +15,7 @@ from session_group.plan import USER_PREFIX
 from session_group.request import Request
 from session_group.tables.version import Version
 from session_group.tensors import Array, quote
+from session_group.versions.padding_guard import PaddingGuard
 
 Scores: TypeAlias = Sequence[Mapping[str, Array] | None]  # for each sample, its float outputs, or None if it failed
 Arrays: TypeAlias = Mapping[str, Array]
@@ -29,6 +30,10 @@ class Guards:
             program, Reference(program.plan.lowering.emulated if program.plan.lowering else program.plan.dense)
         )
         self._requests = [program.request(sample) for sample in samples]
+        self._padding = None
+        if program.padder:
+            exact = Runner(program, program.exact, limited=False) if program.exact else self._runner
+            self._padding = PaddingGuard(program, program.padder, exact, self._requests)
         plan = program.plan
         self._template = (
             max((s.inputs for s in plan.samples), key=lambda s: len(s.data)).arrays() if plan.samples else {}
@@ -41,7 +46,10 @@ class Guards:
         } | {bag.ids: bag.table for bag in plan.bags if self._template}
 
     def score(self, version: Version) -> list[dict[str, Array] | None]:
-        return [self._score(request, version, "lenient") for request in self._requests]
+        """For a version that is loaded whole. Raises if it cannot be padded as the settings say."""
+        if self._padding and (reason := self._padding.objection(version)):
+            raise SettingsError(f"setting pad_inputs: {reason}")
+        return self._scores(version)
 
     def answer(self, request: Request, version: Version) -> dict[str, Array]:
         """For a request that has row numbers in place of keys."""
@@ -58,11 +66,18 @@ class Guards:
         return scores
 
     def check(self, parent: Version, version: Version, delta: Delta) -> None:
+        """Also gives the version its `scores`."""
+        version.scores = self._scores(version)
         compare(parent.scores, version.scores, self._max_drift)
         if aimed := self._aimed_at(delta):
             scores = self._score(aimed, version, "rows")
             if scores and not all_finite([scores]):
                 compare([self._score(aimed, parent, "rows") or self._score_template(parent)], [scores], None)
+        if self._padding and (reason := self._padding.objection(version)):
+            raise DeltaError(f"padding would no longer be exact: {reason}")
+
+    def _scores(self, version: Version) -> list[dict[str, Array] | None]:
+        return [self._score(request, version, "lenient") for request in self._requests]
 
     def _aimed_at(self, delta: Delta) -> Request | None:
         """A sample that reads some of the changed rows, which the fixed samples will seldom touch."""

@@ -100,7 +100,6 @@ class History:
             if self._precision:  # first, so that the guards score the version in the precision that it gets
                 self._precision.check(parent, version, delta)
             version.item_stamp = view.epoch if self._changes_items(parent, version, delta) else parent.item_stamp
-            version.scores = guards.score(version)
             guards.check(parent, version, delta)
             prepare(version)
         except BaseException:

@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from session_group.accuracy.compare import disagreement
 from session_group.errors import InvalidRequestError, ModelError
+from session_group.execution.ids import KeyMode
+from session_group.execution.length_padding import LengthPadder
 from session_group.execution.program import Program
 from session_group.execution.runner import Runner
+from session_group.request import Request
 from session_group.scheduling.cost import Cost
 from session_group.tables.version import Version
 from session_group.tensors import Array
@@ -35,6 +38,22 @@ class Warmup:
                 wanted = guards.answer(request, version)
             self._checks.append((request, wanted))
         self.samples = sorted((request for request, _ in self._checks), key=lambda request: request.binding.rows)
+        self._forms = self._pad(program, program.padder) if program.padder else []
+
+    def _pad(self, program: Program, padder: LengthPadder) -> list[tuple[Request, KeyMode]]:
+        """Pads the requests as a caller's would be, and gives one more for each of `pad_lengths`."""
+        requests: list[tuple[Request, KeyMode]] = [(request, "lenient") for request in self._examples]
+        requests += [(request, "rows") for request, _ in self._checks]
+        whole = [pair for pair in requests if pair[0].binding.rows and not pair[0].binding.has_empty_input]
+        forms = []
+        for length in padder.lengths:  # a list is cut only if none fits, since another input may give its length
+            request, keys = next((pair for pair in whole if padder.longest(pair[0].binding) <= length), whole[-1])
+            forms.append((program.variant(request, padder.resized(program.arrays(request, keys), length)), keys))
+        if self._plan.engine and padder.longest(requests[0][0].binding) not in padder.lengths:
+            _log.warning("padded requests will not run on TensorRT; give the first warm-up request one of pad_lengths")
+        for request, keys in requests:
+            padder.pad(request, keys)
+        return forms
 
     def disagreement(self, runner: Runner, tolerance: float) -> str | None:
         """Only compares, so the runner need not be warm."""
@@ -51,7 +70,9 @@ class Warmup:
                     feeds.append(runner.feeds(request, version, "lenient"))
             except InvalidRequestError as error:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
-        runner.executor.warm(version, feeds + [runner.feeds(request, version, "rows") for request, _ in self._checks])
+        feeds += [runner.feeds(request, version, "rows") for request, _ in self._checks]
+        forms = [runner.feeds(request, version, keys) for request, keys in self._forms]
+        runner.executor.warm(version, forms + feeds)  # a GPU captures the first lengths that it is given
         timings = []
         for request, wanted in self._checks:
             started = time.thread_time()  # not the clock, since all sessions warm at once

@@ -96,6 +96,14 @@ class ModelSettings(BaseModel):
         "least_busy", description="How a request finds a session: `least_busy`, `round_robin` or `by_connection`."
     )
     batching: bool = Field(True, description="Whether requests may be batched, when the model's rows are independent.")
+    pad_inputs: Annotated[dict[str, _Key | float], BeforeValidator(_by_pattern)] = Field(
+        {},
+        description="The inputs whose [lengths may be padded](models.md#padding-lengths), as a mapping from globs to "
+        'the value that the model masks, such as `{"hist_*": 0}`. By default none.',
+    )
+    pad_lengths: Annotated[tuple[Annotated[int, Field(ge=2)], ...], BeforeValidator(notation.numbers)] = Field(
+        GroupOptions.pad_lengths, min_length=1, max_length=4, description="Up to four lengths that they are padded to."
+    )
     max_batch_rows: int | None = Field(
         None,
         ge=1,
