@@ -48,6 +48,7 @@ def _cli() -> Iterator[str]:
 def _default(value: object) -> str:
     if value is None or value is False or value in ((), {}, [], ""):
         return ""
+    value = list(value) if isinstance(value, tuple) else value
     return f"`{'true' if value is True else getattr(value, 'value', value)}`"
 
 

@@ -146,6 +146,19 @@ def test_keys_are_padded_with_the_padding_key(serve, kind, padding):
         serve(attention(), padding_key={"hist": padding}, unknown_ids={"hist": "default"}, **choices)
 
 
+def test_a_history_is_padded_beside_a_bag(serve):
+    def with_history(net, pooled):
+        return net.Add(pooled, net.ReduceSum(net.input("hist", np.float32, "batch", "n"), net.constant([1])))
+
+    group = serve(model := bags.bag_model(then=with_history), sessions=1, max_batch_rows=4, **PADDED)
+    lists = {2: [1, 3], 5: [2, 2], 7: [1, 2, 3, 1, 2, 3]}
+    requests = [bags.request(lengths) | {"hist": np.ones((1, n), np.float32)} for n, lengths in lists.items()]
+    assert batch_rows(group, requests) == [4, 4, 6]
+    for request in requests:
+        rows = {"hist": request["hist"].repeat(len(request["x"]), 0)}
+        assert_close(call(group.submit, request), reference(model, request | rows))
+
+
 def test_low_precision_is_not_taken_for_a_fault_of_padding(serve):
     low = {"precision": "int8", "table_precision": "int8", "max_score_error": 0.1}
     request = ranking_request(length=5)
