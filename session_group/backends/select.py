@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 from session_group.backends.cpu.backend import CpuBackend
 from session_group.backends.interface import Backend
@@ -23,19 +24,25 @@ def has_nvidia_driver() -> bool:
     return True
 
 
-@cache
-def why_no_gpu(gpu: int = 0) -> str | None:
-    """It starts CUDA on that GPU alone, which takes some of its memory."""
+def _device_layer() -> ModuleType:
     if not has_nvidia_driver():  # before CuPy, which takes a second to import
-        return "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
+        raise DeviceError(
+            "there is no NVIDIA driver (libcuda.so.1); a GPU needs one for CUDA 13, and Freshrank's `gpu` extra"
+        )
     if "CUPY_CACHE_DIR" not in os.environ:  # importing CuPy would make a folder in the home, which may be read-only
         os.environ.update(CUPY_CACHE_DIR=str(Path(__file__).parent), CUPY_CACHE_IN_MEMORY="1")
     try:
         from session_group.backends.cuda import cupy_device
     except ImportError as error:
-        return f"{error.name or error} cannot be imported; install Freshrank with its `gpu` extra"
+        raise DeviceError(f"{error.name or error} cannot be imported; install Freshrank with its `gpu` extra") from None
+    return cupy_device
+
+
+@cache
+def why_no_gpu(gpu: int = 0) -> str | None:
+    """It starts CUDA on that GPU alone, which takes some of its memory."""
     try:
-        cupy_device.check_usable(gpu)
+        _device_layer().check_usable(gpu)
     except DeviceError as error:
         return str(error)
     return None
@@ -60,12 +67,12 @@ def require_gpu(backend: str = "cuda", gpus: Sequence[int] = ()) -> None:
         raise DeviceError(f"a GPU was asked for, and none can be used: {reason}")
 
 
-def usable_gpus() -> int:
-    if why_no_gpu():
+def count_gpus() -> int:
+    """It starts CUDA on none of them, so they may yet prove unusable."""
+    try:
+        return int(_device_layer().count_gpus())
+    except DeviceError:
         return 0
-    from session_group.backends.cuda.cupy_device import count_gpus
-
-    return count_gpus()
 
 
 def free_gpu_bytes(gpus: Sequence[int]) -> int:

@@ -5,6 +5,8 @@ import threading
 import numpy as np
 import pytest
 
+from session_group.backends import cuda
+from session_group.errors import DeviceError
 from tests.support.calls import send, until
 from tests.support.host_device import Machine, installed
 
@@ -30,6 +32,21 @@ def test_a_model_that_still_disagrees_takes_the_cpu_unless_a_gpu_was_asked_for(
     assert (served.values(3), served.status().sessions[0].device) == ([12], "cpu")
     assert "runs on the CPU, since on the GPU output" in caplog.text
     assert "even without TF32" in serve(folder, device="cuda").refusal(1).reason
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_only_the_gpu_that_a_config_pbtxt_names_is_tried(machine, publisher, folder, serve, monkeypatch, works):
+    def check_usable(gpu):
+        machine.probed.append(gpu)
+        if not works:
+            raise DeviceError("its libraries are missing")
+
+    monkeypatch.setattr(cuda.cupy_device, "check_usable", check_usable)
+    (folder / "config.pbtxt").write_text("instance_group [{kind: KIND_GPU, gpus: [1]}]")
+    served = serve(folder, "max_batch_rows=8", device="auto")
+    assert (served.values(3), served.status().sessions[0].device) == ([12], "cuda:1" if works else "cpu")
+    assert machine.probed[0] == 1
+    assert not works or machine.probed == [1]
 
 
 def test_one_batch_is_staged_run_and_copied_out_while_another_is_on_the_chosen_gpu(machine, publisher, folder, serve):

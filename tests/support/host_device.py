@@ -105,7 +105,9 @@ class Machine:
 def installed(machine):
     """Puts it in CuPy's place, for a whole processor. `machine.probed` lists the GPUs that were tried."""
     machine.probed = []
-    layer = SimpleNamespace(CupyDevice=partial(_Device, machine), check_usable=machine.probed.append)
+    layer = SimpleNamespace(
+        CupyDevice=partial(_Device, machine), check_usable=machine.probed.append, count_gpus=lambda: 2
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, f"{cuda.__name__}.cupy_device", layer)
         patch.setattr(cuda, "cupy_device", layer, raising=False)

@@ -54,7 +54,8 @@ def check_usable(gpu: int = 0) -> None:
 
 
 def count_gpus() -> int:
-    return int(cuda.getDeviceCount())
+    with _DeviceErrors():
+        return int(cuda.getDeviceCount())
 
 
 class CupyDevice:

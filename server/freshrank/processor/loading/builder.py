@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from freshrank.processor.loading.plan_cache import default_cache_dir
 from freshrank.processor.loading.warmup_file import for_inputs, read_warmup
 from freshrank.processor.ranking import check_blend
 from session_group.accuracy.precision_gate import describe
-from session_group.backends.select import usable_gpus
+from session_group.backends.select import count_gpus, why_no_gpu
 from session_group.delta import Vocabulary, key_codes
 from session_group.errors import ModelError, SettingsError
 from session_group.features.schema import FeatureSchema
@@ -93,8 +94,11 @@ class Builder:
         triton, choice = None, listing.choice if listing else Choice()
         if store and listing and listing.file_stamp(TRITON_CONFIG):
             data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
-            machine = Machine(self._cores, 0 if self._server.device == "cpu" else usable_gpus())
-            found = read_triton_config(data, str(store), {*values, *self._overrides}, machine, store.read)
+            read = partial(read_triton_config, data, str(store), {*values, *self._overrides})
+            count = 0 if self._server.device == "cpu" else count_gpus()
+            found = read(Machine(self._cores, count), store.read)
+            if (gpus := found.values.get("gpus")) and gpus[0] < count and why_no_gpu(gpus[0]):
+                found = read(Machine(self._cores, 0), store.read)
             _log.log(logging.WARNING if found.unused else logging.INFO, "%s: %s", quote(where), found.describe())
             values, triton = values | found.values, found.model
         elif self._server.triton_compatible:
