@@ -136,6 +136,33 @@ class SessionGroup:
             version.pins.discard(request)
             raise
 
+    def submit_all(self, requests: Sequence[Request], version: Version) -> list[Request]:
+        """A cheaper `submit` for requests that have one priority and rank no catalogue. It refuses none.
+
+        It returns those that it has not queued, which are to be given to `submit` one by one.
+        """
+        if self._inline or not self._batcher.may_take_all:
+            return list(requests)
+        bind, known, bound, left = self._program.bind, self._output_names, [], []
+        for request in requests:
+            try:
+                bind(request)
+            except Exception:
+                left.append(request)
+                continue
+            if request.outputs and not known.issuperset(request.outputs):
+                left.append(request)
+            else:
+                request.pinned = version
+                bound.append(request)
+        version.pins.update(bound)
+        if not bound or self._batcher.put_all(bound):
+            return left
+        for request in bound:
+            request.pinned = None
+        version.pins.difference_update(bound)
+        return list(requests)
+
     def join(self, request: Request, sets: "FeatureSets") -> None:
         """Fills the inputs that a request leaves out, before `submit`. Any thread may call it, and it never waits."""
         self.joiner(sets).join(request, sets, wait=False)

@@ -87,7 +87,7 @@ class Request:
         self.item_rows: Any = None  # each row's item in its feature set, unless the item store is bypassed
         self.catalogue: Any = None  # a `CatalogueRanking`, while it ranks every key of a feature set
         self.fetched: Any = None  # what has been read from a remote store for it, between two attempts
-        self.packed = data
+        self.packed = data  # as it is bound
         self.arrays: Any = None
         self.owned: Any = None
         self.strings: Any = None

@@ -79,6 +79,8 @@ class Signature:
             request.packed = binding.hasher.hash(request.data)
         elif len(request.data) != binding.size:
             raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.data)}")
+        else:
+            request.packed = request.data  # another model's signature may have bound it before
         request.binding = binding
 
     def check_layout(self, layout_key: bytes) -> None:

@@ -40,7 +40,7 @@ class InlineSession:
         if not self._queue.count:
             request.defer(partial(self._run_waiting, request.defer))
         self._turns = _QUIET_TURNS
-        self._queue.add(request)
+        self._queue.add((request,), request.binding.rows)
         return True
 
     def _run_waiting(self, defer: Callable[[Callable[[], None]], object]) -> None:

@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from session_group.errors import UnavailableError
@@ -61,6 +61,7 @@ class Batcher:
         self._running: list[_Running | None] = [None] * sessions
         self._lock = threading.Lock()
         self._closed = False
+        self._crowded = False  # from a `put_all` that fails until the queue is empty
         self.cost = Cost()
         self.queued = 0
         self.rules: QueueRules | None = None  # set before the first request, if at all
@@ -77,16 +78,47 @@ class Batcher:
             if self.rules is not None:
                 self._follow_rules(self.rules, pool, request, now)
             self._admit(pool, request, now)
-            pool.queue.add(request)
+            pool.queue.add((request,), request.binding.rows)
             self.queued += 1
             if pool.asleep:
                 pool.asleep.pop().release()  # the session that ran last has the warmest caches
+
+    @property
+    def may_take_all(self) -> bool:
+        return self.rules is None and len(self._pools) == 1 and not self._crowded
+
+    def put_all(self, requests: Sequence[Request]) -> bool:
+        """Queues all of them if `put` would plainly admit each, and otherwise none.
+
+        They have the same priority. It may be called only if `may_take_all`.
+        """
+        pool, options, now = self._pools[0], self._options, self._clock()
+        rows, latest, earliest = 0, now + self._target_s, math.inf
+        for request in requests:
+            request.submitted, rows = now, rows + request.binding.rows
+            if request.deadline > latest:
+                request.deadline = latest
+            if request.deadline < earliest:
+                earliest = request.deadline
+        with self._lock:
+            # No request waits longer than one session would take over all that is queued.
+            work_s = self.cost.of(pool.queue.count + len(requests), pool.queue.rows + rows)
+            in_time = work_s + max(0, pool.next_free - now) < (earliest - now) * _USABLE_SLACK
+            has_room = work_s <= options.max_queue_s and self.queued + len(requests) <= options.max_queued_requests
+            if self._closed or not (in_time and has_room):
+                self._crowded = True
+                return False
+            pool.queue.add(requests, rows)
+            self.queued += len(requests)
+            for _ in range(min(len(requests), len(pool.asleep))):
+                pool.asleep.pop().release()
+        return True
 
     def put_back(self, request: Request, session: int) -> None:
         """For a request that has had a turn on a session and needs another. It was admitted, so it is never refused."""
         request.submitted, request.start_by = self._clock(), math.inf
         with self._lock:
-            self._pools[session % len(self._pools)].queue.add(request)
+            self._pools[session % len(self._pools)].queue.add((request,), request.binding.rows)
             self.queued += 1
 
     def set_aside(self, batch: Batch, session: int) -> None:
@@ -119,6 +151,7 @@ class Batcher:
                     resumed = pool.resumed and pool.resumed.popleft()
                     batch = resumed or pool.queue.form_batch(self._share(pool), now, self.cost)
                     self.queued -= len(batch.requests) + len(batch.dropped)
+                    self._crowded = self._crowded and self.queued > 0
                     if batch.requests:
                         self._begin(session, pool, batch, now)
                     return batch

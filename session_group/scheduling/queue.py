@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from session_group.request import Request
@@ -42,14 +43,15 @@ class RequestQueue:
         """Of the requests with the same priority."""
         return len(level.waiting) if (level := self._levels.get(_level_of(request))) else 0
 
-    def add(self, request: Request) -> None:
-        priority, rows = _level_of(request), request.binding.rows
+    def add(self, requests: Sequence[Request], rows: int) -> None:
+        """They have the same priority, and `rows` between them."""
+        priority = _level_of(requests[0])
         if (level := self._levels.get(priority)) is None:
             level = self._levels[priority] = _Level()
             if len(self._levels) > 1:
                 self._levels = dict(sorted(self._levels.items()))
-        level.waiting.append(request)
-        level.rows, self.rows, self.count = level.rows + rows, self.rows + rows, self.count + 1
+        level.waiting.extend(requests)
+        level.rows, self.rows, self.count = level.rows + rows, self.rows + rows, self.count + len(requests)
 
     def form_batch(self, max_rows: int, now: float, cost: Cost) -> Batch:
         """The most urgent request, and those of its priority that can run with it and make none of them late."""
@@ -85,6 +87,7 @@ def _fill(
     first = waiting.popleft()
     batch.append(first)
     rows, deadline, passed = first.binding.rows, first.deadline, list[Request]()
+    unhurried = now + 2 * cost.of(len(waiting) + 1, max_rows)  # no batch could endanger a later deadline
     while waiting and 0 < rows < max_rows and len(passed) < _LOOK_AHEAD:
         request = waiting.popleft()
         binding = request.binding
@@ -98,7 +101,7 @@ def _fill(
             if request.deadline < deadline:
                 deadline = request.deadline
             # Half the slack, since the estimate is rough and the answers have still to travel.
-            if more > max_rows or (deadline < math.inf and now + 2 * cost.of(len(batch) + 1, more) > deadline):
+            if more > max_rows or (deadline < unhurried and now + 2 * cost.of(len(batch) + 1, more) > deadline):
                 passed.append(request)
                 break
             batch.append(request)

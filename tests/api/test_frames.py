@@ -121,7 +121,7 @@ def test_frames_arrive_whole_however_they_are_cut_and_whatever_their_size(monkey
     received = []
 
     async def feed():
-        link, rest = frames.Link(bytes, received.append), stream
+        link, rest = frames.Link(bytes, received.extend), stream
         while rest:
             room = link.get_buffer(-1)
             count = min(step, len(room), len(rest))
@@ -131,20 +131,21 @@ def test_frames_arrive_whole_however_they_are_cut_and_whatever_their_size(monkey
         assert len(link.get_buffer(-1)) == 64
 
     asyncio.run(feed())
-    assert received == sent
+    assert received == [message for frame in sent for message in frame]
 
 
 def test_each_gateway_gets_its_own_part_of_a_batch_though_their_tickets_are_equal():
     batch = []
 
-    def submit(message, sink, handle):
-        batch.append((message, handle, echo(message) if message.data else NotFoundError("no such thing")))
+    def submit_all(calls, sink, handle):
+        batch.extend((one, handle, echo(one) if one.data else NotFoundError("no such thing")) for one in calls)
         if len(batch) == 4:
             asyncio.get_running_loop().call_soon(sink, sorted(batch, key=lambda outcome: outcome[0].ticket))
+        return calls, []
 
     async def run():
         services = remote.RemoteService(), remote.RemoteService()
-        responders = [Responder(SimpleNamespace(submit=submit), Responder.deliver) for _ in services]
+        responders = [Responder(SimpleNamespace(submit_all=submit_all), Responder.deliver) for _ in services]
         for service, responder in zip(services, responders, strict=True):
             for link, end in zip((service.link, responder.link), socket.socketpair(), strict=True):
                 await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=end)

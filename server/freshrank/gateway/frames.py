@@ -133,7 +133,7 @@ FromProcessor: TypeAlias = Answer | Reply | Example | Failure | Stop
 
 
 class Link(asyncio.BufferedProtocol):
-    """One end of the socket. `receive` gets each frame's messages, which are of the type `incoming`."""
+    """One end of the socket. `receive` gets the messages that have arrived, which are of the type `incoming`."""
 
     def __init__(self, incoming: Any, receive: Callable[[list[Any]], None]) -> None:
         self.closed = asyncio.Event()
@@ -176,15 +176,18 @@ class Link(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         """Frames are decoded where the socket put them. It leaves room for all of the next one."""
         self._end += nbytes
+        messages = []
         while self._start + (size := self._frame_bytes()) <= self._end:
             body = self._buffer[self._start + _LENGTH.size : self._start + size]
             self._start += size
-            self._receive(self._decode(body))
+            messages += self._decode(body)
         if self._start == self._end or self._start + size > len(self._buffer):
             unread = self._buffer[self._start : self._end]
             self._buffer = self._usual_buffer if size <= _BUFFER_BYTES else memoryview(bytearray(size))
             self._buffer[: len(unread)] = unread
             self._start, self._end = 0, len(unread)
+        if messages:
+            self._receive(messages)
 
     def _frame_bytes(self) -> int:
         """Of the next frame, as far as is known."""

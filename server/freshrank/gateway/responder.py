@@ -7,7 +7,6 @@ from typing import Any
 from freshrank.gateway import frames
 from freshrank.processor.dispatcher import Dispatcher, as_failure
 from freshrank.service.interface import Answer, Call, Outcome
-from session_group.errors import FreshrankError
 from session_group.request import Request, Sink
 
 
@@ -28,16 +27,13 @@ class Responder:
             request.abandoned = True
 
     def _receive(self, messages: list[frames.FromGateway]) -> None:
-        submit, sink, running = self._dispatcher.submit, self._sink, self._running
-        for message in messages:
+        if calls := [message for message in messages if type(message) is Call]:
+            self._submit(calls)
+        for message in messages if len(calls) < len(messages) else ():
             if isinstance(message, Call):
-                outcome = submit(message, sink, self)
-                if isinstance(outcome, FreshrankError):
-                    self.link.send(frames.Failure.of(message.ticket, outcome))
-                else:
-                    running[message.ticket] = outcome
-            elif isinstance(message, frames.Abandon):
-                if request := running.get(message.ticket):
+                continue
+            if isinstance(message, frames.Abandon):
+                if request := self._running.get(message.ticket):
                     request.abandoned = True
             elif isinstance(message, frames.Listening):
                 self.listening.set()
@@ -46,6 +42,14 @@ class Responder:
                 task.add_done_callback(self._orders.discard)
             else:
                 self.link.send(self._reply(message))
+
+    def _submit(self, calls: list[Call]) -> None:
+        requests, refusals = self._dispatcher.submit_all(calls, self._sink, self)
+        for call, request in zip(calls, requests, strict=True):
+            self._running[call.ticket] = request
+        for call, error in refusals:
+            del self._running[call.ticket]
+            self.link.send(frames.Failure.of(call.ticket, error))
 
     async def _control(self, order: frames.Control) -> None:
         try:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,24 @@ class Dispatcher:
 
     def submit(self, call: Call, sink: Sink, handle: object) -> Request | FreshrankError:
         """A request's way in. It gives a refusal, already counted, or a request whose way goes on in `_finish`."""
+        request = self._request(call, sink, handle)
+        return self._enter(request) or request
+
+    def submit_all(
+        self, calls: list[Call], sink: Sink, handle: object
+    ) -> tuple[list[Request], list[tuple[Call, FreshrankError]]]:
+        """As `submit`, but the usual calls to a model are queued together. It gives all requests, and the refusals."""
+        requests, left = [self._request(call, sink, handle) for call in calls], list[Request]()
+        usual: defaultdict[str, list[Request]] = defaultdict(list)
+        for call, request in zip(calls, requests, strict=True):
+            is_usual = call.version is None and call.top is None and not (call.priority or call.min_version)
+            (usual[call.model] if is_usual else left).append(request)
+        for name, own in usual.items():
+            model = None if name in self._processor.routes else self._processor.find(name)
+            left += model.submit_all(own) if model else own
+        return requests, [(request.context.call, error) for request in left if (error := self._enter(request))]
+
+    def _request(self, call: Call, sink: Sink, handle: object) -> Request:
         connection = self._peers.get(call.peer)
         if connection is None:
             connection = self._number(call.peer)
@@ -59,14 +78,18 @@ class Dispatcher:
         request = Request(call.layout_key, call.data, sink, context, call.outputs, call.version, connection)
         request.deadline, request.priority, request.defer = call.deadline, call.priority, self._defer
         request.top, request.timeout_s = call.top, call.timeout_s
+        return request
+
+    def _enter(self, request: Request) -> FreshrankError | None:
+        context: Context = request.context
         try:
-            if (route := self._processor.routes.get(call.model)) is not None:
+            if (route := self._processor.routes.get(context.model)) is not None:
                 (self._routing or self._open_routing()).choose(route, context)
-            if not (call.min_version and self._version_wait.holds(request)):
+            if not (context.call.min_version and self._version_wait.holds(request)):
                 self._start(request)
         except Exception as error:
             return self._refuse(request, error)
-        return request
+        return None
 
     def _start(self, request: Request) -> None:
         """The model checks the inputs, pins a version and queues the request. A session runs it and calls its sink."""

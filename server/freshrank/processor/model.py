@@ -99,7 +99,6 @@ class Model:
             if keep_inputs:
                 names = self._input_names(entry)
                 request.layout_key, request.data = keep_inputs(names, request.layout_key, request.data)
-                request.packed = request.data
             if request.top is not None:
                 prepare_ranking(request, request.top, entry.group, self.features)
             if self.features and request.catalogue is None:
@@ -113,6 +112,13 @@ class Model:
                     return
             entry.group.submit(request, entry.version)
             del entry  # before the lock is released
+
+    def submit_all(self, requests: list[Request]) -> list[Request]:
+        """For requests to the newest version, with no `top`. Returns those that are left for `submit`."""
+        with self._lock:
+            if self.features or not self._versions.newest:
+                return requests
+            return self._versions.newest.group.submit_all(requests, self._versions.newest.version)
 
     def metadata(self, version: int | None) -> ModelMetadata:
         with self._lock:

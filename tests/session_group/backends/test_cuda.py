@@ -12,6 +12,7 @@ from session_group.backends.select import open_backend, why_no_gpu
 from session_group.delta import Delta, Rows
 from session_group.errors import CapacityError, DeviceError, UnavailableError
 from tests.session_group.backends.traffic import assert_versions, traffic
+from tests.session_group.execution import test_length_padding as padding
 from tests.session_group.items import shops
 from tests.session_group.planning import test_independence as lists
 from tests.support.calls import call, send
@@ -49,6 +50,14 @@ def test_every_bucket_and_an_unseen_length_give_the_reference(on_device):
         for users in (1, rows):
             request["user_id"] = np.arange(users) % 50
             assert_close(call(group.submit, request), reference(ranker(), request), 1e-3)
+
+
+def test_padded_lengths_give_the_unpadded_reference(on_device):
+    group = on_device(padding.attention(), shared_inputs=("hist*",), tf32=False, max_batch_rows=16, **padding.PADDED)
+    assert group.sessions[0].device == "cuda:0"
+    for length, rows in ((1, 5), (8, 1), (13, 40), (21, 5), (0, 5)):
+        request = padding.asked(length, rows)
+        assert_close(call(group.submit, request), reference(padding.attention(), request), 1e-4)
 
 
 @pytest.mark.parametrize("capture", ["fails", "loses the upload"])

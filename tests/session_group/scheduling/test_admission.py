@@ -29,11 +29,14 @@ class Queue:
             self.put()
             self.batcher.take(0)
 
-    def put(self, name=None, within_s=math.inf, priority=0, shape=(False,), rows=100, timeout_s=math.inf):
+    def request(self, name=None, within_s=math.inf, priority=0, shape=(False,), rows=100, timeout_s=math.inf):
         request = Request(b"", b"", print, name)
         request.binding = SimpleNamespace(rows=rows, row_shapes=shape)
         request.deadline, request.priority, request.timeout_s = self.now + within_s, priority, timeout_s
-        self.batcher.put(request)
+        return request
+
+    def put(self, *arguments, **options):
+        self.batcher.put(request := self.request(*arguments, **options))
         return request
 
     def fill(self, **options):
@@ -158,3 +161,21 @@ def test_one_quick_batch_after_a_pause_undoes_a_stall():
     for seconds, now in ((0.010, 0), (5, 5), (0.010, 8)):
         cost.record(1, 100, seconds, now)
     assert cost.of(1, 100) == pytest.approx(0.010)
+
+
+def test_a_list_is_queued_at_once_only_if_each_of_it_would_be_admitted():
+    random, taken = np.random.default_rng(0), []
+    for _ in range(300):
+        options = {"max_queue_s": random.choice([0.05, 1]), "max_queued_requests": random.choice([8, 100])}
+        options |= {"latency_target_ms": random.choice([None, 100]), "sessions": random.choice([1, 3])}
+        together, alone = Queue(**options), Queue(**options)
+        for _ in range(random.integers(4)):
+            together.put(priority=1), alone.put(priority=1)
+        counts = random.integers(200, size=random.integers(1, 7))
+        asked = [{"within_s": random.choice([0.06, 0.2, math.inf]), "rows": rows} for rows in counts]
+        requests = [together.request(**one) for one in asked]
+        taken.append(together.batcher.put_all(requests))
+        if taken[-1]:
+            assert [alone.put(**one).deadline for one in asked] == [request.deadline for request in requests]
+        assert together.batcher.queued == alone.batcher.queued
+    assert 10 < sum(taken) < 290

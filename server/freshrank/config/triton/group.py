@@ -1,6 +1,6 @@
 """A session group as a `config.pbtxt` presents it: with its shapes, its optional inputs and its queue."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -87,10 +87,13 @@ class TritonGroup(SessionGroup):
             adapt = self._adapted if len(key) <= _MAX_CACHED_KEY_BYTES else self._adapted.__wrapped__
             request.layout_key, filled = adapt(key)
             if filled:
-                request.data = request.packed = b"".join((request.data, *filled))
+                request.data = b"".join((request.data, *filled))
         if self._moving_outputs:
             request.sink = _ReshapingSink(request.sink, self._moving_outputs)
         super().submit(request, version)
+
+    def submit_all(self, requests: Sequence[Request], version: Version) -> list[Request]:
+        return list(requests) if self._adapts or self._moving_outputs else super().submit_all(requests, version)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,70 @@
+"""The calls of one frame are queued together, and each ends as it would have alone."""
+
+import asyncio
+import math
+import time
+
+import numpy as np
+import pytest
+
+from freshrank.processor.dispatcher import Dispatcher
+from freshrank.service.interface import Answer, Call
+from freshrank.telemetry.metrics import Metrics
+from session_group.scheduling.batcher import Batcher
+from session_group.tensors import pack
+
+
+def call(ticket, ids, model="m", version=None, outputs=(), name="id", **fields):
+    layout, data = pack({name: np.array(ids)})
+    return Call(model, version, outputs, layout.key, data, 0, time.monotonic(), ticket=ticket, **fields)
+
+
+def outcomes_of(served, calls):
+    """By ticket, the first column of the first output, or the kind of error."""
+
+    async def run():
+        dispatcher, outcomes = Dispatcher(served.processor, Metrics(served.processor)), asyncio.Queue()
+        sink = dispatcher.sink(lambda batch: [outcomes.put_nowait((one, outcome)) for one, _, outcome in batch])
+        _, ended = dispatcher.submit_all(calls, sink, None)
+        return ended + [await asyncio.wait_for(outcomes.get(), 60) for _ in range(len(calls) - len(ended))]
+
+    return {
+        one.ticket: outcome.results[0].array()[:, 0].tolist() if isinstance(outcome, Answer) else outcome.kind
+        for one, outcome in asyncio.run(run())
+    }
+
+
+@pytest.fixture
+def together(monkeypatch):
+    """The sizes of the lists that were queued at once."""
+    sizes, put_all = [], Batcher.put_all
+    monkeypatch.setattr(Batcher, "put_all", lambda self, many: put_all(self, many) and not sizes.append(len(many)))
+    return sizes
+
+
+def test_usual_and_other_calls_in_one_frame(publisher, folder, serve, together):
+    served = serve(folder, "sessions=1")
+    served.reach(publisher.update({"table": (np.array([3]), np.full((1, 4), 7, np.float32))}))
+    calls = [
+        call(1, [3, 1]),
+        call(2, [3], version=1),
+        call(3, [3], name="other"),
+        call(4, [2], outputs=("dense", "rows")),
+        call(5, [3], outputs=("nothing",)),
+        call(6, [3], model="none"),
+        call(7, [3], priority=1),
+        call(8, [3], min_version=2),
+        call(9, [999]),
+        call(10, np.array([2], np.int32)),
+    ]
+    wanted = [[7, 4], [12], "invalid", [1], "invalid", "not_found", [7], [7], "invalid", [8]]
+    assert outcomes_of(served, calls) == dict(enumerate(wanted, 1))
+    assert together == [4]
+
+
+def test_a_call_that_is_too_late_is_refused_alone_and_leaves_no_pin(publisher, folder, serve, together):
+    served = serve(folder, "sessions=1")
+    calls = [call(ticket, [ticket], deadline=0 if ticket == 2 else math.inf) for ticket in (1, 2, 3)]
+    assert outcomes_of(served, calls) == {1: [4], 2: "unavailable", 3: [12]}
+    assert not served.processor.find("m")._versions.newest.version.pins
+    assert (outcomes_of(served, [call(1, [1]), call(2, [2])]), together) == ({1: [4], 2: [8]}, [2])
