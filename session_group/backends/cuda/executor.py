@@ -17,6 +17,7 @@ import numpy as np
 from session_group.accuracy.compare import disagreement
 from session_group.backends.cuda.buffers import Buffers, GrowingBuffers, lay_out
 from session_group.backends.cuda.context import SessionContext
+from session_group.backends.cuda.fill import Targets
 from session_group.backends.cuda.fixed_shapes import with_fixed_shapes
 from session_group.backends.device import TENSORRT, DenseSession, DeviceTensor, Gather, Memory, Stream
 from session_group.backends.interface import HOST_PART, Feeds
@@ -44,7 +45,7 @@ class _NotCapturableError(Exception):
 
 class _Staging(NamedTuple):
     buffers: Buffers
-    feeds: dict[str, Array]  # where to put each feed, in the pinned memory
+    feeds: Targets  # in the pinned memory
     inputs: dict[str, DeviceTensor]  # the dense graph's
     upload: Array
     gathers: list[Gather]
@@ -56,7 +57,7 @@ class _Staging(NamedTuple):
 
 
 class _Step(NamedTuple):
-    feeds: dict[str, Array]
+    feeds: Targets
     launch: Callable[[], None]
     outputs: list[Array]
     owns: tuple[object, ...]
@@ -153,17 +154,14 @@ class CudaExecutor:
         self._fill(step.feeds, version, feeds)
         step.launch()
         self._finish()
-        return [output[: feeds.rows].copy() for output in step.outputs]
+        return [_copied(output[: feeds.rows]) for output in step.outputs]
 
-    def _fill(self, staged: Mapping[str, Array], version: Version, feeds: Feeds) -> None:
-        arrays = feeds.arrays
-        for name, array in arrays.items():
-            staged[name][slice(len(array)) if array.ndim else ...] = array
+    def _fill(self, staged: Targets, version: Version, feeds: Feeds) -> None:
+        staged.fill(feeds.arrays)
         if self._caches:
-            self._caches.find(version.view, {n: staged[n][: len(a)] for n, a in arrays.items() if n in self._columns})
-        for name, array in arrays.items():
-            if array.shape != (padded := staged[name]).shape:
-                padded[len(array) :] = padded[len(array) - 1]  # padding is a copy of a real row
+            cells = {name: staged.arrays[name][: len(a)] for name, a in feeds.arrays.items() if name in self._columns}
+            self._caches.find(version.view, cells)
+            staged.fill(cells)
 
     def _finish(self) -> None:
         if self._caches:
@@ -280,7 +278,7 @@ class CudaExecutor:
             gathers.append(Gather(target, self._columns[block.name].ptr, *sizes, *held, *given))
 
         inputs.update((name, self._context.weights[name]) for name in self._part.dense.weights)
-        return _Staging(buffers, staged, inputs, upload, gathers)
+        return _Staging(buffers, Targets(staged), inputs, upload, gathers)
 
     def _upload_columns(self, block: Block) -> Memory:
         tables = self._context.tables
@@ -298,6 +296,11 @@ class CudaExecutor:
         self._stream.upload(memory.ptr, columns)
         self._stream.wait()
         return memory
+
+
+def _copied(array: Array) -> Array:
+    """`array.copy()` would hand the GIL over."""
+    return np.ndarray(array.shape, array.dtype, bytearray(array.data))
 
 
 def _width(block: Block) -> int:
