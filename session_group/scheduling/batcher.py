@@ -110,9 +110,19 @@ class Batcher:
                 return False
             pool.queue.add(requests, rows)
             self.queued += len(requests)
-            for _ in range(min(len(requests), len(pool.asleep))):
-                pool.asleep.pop().release()
+            if not pool.asleep:
+                return True
+        if defer := requests[0].defer:
+            defer(self._wake)  # once the loop has taken in whatever else has arrived
+        else:
+            self._wake()
         return True
+
+    def _wake(self) -> None:
+        pool = self._pools[0]
+        with self._lock:
+            for _ in range(min(pool.queue.count, len(pool.asleep))):
+                pool.asleep.pop().release()
 
     def put_back(self, request: Request, session: int) -> None:
         """For a request that has had a turn on a session and needs another. It was admitted, so it is never refused."""
