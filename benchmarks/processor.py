@@ -193,7 +193,7 @@ async def measure(folder: Path, arguments: argparse.Namespace) -> list[dict[str,
         dispatcher = Dispatcher(processor, Metrics(processor))
         sink = dispatcher.sink(Responder.deliver)
         responders = [Responder(dispatcher, sink) for _ in range(arguments.gateways)]
-        ours, theirs = zip(*(socket.socketpair() for _ in responders), strict=True)
+        ours, theirs = zip(*(frames.socket_pair() for _ in responders), strict=True)
         for responder, end in zip(responders, ours, strict=True):
             await asyncio.get_running_loop().create_unix_connection(partial(getattr, responder, "link"), sock=end)
         gateways = multiprocessing.get_context("spawn").Process(

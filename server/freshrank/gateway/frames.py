@@ -5,6 +5,7 @@ Both ends are the same installed code, so the format has no version.
 """
 
 import asyncio
+import socket
 import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
@@ -130,6 +131,13 @@ Question: TypeAlias = (
 )
 FromGateway: TypeAlias = Call | Abandon | Question | Control | Listening
 FromProcessor: TypeAlias = Answer | Reply | Example | Failure | Stop
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """The processor's end and the gateway's. The usual buffer holds too few requests to make a GPU's batch."""
+    processor, gateway = socket.socketpair()
+    gateway.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+    return processor, gateway
 
 
 class Link(asyncio.BufferedProtocol):

@@ -64,7 +64,7 @@ class _Slot:
         """One gateway's whole life: whether it came to listen, and how it ended."""
         responder = self._new_responder()
         link = responder.link
-        ours, theirs = socket.socketpair()
+        ours, theirs = frames.socket_pair()
         with theirs, contextlib.closing(responder):
             await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
             process = self._spawn(theirs)
