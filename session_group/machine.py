@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _ROOT = Path("/")
+_CLOSE_ON_EXEC = 1
 
 
 def allowed_cpus() -> tuple[int, ...]:
@@ -72,3 +74,10 @@ def _words(path: Path) -> list[str]:
 def _counters(path: Path) -> dict[str, int]:
     words = _words(path)
     return {name: int(value) for name, value in zip(words, words[1:], strict=False) if value.isdigit()}  # noqa: RUF007
+
+
+def memory_file() -> BinaryIO:
+    """A file that is never on a disk. Some builds of Python, such as conda's, lack `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"freshrank", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "w+b")

@@ -11,6 +11,7 @@ import os
 import numpy as np
 
 from session_group.errors import CapacityError
+from session_group.machine import memory_file
 from session_group.stored import Fetched
 from session_group.tensors import Array
 
@@ -31,7 +32,7 @@ def stand_in(table: Fetched, all_rows: int) -> Array:
     map_at = ctypes.CDLL(None, use_errno=True).mmap
     map_at.restype = ctypes.c_void_p
     map_at.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-    with os.fdopen(os.memfd_create("stand-in"), "w+b") as file:
+    with memory_file() as file:
         file.write(piece.data)
         file.flush()
         for at in range(whole.ctypes.data, whole.ctypes.data + len(whole), piece.nbytes):

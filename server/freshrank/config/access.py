@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from freshrank.files.text import decode_text
 from session_group.errors import FreshrankError, SettingsError
+from session_group.machine import memory_file
 
 MAX_TOKEN_CHARACTERS = 4096
 _MAX_FILE_BYTES = 2**20
@@ -59,8 +60,9 @@ class Tls(Struct, frozen=True):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         # The library reads only files, and the key is not to touch a disk.
-        with os.fdopen(os.memfd_create("tls"), "wb", 0) as file:
+        with memory_file() as file:
             file.write(self.cert + self.key)
+            file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=_refuse_password)
         if self.client_ca is not None:
             context.verify_mode = ssl.CERT_REQUIRED
