@@ -2,12 +2,12 @@
 
 This process is the processor, with its real dispatcher, batcher, sessions and CUDA executor. Only the device under the
 executor does nothing, so the driver's own calls are not counted. A child process stands in for the gateways: it sends
-their frames over their Unix sockets, and replaces each answered request at once.
+their frames over their Unix sockets and their data through shared memory, and replaces each answered request at once.
 
 `total_us` is all of this process's CPU time, user and system. `parallel_us` is the part that kernels spend between
 releasing the GIL and asking for it back, by their own thread's CPU clock; it assembles batches and finds rows.
 `serial_us` is everything else, so it errs on the high side: it also has the sockets' system calls, the handing over
-of the GIL, and NumPy's copy into pinned memory. `loop_us` is the part of `serial_us` on the event loop's thread.
+of the GIL, and the copying of small batches. `loop_us` is the part of `serial_us` on the event loop's thread.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import asyncio
 import ctypes
 import itertools
 import multiprocessing
+import os
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +32,7 @@ import uvloop
 
 from benchmarks import harness
 from freshrank.gateway import frames
+from freshrank.gateway.request_memory import RequestMemory, create_request_memory
 from freshrank.loadgen.spec import DEFAULT_ROWS
 from freshrank.runtime.interpreter import tune_for_serving
 from freshrank.service.interface import Answer, Call
@@ -124,7 +126,7 @@ class IdleDevice:
         return [np.zeros((inputs["dense"].shape[0], 1), np.float32)]
 
 
-def act_as_gateways(sockets: list[socket.socket], table_rows: int, frame_calls: int) -> None:
+def act_as_gateways(sockets: list[socket.socket], memories: list[str], table_rows: int, frame_calls: int) -> None:
     """Returns when the processor hangs up."""
     packed = map(pack, harness.make_requests(_MODEL, _DIFFERENT_REQUESTS, rows=table_rows))
     requests, tickets = itertools.cycle([(layout.key, data) for layout, data in packed]), itertools.count(1)
@@ -137,14 +139,16 @@ def act_as_gateways(sockets: list[socket.socket], table_rows: int, frame_calls: 
                 for _ in range(count)
             ]
             for start in range(0, count, frame_calls):
-                link.send_now(calls[start : start + frame_calls])
+                link.send_now([memory.put(call) for call in calls[start : start + frame_calls]])
 
         def receive(messages: list[frames.FromProcessor]) -> None:
             if failure := next((message for message in messages if not isinstance(message, Answer)), None):
                 raise SystemExit(f"a request failed: {failure}")
+            for answer in cast(list[Answer], messages):
+                memory.free(answer.ticket)
             send(len(messages))
 
-        link = frames.Link(frames.FromProcessor, receive)
+        link, memory = frames.Link(frames.FromProcessor, receive), RequestMemory(os.open(memories[peer], os.O_RDWR))
         await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=sockets[peer])
         send(count)
         await link.closed.wait()
@@ -192,12 +196,14 @@ async def measure(folder: Path, arguments: argparse.Namespace) -> list[dict[str,
 
         dispatcher = Dispatcher(processor, Metrics(processor))
         sink = dispatcher.sink(Responder.deliver)
-        responders = [Responder(dispatcher, sink) for _ in range(arguments.gateways)]
+        files = [create_request_memory() for _ in range(arguments.gateways)]
+        responders = [Responder(dispatcher, sink, RequestMemory(file.fileno())) for file in files]
+        memories = [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files]
         ours, theirs = zip(*(frames.socket_pair() for _ in responders), strict=True)
         for responder, end in zip(responders, ours, strict=True):
             await asyncio.get_running_loop().create_unix_connection(partial(getattr, responder, "link"), sock=end)
         gateways = multiprocessing.get_context("spawn").Process(
-            target=act_as_gateways, args=(list(theirs), arguments.rows, arguments.frame_calls), daemon=True
+            target=act_as_gateways, args=(list(theirs), memories, arguments.rows, arguments.frame_calls), daemon=True
         )
         gateways.start()
         while gateways.is_alive() and totals()[0] < _DIFFERENT_REQUESTS:

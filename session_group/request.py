@@ -16,6 +16,8 @@ class Request:
     A sink is called on a session's thread or through `defer`, never from within `submit`. It is called once a batch,
     with all of that batch's requests that name it (by equality). It must be quick and must not raise. By then a request
     has either `error`, or `results` and `version`.
+
+    Under `SessionGroup.submit_all`, `data` may be a writable `memoryview`. It is not read once the sink is called.
     """
 
     __slots__ = (

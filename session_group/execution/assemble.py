@@ -20,8 +20,11 @@ _BYTES_START = (ctypes.cast(ctypes.c_char_p(b""), ctypes.c_void_p).value or 0) -
 
 
 def addresses_of(data: Sequence[bytes]) -> Array:
-    """Each must be exactly a `bytes`, and be kept while its address is in use."""
-    return np.array([id(one) + _BYTES_START for one in data], np.int64)
+    """Each must be exactly a `bytes` or a writable `memoryview`, and be kept while its address is in use."""
+    first_byte, address = ctypes.c_char.from_buffer, ctypes.addressof
+    return np.array(
+        [id(one) + _BYTES_START if type(one) is bytes else address(first_byte(one)) for one in data], np.int64
+    )
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:

@@ -76,7 +76,7 @@ class Signature:
         if binding.converts:
             self._repack(request, self._arrays(binding, request.data))
         elif binding.hasher:
-            request.packed = binding.hasher.hash(request.data)
+            request.packed = binding.hasher.hash(bytes(request.data))
         elif len(request.data) != binding.size:
             raise InvalidRequestError(f"the inputs' shapes need {binding.size} bytes, not {len(request.data)}")
         else:
@@ -100,7 +100,7 @@ class Signature:
         return self._arrays(self._bindings.get(key) or self._remember(Layout.from_key(key)), data)
 
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
-        given = unpack(binding.layout, binding.hasher.hash(data) if binding.hasher else data)
+        given = unpack(binding.layout, binding.hasher.hash(bytes(data)) if binding.hasher else bytes(data))
         return {
             port.name: convert(port, given[port.name]).reshape(shape)
             for port, shape in zip(self._coded, binding.shapes, strict=True)

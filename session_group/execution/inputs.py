@@ -170,7 +170,7 @@ class Feeder:
     def _assemble(self, batch: Sequence[Request], rows: int) -> int:
         first = batch[0].binding
         self._staged.ensure(room_bytes(rows, first.all_row_bytes, len(first.shapes)))
-        data = [r.packed if type(r.packed) is bytes else bytes(r.packed) for r in batch]
+        data = [r.packed if type(r.packed) in (bytes, memoryview) else bytes(r.packed) for r in batch]
         recipes = np.frombuffer(b"".join([r.binding.recipe for r in batch]), np.int64)
         return assemble(addresses_of(data), recipes, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
 
@@ -260,7 +260,7 @@ def _shown_key(name: str, code: int, batch: Sequence[Request]) -> str:
     """The key as it was sent."""
     for request in batch:
         whole = request.context if isinstance(request.context, Request) else request  # it may be a piece of another
-        keys = unpack(Layout.from_key(whole.layout_key), whole.data)[name].ravel()
+        keys = unpack(Layout.from_key(whole.layout_key), bytes(whole.data))[name].ravel()
         if keys.dtype == object and (found := keys[key_codes(keys) == code]).size:
             return quote(found[0].decode())
     return str(code)

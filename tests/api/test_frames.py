@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from freshrank.gateway import frames, remote
+from freshrank.gateway.request_memory import BLOCK_BYTES, BLOCKS, RequestMemory, create_request_memory
 from freshrank.gateway.responder import Responder
 from freshrank.service.interface import Answer, Call
 from session_group.errors import NotFoundError, UnavailableError
@@ -16,17 +17,24 @@ def call(data):
     return Call("m", None, (), b"key", data, 0, 0.0)
 
 
+def memories():
+    """The gateway's and the processor's."""
+    with create_request_memory() as file:
+        return RequestMemory(file.fileno()), RequestMemory(file.fileno())
+
+
 def with_processor(respond, scenario):
     """Runs `scenario(service, far_end)`, where the far end answers by `respond`. Returns the frames that it got."""
-    received = []
+    received, (memory, lent) = [], memories()
 
     def receive(messages):
         received.append(messages)
+        lent.lend([message for message in messages if isinstance(message, Call)])
         far_end.send_now([reply for reply in map(respond, messages) if reply])
 
     async def run():
         nonlocal far_end
-        service, far_end = remote.RemoteService(), frames.Link(frames.FromGateway, receive)
+        service, far_end = remote.RemoteService(memory), frames.Link(frames.FromGateway, receive)
         for link, end in zip((service.link, far_end), socket.socketpair(), strict=True):
             await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=end)
         watching = asyncio.create_task(service.until_closed())
@@ -55,6 +63,28 @@ def test_calls_of_one_turn_share_a_frame_and_each_gets_its_own_answer():
         assert [answer.results[0].data for answer in await asyncio.gather(*waiting)] == payloads
 
     assert [len(frame) for frame in with_processor(echo, scenario)] == [5]
+
+
+def test_a_block_keeps_its_data_until_the_outcome_and_the_rest_use_the_socket():
+    held, sizes = [], [BLOCK_BYTES + 1, BLOCK_BYTES, 100, *[5000] * (BLOCKS + 3)]
+
+    def hold(message):
+        held.append(message)
+
+    async def scenario(service, far_end):
+        for turn in range(2):
+            payloads = [(f"{turn} {number},".encode() * size)[:size] for number, size in enumerate(sizes)]
+            waiting = [service.infer(call(payload)) for payload in payloads]
+            service.abandon(service._running[max(service._running) - 10][0])
+            while len(held) <= len(sizes):
+                await asyncio.sleep(0)
+            *calls, _ = held
+            assert [bool(one.span) for one in calls] == [False, True, False, *[True] * (BLOCKS - 1), *[False] * 4]
+            far_end.send_now([echo(one) for one in reversed(calls)])
+            assert [answer.results[0].data for answer in await asyncio.gather(*waiting)] == payloads
+            held.clear()
+
+    with_processor(hold, scenario)
 
 
 def test_an_error_keeps_its_kind_and_text():
@@ -144,8 +174,9 @@ def test_each_gateway_gets_its_own_part_of_a_batch_though_their_tickets_are_equa
         return calls, []
 
     async def run():
-        services = remote.RemoteService(), remote.RemoteService()
-        responders = [Responder(SimpleNamespace(submit_all=submit_all), Responder.deliver) for _ in services]
+        own, lent = zip(memories(), memories(), strict=True)
+        services = [remote.RemoteService(memory) for memory in own]
+        responders = [Responder(SimpleNamespace(submit_all=submit_all), Responder.deliver, memory) for memory in lent]
         for service, responder in zip(services, responders, strict=True):
             for link, end in zip((service.link, responder.link), socket.socketpair(), strict=True):
                 await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=end)

@@ -5,13 +5,16 @@ import math
 import time
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
+from freshrank import Publisher
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.service.interface import Answer, Call
 from freshrank.telemetry.metrics import Metrics
 from session_group.scheduling.batcher import Batcher
 from session_group.tensors import pack
+from tests.support.models import echo
 
 
 def call(ticket, ids, model="m", version=None, outputs=(), name="id", **fields):
@@ -20,14 +23,25 @@ def call(ticket, ids, model="m", version=None, outputs=(), name="id", **fields):
 
 
 def outcomes_of(served, calls):
-    """By ticket, the first column of the first output, or the kind of error."""
+    """By ticket, the first column of the first output, or the kind of error.
+
+    Each call's data is a view that is overwritten as soon as it may be, as in a gateway's memory.
+    """
+    blocks = {one.ticket: bytearray(one.data) for one in calls}
+    for one in calls:
+        one.data, one.span = memoryview(blocks[one.ticket]), (0, len(one.data))
+
+    def deliver(batch):
+        for one, _, outcome in batch:
+            blocks[one.ticket][:] = b"\xff" * len(one.data)
+            outcomes.put_nowait((one, outcome))
 
     async def run():
-        dispatcher, outcomes = Dispatcher(served.processor, Metrics(served.processor)), asyncio.Queue()
-        sink = dispatcher.sink(lambda batch: [outcomes.put_nowait((one, outcome)) for one, _, outcome in batch])
-        _, ended = dispatcher.submit_all(calls, sink, None)
+        dispatcher = Dispatcher(served.processor, Metrics(served.processor))
+        _, ended = dispatcher.submit_all(calls, dispatcher.sink(deliver), None)
         return ended + [await asyncio.wait_for(outcomes.get(), 60) for _ in range(len(calls) - len(ended))]
 
+    outcomes = asyncio.Queue()
     return {
         one.ticket: outcome.results[0].array()[:, 0].tolist() if isinstance(outcome, Answer) else outcome.kind
         for one, outcome in asyncio.run(run())
@@ -68,3 +82,18 @@ def test_a_call_that_is_too_late_is_refused_alone_and_leaves_no_pin(publisher, f
     assert outcomes_of(served, calls) == {1: [4], 2: "unavailable", 3: [12]}
     assert not served.processor.find("m")._versions.newest.version.pins
     assert (outcomes_of(served, [call(1, [1]), call(2, [2])]), together) == ({1: [4], 2: [8]}, [2])
+
+
+def test_string_keys_and_a_request_in_pieces_are_read_from_the_view(folder, export, serve, together):
+    with Publisher(folder) as publisher:
+        publisher.publish(export(echo(2)), keys={"id": ["a", "b"]})
+    served = serve(folder, "sessions=1", "max_batch_rows=2")
+    calls = [call(1, ["b", "a", "b"]), call(2, ["a"]), call(3, ["c"])]
+    assert (outcomes_of(served, calls), together) == ({1: [4, 0, 4], 2: [0], 3: "invalid"}, [3])
+
+
+def test_the_prediction_log_keeps_a_copy(publisher, folder, serving, tmp_path, together):
+    with serving(folder, "sessions=1", f"prediction_log={tmp_path}/log") as served:
+        outcomes_of(served, [call(1, [3, 1]), call(2, [2], version=1), call(3, [5])])
+    logged = [row for file in tmp_path.glob("log/**/*.parquet") for row in pyarrow.parquet.read_table(file)["id"]]
+    assert (sorted(row.as_py() for row in logged), together) == ([[2], [3, 1], [5]], [2])

@@ -1,4 +1,4 @@
-"""A gateway process. Its last arguments are the descriptors of its link to the processor and of its HTTP listener.
+"""A gateway process. Its last arguments are the descriptors of its link, its HTTP listener and its request memory.
 
 It never imports the processor, whose runtimes would cost every gateway seconds and memory.
 """
@@ -15,6 +15,7 @@ from freshrank.api.front_end import serve_front_end
 from freshrank.api.options import FrontEndSettings
 from freshrank.gateway import frames
 from freshrank.gateway.remote import RemoteService
+from freshrank.gateway.request_memory import RequestMemory
 from freshrank.runtime.child import link_to_parent
 from freshrank.runtime.interpreter import tune_for_serving
 from freshrank.runtime.logs import configure_logging
@@ -24,8 +25,10 @@ from session_group.errors import FreshrankError
 _LAST_WORDS_S = 0.2
 
 
-async def _serve(link: socket.socket, listener: socket.socket, settings: FrontEndSettings) -> None:
-    service = RemoteService()
+async def _serve(
+    link: socket.socket, listener: socket.socket, memory: RequestMemory, settings: FrontEndSettings
+) -> None:
+    service = RemoteService(memory)
     await asyncio.get_running_loop().create_unix_connection(lambda: service.link, sock=link)
     watching = asyncio.create_task(_exit_with_processor(service))
     async with serve_front_end(service, settings, listener):
@@ -45,12 +48,13 @@ def main() -> None:
     # A service manager may signal every process at once. The processor says when to stop, after its drain delay.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:])
+    link, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:4])
+    memory = RequestMemory(int(sys.argv[4]))
     with link_to_parent() as parent:
         settings: FrontEndSettings = parent.recv()
     configure_logging(settings.log_format, settings.log_level)
     try:
-        uvloop.run(_serve(link, listener, settings))
+        uvloop.run(_serve(link, listener, memory, settings))
     except FreshrankError as error:
         sys.exit(f"error: {error}")
 

@@ -5,6 +5,7 @@ import itertools
 from typing import Any
 
 from freshrank.gateway import frames
+from freshrank.gateway.request_memory import RequestMemory
 from freshrank.service.interface import Answer, Call, Deliver, ModelSummary, Outcome, Submit, resolve_futures
 from freshrank.service.status import ModelMetadata
 from session_group.errors import FreshrankError, UnavailableError
@@ -21,7 +22,8 @@ _GONE = "the processor has stopped"
 class RemoteService:
     """`link` is to be connected before the first call. `stop_asked` is set when the processor says so."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: RequestMemory) -> None:
+        self._memory = memory
         self.link = frames.Link(frames.FromProcessor, self._receive)
         self.stop_asked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -46,7 +48,7 @@ class RemoteService:
                 return UnavailableError(text, _RETRY_AFTER_S)
             call.ticket = ticket = next(self._tickets)
             self._running[ticket] = call, handle, deliver
-            self.link.send(call)
+            self.link.send(self._memory.put(call))
             return None
 
         return submit
@@ -119,6 +121,7 @@ class RemoteService:
             elif message.ticket in self._running:
                 assert not isinstance(message, frames.Reply | frames.Example)
                 call, handle, deliver = self._running.pop(message.ticket)
+                self._memory.free(message.ticket)
                 outcome = message if isinstance(message, Answer) else message.error()
                 batches.setdefault(deliver, []).append((call, handle, outcome))
             elif (future := self._waiting.pop(message.ticket)).cancelled():

@@ -5,18 +5,19 @@ from collections import defaultdict
 from typing import Any
 
 from freshrank.gateway import frames
+from freshrank.gateway.request_memory import RequestMemory
 from freshrank.processor.dispatcher import Dispatcher, as_failure
 from freshrank.service.interface import Answer, Call, Outcome
 from session_group.request import Request, Sink
 
 
 class Responder:
-    def __init__(self, dispatcher: Dispatcher, sink: Sink) -> None:
+    def __init__(self, dispatcher: Dispatcher, sink: Sink, memory: RequestMemory) -> None:
         """`sink` is the dispatcher's for `deliver`. All gateways share it, so a batch is finished and counted once."""
         self.link = frames.Link(frames.FromGateway, self._receive)
         self.listening = asyncio.Event()
         self._dispatcher = dispatcher
-        self._sink = sink
+        self._sink, self._memory = sink, memory
         self._running: dict[int, Request] = {}
         self._orders: set[asyncio.Task[None]] = set()
 
@@ -44,6 +45,7 @@ class Responder:
                 self.link.send(self._reply(message))
 
     def _submit(self, calls: list[Call]) -> None:
+        self._memory.lend(calls)
         requests, refusals = self._dispatcher.submit_all(calls, self._sink, self)
         for call, request in zip(calls, requests, strict=True):
             self._running[call.ticket] = request

@@ -12,6 +12,7 @@ from functools import partial
 from freshrank.api.front_end import GRACE_S
 from freshrank.api.options import FrontEndSettings
 from freshrank.gateway import frames
+from freshrank.gateway.request_memory import RequestMemory, create_request_memory
 from freshrank.gateway.responder import Responder
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.runtime.child import ONE_BLAS_THREAD, Child
@@ -31,7 +32,7 @@ class _Slot:
 
     def __init__(
         self,
-        new_responder: Callable[[], Responder],
+        new_responder: Callable[[RequestMemory], Responder],
         metrics: Metrics,
         settings: FrontEndSettings,
         listener: socket.socket,
@@ -62,12 +63,13 @@ class _Slot:
 
     async def _run_gateway(self) -> tuple[bool, str]:
         """One gateway's whole life: whether it came to listen, and how it ended."""
-        responder = self._new_responder()
+        memory = create_request_memory()
+        responder = self._new_responder(RequestMemory(memory.fileno()))
         link = responder.link
         ours, theirs = frames.socket_pair()
-        with theirs, contextlib.closing(responder):
+        with memory, theirs, contextlib.closing(responder):
             await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)
-            process = self._spawn(theirs)
+            process = self._spawn(theirs, memory.fileno())
             theirs.close()
             self._metrics.gateway_pids.add(process.pid)
             try:
@@ -89,8 +91,8 @@ class _Slot:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return responder.listening.is_set(), f"(pid {process.pid}) {ending}"
 
-    def _spawn(self, link: socket.socket) -> Child:
-        fds = link.fileno(), self._listener.fileno()
+    def _spawn(self, link: socket.socket, memory: int) -> Child:
+        fds = link.fileno(), self._listener.fileno(), memory
         process = Child("freshrank.gateway", *map(str, fds), fds=fds, env=os.environ | ONE_BLAS_THREAD)
         with process.link, contextlib.suppress(OSError):
             process.link.send(self._settings)

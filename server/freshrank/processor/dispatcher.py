@@ -59,7 +59,10 @@ class Dispatcher:
     def submit_all(
         self, calls: list[Call], sink: Sink, handle: object
     ) -> tuple[list[Request], list[tuple[Call, FreshrankError]]]:
-        """As `submit`, but the usual calls to a model are queued together. It gives all requests, and the refusals."""
+        """As `submit`, but the usual calls to a model are queued together. It gives all requests, and the refusals.
+
+        The data of a call that has a `span` is a view, which lasts only until its outcome is delivered.
+        """
         requests, left = [self._request(call, sink, handle) for call in calls], list[Request]()
         usual: defaultdict[str, list[Request]] = defaultdict(list)
         for call, request in zip(calls, requests, strict=True):
@@ -68,6 +71,7 @@ class Dispatcher:
         for name, own in usual.items():
             model = None if name in self._processor.routes else self._processor.find(name)
             left += model.submit_all(own) if model else own
+        _own_data(left)
         return requests, [(request.context.call, error) for request in left if (error := self._enter(request))]
 
     def _request(self, call: Call, sink: Sink, handle: object) -> Request:
@@ -120,6 +124,7 @@ class Dispatcher:
         try:
             self._count(requests)
             if log:
+                _own_data(requests)
                 log.record(requests)
         finally:
             deliver(outcomes)
@@ -265,6 +270,13 @@ class Dispatcher:
             self._older_peers, self._peers = self._peers, {}
         number = self._older_peers.get(peer)
         return self._peers.setdefault(peer, next(self._numbers) if number is None else number)
+
+
+def _own_data(requests: list[Request]) -> None:
+    for request in requests:
+        if (call := request.context.call).span:
+            request.data = request.packed = call.data = bytes(call.data)
+            call.span = None
 
 
 def _why_not_rankable(top: TopK, results: list[Tensor]) -> FreshrankError | None:

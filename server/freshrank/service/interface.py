@@ -43,6 +43,7 @@ class Call(Struct, array_like=True, tag=0, gc=False):
     timeout_s: float = math.inf  # limits only the wait for a session, and only if the model allows that
     classes: dict[str, int] | None = None  # how many, for the outputs that are to be classified; shared too
     ticket: int = 0  # the service's own, to match the answer
+    span: tuple[int, int] | None = None  # where `data` is in a gateway's `RequestMemory`, if it is there
 
 
 class Answer(Struct, array_like=True, tag=1, gc=False):
