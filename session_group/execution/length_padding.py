@@ -17,12 +17,11 @@ from session_group.execution.ids import IdRules, KeyMode
 from session_group.options import GroupOptions, check_patterns, choice_for
 from session_group.plan import Axis, Plan, Port
 from session_group.request import Request
-from session_group.tables.gather import REFUSE
 from session_group.tensors import Array, quote
 
-# Requests whose scores may move even if the model masks its padding: those with a list of length 0, with a list of
-# nothing but padding, or with lists of unequal lengths, which the model may broadcast or refuse.
-Oddity: TypeAlias = Literal["empty", "blank", "unequal"]
+# Requests whose scores may move even if the model masks its padding: those with a list of length 0, or with lists of
+# unequal lengths, which the model may broadcast or refuse.
+Oddity: TypeAlias = Literal["empty", "unequal"]
 
 
 class PaddedInput(NamedTuple):
@@ -62,8 +61,6 @@ class LengthPadder:
         self.inputs, self.lengths = _padded_inputs(plan, rules, options), sorted(options.pad_lengths)
         # Such requests run as they are. The guard adds to it before any request can ask for the version at fault.
         self.skipped: frozenset[Oddity] = frozenset()
-        # An unknown key may become an id that the model masks, and keys are not looked up until the batch runs.
-        self._sees_blanks = all(keyed.fallback == REFUSE for name, keyed in rules.keyed.items() if name in self.inputs)
         self._max_rows = options.max_batch_rows
         self._recipes: WeakKeyDictionary[Binding, _Recipe | None] = WeakKeyDictionary()  # bounded as bindings are
 
@@ -75,20 +72,12 @@ class LengthPadder:
         parts = [request.packed[: request.binding.size]]
         for step in recipe.steps if request.binding.rows <= self._max_rows else ():  # otherwise its pieces are padded
             element, lists = step.row_element if keys == "rows" else step.element, step.split(request.packed)
-            if "blank" in self.skipped and step.sent and element * step.sent in lists:
-                return
             parts.append((element * step.added).join([*lists, b""]))
         request.binding, request.packed = recipe.binding, b"".join(parts)
 
-    def oddities(self, request: Request, keys: KeyMode) -> frozenset[Oddity]:
+    def oddities(self, request: Request) -> frozenset[Oddity]:
         """Of a request that is not yet padded."""
-        if not (recipe := self._recipe(request.binding)):
-            return frozenset()
-        for step in recipe.steps if self._sees_blanks else ():
-            element = step.row_element if keys == "rows" else step.element
-            if step.sent and element * step.sent in step.split(request.packed):
-                return recipe.oddities | {"blank"}
-        return recipe.oddities
+        return recipe.oddities if (recipe := self._recipe(request.binding)) else frozenset()
 
     def longest(self, binding: Binding) -> int:
         return max(binding.shapes[one.position][one.axis] for one in self.inputs.values())

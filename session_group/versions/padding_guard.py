@@ -16,9 +16,12 @@ from session_group.request import Request
 from session_group.tables.version import Version
 from session_group.tensors import Array, quote
 
-_MASK = "mask that value in the model, name the value that it does mask, or remove pad_inputs"
+_MASK = "mask that value in the model, even in a list of nothing else, or name another, or remove pad_inputs"
 _SHORTEN = "check that value, and keep pad_lengths within what the model takes"
-_REFUSE_KEYS = "unknown keys can make such a list, so set unknown_ids to error for it, or remove pad_inputs"
+_ALL_MASKED = (
+    "its padding counts when all of a list is masked, as in a softmax; "
+    "multiply the weights by the mask after that, or remove pad_inputs"
+)
 
 
 class _Trial(NamedTuple):
@@ -26,7 +29,7 @@ class _Trial(NamedTuple):
     padded: Request
     keys: KeyMode
     oddities: frozenset[Oddity]
-    blanked: bool
+    all_masked: bool
 
 
 class PaddingGuard:
@@ -39,34 +42,26 @@ class PaddingGuard:
             raise SettingsError(
                 "setting pad_inputs: to check it, put a request with no empty input first in the warm-up"
             )
-        self._trials = [self._trial(generated, arrays, "rows", blanked) for arrays, blanked in self._lists(generated)]
+        self._trials = [self._trial(generated, arrays, "rows", masked) for arrays, masked in self._lists(generated)]
         self._trials += [self._trial(one, program.arrays(one, "lenient"), "lenient", False) for one in samples]
 
     def objection(self, version: Version) -> str | None:
         """Why the version must not be served. If only odd requests move, those are no longer padded."""
         skipped = self._padder.skipped
         for trial in self._trials:
-            if not trial.oddities & skipped and (reason := self._difference(trial, version)):
-                if not trial.oddities:
-                    names, length = (
-                        ", ".join(map(quote, self._padder.inputs)),
-                        self._padder.longest(trial.plain.binding),
-                    )
-                    return f"when {names} of length {length} is padded, {reason}"
-                skipped |= trial.oddities
+            if trial.oddities & skipped:
+                continue
+            wanted, got = (self._answer(request, version, trial.keys) for request in (trial.plain, trial.padded))
+            if not (reason := _difference(trial, wanted, got)):
+                continue
+            # Padding that moves a sound answer for an empty list would move that of any list which the model masks.
+            is_sound = not isinstance(wanted, str) and all(np.isfinite(output).all() for output in wanted.values())
+            if not trial.oddities or (trial.all_masked and is_sound):
+                names = ", ".join(map(quote, self._padder.inputs))
+                return f"when {names} of length {self._padder.longest(trial.plain.binding)} is padded, {reason}"
+            skipped |= trial.oddities
         self._padder.skipped = skipped
         return None
-
-    def _difference(self, trial: _Trial, version: Version) -> str | None:
-        wanted, got = (self._answer(request, version, trial.keys) for request in (trial.plain, trial.padded))
-        if isinstance(got, str):  # a warm-up request that fails either way is not this guard's concern
-            return None if isinstance(wanted, str) and trial.keys != "rows" else f"it fails: {got}; {_SHORTEN}"
-        reason = (
-            f"it runs, though unpadded it fails: {wanted}" if isinstance(wanted, str) else disagreement(got, wanted)
-        )
-        if reason and trial.blanked:
-            return f"{reason} for a list of only padding; {_REFUSE_KEYS}"
-        return reason and f"{reason}; {_MASK}"
 
     def _answer(self, request: Request, version: Version, keys: KeyMode) -> dict[str, Array] | str:
         try:
@@ -74,13 +69,13 @@ class PaddingGuard:
         except (InvalidRequestError, TooLargeError) as error:
             return str(error)
 
-    def _trial(self, sample: Request, arrays: Mapping[str, Array], keys: KeyMode, blanked: bool) -> _Trial:
+    def _trial(self, sample: Request, arrays: Mapping[str, Array], keys: KeyMode, all_masked: bool) -> _Trial:
         plain, padded = (self._program.variant(sample, arrays) for _ in range(2))
         self._padder.pad(padded, keys)
-        return _Trial(plain, padded, keys, self._padder.oddities(plain, keys), blanked)
+        return _Trial(plain, padded, keys, self._padder.oddities(plain), all_masked)
 
     def _lists(self, sample: Request) -> Iterator[tuple[dict[str, Array], bool]]:
-        """The sample with other lists, and whether some are only padding.
+        """The sample with other lists, and whether some are empty or only padding.
 
         A list is cut only where it must be, since another input may give its length.
         """
@@ -103,4 +98,12 @@ class PaddingGuard:
             if tie:
                 yield padder.resized(arrays, lengths[0] + 1, tie), False
             if all(tie not in (None, padder.inputs[name].tied_to) for name in non_empty & padder.inputs.keys()):
-                yield padder.resized(arrays, 0, tie), False
+                yield padder.resized(arrays, 0, tie), True
+
+
+def _difference(trial: _Trial, wanted: Mapping[str, Array] | str, got: Mapping[str, Array] | str) -> str | None:
+    """An answer that is text is a failure's."""
+    if isinstance(got, str):  # a warm-up request that fails either way is not this guard's concern
+        return None if isinstance(wanted, str) and trial.keys != "rows" else f"it fails: {got}; {_SHORTEN}"
+    reason = f"it runs, though unpadded it fails: {wanted}" if isinstance(wanted, str) else disagreement(got, wanted)
+    return reason and f"{reason}; {_ALL_MASKED if trial.all_masked else _MASK}"

@@ -23,17 +23,19 @@ PADDED = {"pad_inputs": {"hist*": 0}, "pad_lengths": (8, 20)}
 
 
 def attention(join="Concat", mask=True, output="score"):
-    """A masked softmax over `hist` and `hist_age`. With all of it masked, it is a mean of the ages, padding and all."""
+    """A softmax over `hist` and `hist_age`. Ids below 2 are masked, so a list can be masked and not be padding."""
     net = Net()
     hist, age = net.input("hist", np.int32, "batch", "n"), net.input("hist_age", np.float32, "batch", "m", 2)
     table, last = net.weight("table", 30, 2), net.constant([2])
     seen, item = net.Gather(table, hist), net.Gather(table, net.input("item", np.int64, "batch"))
     logits = net.ReduceSum(net.Mul(seen, net.Unsqueeze(item, net.constant([1]))), last)
     if mask:
-        is_padding = net.Unsqueeze(net.Equal(hist, net.constant(0, np.int32)), last)
+        is_padding = net.Unsqueeze(net.Less(hist, net.constant(2, np.int32)), last)
         logits = net.Where(is_padding, net.constant(-1e9, np.float32), logits)
     values = net.Concat(seen, age, axis=2) if join == "Concat" else net.Add(seen, age)
     weights = net.Softmax(logits, axis=1)
+    if mask is True:
+        weights = net.Where(is_padding, net.constant(0, np.float32), weights)
     pooled = net.ReduceSum(net.Mul(weights, values), net.constant([1]), keepdims=0)
     return net.model(y=pooled if output == "score" else weights)
 
@@ -94,10 +96,11 @@ def test_a_gpu_replays_lengths_that_it_has_not_seen(serve):
     assert machine.uncaptured_runs == uncaptured + 1
 
 
-def test_empty_and_blank_lists_are_padded_only_where_that_is_exact(serve):
+@pytest.mark.parametrize("masked", [0, 1, -1])
+def test_empty_and_wholly_masked_lists_get_the_unpadded_answer(serve, masked):
     group = serve(attention(), max_batch_rows=4, **PADDED)
     for request in (asked(0), asked(3, 4, 4), asked(3, 9, 9)):
-        request["hist"][-1] = 0
+        request["hist"][-1] = masked
         assert_close(call(group.submit, request), reference(attention(), request))
     requests = [ranking_request(length=length) for length in (0, 2, 3)]
     requests[1]["history"][:] = 0
@@ -142,8 +145,6 @@ def test_keys_are_padded_with_the_padding_key(serve, kind, padding):
     assert machine.uncaptured_runs == uncaptured
     with pytest.raises(SettingsError, match="give both settings the same key"):
         serve(attention(), **choices)
-    with pytest.raises(SettingsError, match=r"list of only padding.*set unknown_ids to error"):
-        serve(attention(), padding_key={"hist": padding}, unknown_ids={"hist": "default"}, **choices)
 
 
 def test_a_history_is_padded_beside_a_bag(serve):
@@ -186,8 +187,9 @@ def mean_of_large_values():
     ("model", "choices", "message"),
     [
         (attention(mask=False), {}, r'"hist", "hist_age" of length 4 is padded, output "y" differs by .*; mask that'),
+        (attention(mask="logits"), {}, "all of a list is masked"),
         (attention(output="weights"), {}, r"has shape \[7, 8, 1\] instead of \[7, 4, 1\]"),
-        (attention(), {"pad_inputs": {"hist": 1, "hist_age": 0}}, "differs by"),
+        (attention(), {"pad_inputs": {"hist": 2, "hist_age": 0}}, "differs by"),
         (attention(mask=False), {"max_batch_rows": 2}, "differs by"),
         (attention(), {"pad_inputs": {"hist*": 30}}, "it fails: .*30.*check that value"),
         (positional(), {}, "of length 9 is padded, it fails: .*keep pad_lengths within"),
@@ -219,13 +221,11 @@ def test_a_delta_that_makes_padding_count_is_refused(serve):
     assert group.apply(2, 1, Delta({"item": Rows(np.array([1]), ones, 80)})).number == 2
 
 
-def test_a_delta_can_stop_the_padding_of_empty_lists(serve):
-    """The softmax of nothing gives 0, and that of padding gives row 0."""
-    table = weights_of(attention())["table"]
-    group = serve(with_weights(attention(), table=table * (np.arange(30) > 0)[:, None]), sessions=1, **PADDED)
-    assert batch_rows(group, [asked(0), asked(3)]) == [10, 10]
-    group.apply(2, 1, Delta({"table": Rows(np.array([0]), table[:1], 30)}))
-    assert_close(call(group.submit, asked(0)), reference(attention(), asked(0)))
+def test_an_empty_list_that_has_no_sound_answer_runs_as_it_is(serve):
+    net = Net()
+    model = net.model(y=net.ReduceMax(net.input("hist", np.float32, "batch", "n"), axes=[1]))
+    empty = {"hist": np.zeros((2, 0), np.float32)}
+    assert call(serve(model, pad_inputs={"hist": -1e30}).submit, empty)["y"].tolist() == [[-np.inf]] * 2
 
 
 def test_the_settings_are_read_as_written():
