@@ -111,6 +111,10 @@ def test_a_server_that_drains_answers_what_it_has_and_its_successor_is_found():
 def test_a_server_that_says_nothing_loses_its_calls():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         answers = Caller(f"127.0.0.1:{silent.getsockname()[1]}", [b"a"], 0.2).call(0, 0)
+        with silent.accept()[0] as connection:
+            connection.settimeout(60)
+            while connection.recv(2**16):  # until the caller hangs up
+                pass
     assert [one.error for one in answers] == [LOST, LOST]
 
 

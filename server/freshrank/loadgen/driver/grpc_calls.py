@@ -68,7 +68,11 @@ class GrpcCalls:
                 async with asyncio.timeout(self._timeout_s):
                     await loop.create_connection(lambda: connection, self._host, self._port, ssl=self._context)
             except OSError as error:
-                connection.close(str(error) or "it timed out")
+                connection.close(LOST if isinstance(error, TimeoutError) else str(error))
+                return
+            await asyncio.sleep(self._timeout_s)
+            if not connection.greeted:
+                connection.close(LOST)
 
         loop, connection = asyncio.get_running_loop(), Connection(self._headers, lambda e: self._report(connection, e))
         self._connections.append(connection)
@@ -102,7 +106,7 @@ class GrpcCalls:
             if connection.greeted and self._waiting:
                 self._connect()
             elif not self._connections:
-                answers += [_unavailable(one[0], connection.failure, one[3]) for one in self._waiting]
+                answers += [_failed(one[0], *one[2:], connection.failure) for one in self._waiting]
                 self._waiting.clear()
         if answers:
             self._done(answers)
@@ -129,7 +133,7 @@ class GrpcCalls:
 def _answer(exchange: Exchange, now: float) -> Answer:
     (request_id, deadline, started, lag_s), headers = exchange.handle, exchange.headers
     if exchange.failure:
-        return Answer(request_id, LOST) if now >= deadline else _unavailable(request_id, exchange.failure, lag_s)
+        return _failed(request_id, deadline, lag_s, exchange.failure)
     if (code := headers.get("grpc-status")) is None:
         return Answer(request_id, f"the reply is not gRPC; its HTTP status is {headers.get(':status')}", lag_s=lag_s)
     if (status := _STATUSES.get(code, "UNKNOWN")) != "OK":
@@ -148,5 +152,7 @@ def _answer(exchange: Exchange, now: float) -> Answer:
     return Answer(request_id, None, now - started, response.model_version, reply, lag_s)
 
 
-def _unavailable(request_id: int, reason: str, lag_s: float) -> Answer:
+def _failed(request_id: int, deadline: float, lag_s: float, reason: str) -> Answer:
+    if reason == LOST or time.monotonic() >= deadline:
+        return Answer(request_id, LOST)
     return Answer(request_id, f"UNAVAILABLE: connection: {reason}"[:SHOWN_CHARACTERS], lag_s=lag_s, overloaded=True)
