@@ -26,6 +26,7 @@ class Responder:
         self.link.close()
         for request in self._running.values():
             request.abandoned = True
+        del self._memory  # this object waits for a collection, which is rare
 
     def _receive(self, messages: list[frames.FromGateway]) -> None:
         if calls := [message for message in messages if type(message) is Call]:
