@@ -19,7 +19,7 @@ from freshrank.config.triton import TRITON_CONFIG
 from freshrank.config.triton.choice import Choice
 from freshrank.config.triton.group import TritonGroup, default_ports, input_defaults
 from freshrank.config.triton.placement import Machine
-from freshrank.config.triton.reading import TritonModel, read_triton_config
+from freshrank.config.triton.reading import TritonConfig, TritonModel, read_triton_config
 from freshrank.files.requests import Arrays
 from freshrank.prediction_log.model_log import check_log_settings
 from freshrank.processor.loading.device import choose_device, may_use_cpu
@@ -95,10 +95,7 @@ class Builder:
         if store and listing and listing.file_stamp(TRITON_CONFIG):
             data, where = store.read(TRITON_CONFIG, MAX_CONFIG_BYTES + 1), f"{store}/{TRITON_CONFIG}"
             read = partial(read_triton_config, data, str(store), {*values, *self._overrides})
-            count = 0 if self._server.device == "cpu" else count_gpus()
-            found = read(Machine(self._cores, count), store.read)
-            if (gpus := found.values.get("gpus")) and gpus[0] < count and why_no_gpu(gpus[0]):
-                found = read(Machine(self._cores, 0), store.read)
+            found = self._with_usable_gpus(lambda gpus: read(Machine(self._cores, gpus), store.read))
             _log.log(logging.WARNING if found.unused else logging.INFO, "%s: %s", quote(where), found.describe())
             values, triton = values | found.values, found.model
         elif self._server.triton_compatible:
@@ -122,6 +119,19 @@ class Builder:
         if len(labels) not in (0, len(requests)) or any(array.dtype.kind not in "biuf" for array in labels):
             raise SettingsError(f"{where}: every request or none must have {quote(settings.label)}, as numbers")
         return Setup(settings, requests, labels if lowered else (), triton, is_log, choice=choice)
+
+    def _with_usable_gpus(self, read: Callable[[int], TritonConfig]) -> TritonConfig:
+        """`read` is told how many there are. Only the first that the file names is tried, since that takes memory."""
+        if self._server.device == "cpu" or not (count := count_gpus()):
+            return read(0)
+        try:
+            found = read(count)
+        except SettingsError:
+            if not why_no_gpu():
+                raise
+            return read(0)
+        gpus = found.values.get("gpus")
+        return read(0) if gpus and why_no_gpu(min(gpus[0], count - 1)) else found
 
     def plan(self, base: Base, setup: Setup) -> Plan:
         if schema := feature_schema(base.export.model):
