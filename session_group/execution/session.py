@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from itertools import accumulate, pairwise
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -179,29 +178,19 @@ class Session:
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
         """The outputs of a lone request need not have an axis of rows."""
-        counts = [request.binding.rows for request in batch]
-        wanted = {name for request in batch for name in request.outputs or self._outputs}
-        columns = {
-            name: _split(name, datatype, outputs[position], counts)
-            for name, (position, datatype) in self._outputs.items()
-            if name in wanted
-        }
-        for request, *tensors in zip(batch, *columns.values(), strict=True):
-            request.version, request.results = number, tensors
-            if request.outputs:
-                by_name = dict(zip(columns, tensors, strict=True))
-                request.results = [by_name[name] for name in request.outputs]
-
-
-def _split(name: str, datatype: str, output: Array, counts: list[int]) -> list[Tensor]:
-    """Each request's rows of one output."""
-    if len(counts) == 1:
-        return [_new_tensor((name, datatype, output.shape, encode(output)))]
-    spans, row = pairwise(accumulate(counts, initial=0)), output.shape[1:]
-    if datatype == "BYTES":
-        return [Tensor.of(name, output[start:stop]) for start, stop in spans]
-    data, size = output.tobytes(), output.nbytes // len(output)
-    return [_new_tensor((name, datatype, (b - a, *row), data[a * size : b * size])) for a, b in spans]
+        whole = len(batch) == 1
+        columns = {name: (datatype, outputs[position]) for name, (position, datatype) in self._outputs.items()}
+        start = 0
+        for request in batch:
+            stop = start + request.binding.rows
+            request.version = number
+            request.results = results = []
+            for name in request.outputs or columns:
+                datatype, output = columns[name]
+                own = output if whole else output[start:stop]
+                data = encode(own) if datatype == "BYTES" else own.tobytes()
+                results.append(_new_tensor((name, datatype, own.shape, data)))
+            start = stop
 
 
 def request_failure(error: Exception) -> FreshrankError:
