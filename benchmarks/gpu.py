@@ -50,7 +50,7 @@ Result = dict[str, Any]
 Checks = Iterator[tuple[str, Callable[[], Result]]]
 TARGET_RATIO = 0.25  # of InferenceSession.run with the CUDA provider, for `rank` with 128 candidates
 MAX_BATCH_ROWS = 2048
-GPU_TESTS = "tests/session_group/backends/test_cuda.py"
+GPU_TESTS = "tests/session_group/backends/test_cuda.py", "tests/session_group/accuracy/test_precision.py"
 # In the order of their worth, with the most of the whole time that each may take.
 PARTS = {
     "speed": 0.2,
@@ -242,8 +242,8 @@ class Bench:
 
     def _tests(self) -> Result:
         """Those of the CUDA backend that need a GPU. With `--backend cpu`, the same ones on the stand-in."""
-        chosen = "[host" if self._backend == "cpu" else "[gpu or kernels_compile"
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "full or not full", GPU_TESTS]
+        chosen = "[host" if self._backend == "cpu" else "[gpu or on_a_gpu or kernels_compile"
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "full or not full", *GPU_TESTS]
         done = subprocess.run([*command, "-k", chosen], cwd=SOURCES[0], capture_output=True, text=True, check=False)
         output = (done.stdout + done.stderr).strip()
         summary = output.splitlines()[-1]
