@@ -1,12 +1,14 @@
 """What could leave a replica or `sync` stuck: named versions, lost leases and damage."""
 
 import shutil
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 
 import pytest
 
 from freshrank import FeaturePublisher, Publisher
 from freshrank.checkpoints.errors import CheckpointError
+from freshrank.checkpoints.reading.polling import IncrementalLister
 from freshrank.remote.model_sync import ModelSync
 from session_group.errors import RemoteError
 from tests.processor.serving import FIRST, filled, roll_back, rows, snapshot_of, zero_tail
@@ -99,3 +101,45 @@ def test_sync_warns_of_a_store_that_evicts(valkey, folder, publisher):
         assert model.run() and not model.warnings
         valkey.client.config_set("maxmemory", "1gb")
         assert model.run() and "noeviction" in model.warnings[0]
+
+
+@contextmanager
+def written_again_unseen(valkey, folder, bases):
+    """Before the replica looks again, the store moves to these bases, is lost, and has every row stamped with them."""
+    waiting, go_on, list_now = set(), threading.Event(), IncrementalLister.list
+
+    def synced():
+        with closing(ModelSync(str(folder), valkey.url, 0)) as model:
+            return model.run()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(IncrementalLister, "list", lambda self: waiting.add(self) or (go_on.wait(60) and list_now(self)))
+        until(lambda: len(waiting) == 1 + len(bases[1]))
+        until(lambda: synced() == bases)
+        valkey.client.delete(*value_keys(valkey.client), *valkey.client.keys("*}base"))
+        assert synced() == bases
+        yield
+        go_on.set()
+
+
+def test_a_delta_whose_guards_read_the_store_follows_a_base_that_was_written_again(valkey, folder, publisher, serve):
+    sync(folder, valkey)
+    served = serve(folder, *remote(valkey, "hot_rows_bytes=0", "retained_versions=1"))
+    served.reach(publisher.update(rows({1: 2})))
+    with written_again_unseen(valkey, folder, (2, {})):
+        version = publisher.update(rows({2: 3}))
+    served.reach(version)
+    assert served.values(1, 2, 3) == [2, 3, 12]
+
+
+def test_a_change_of_one_feature_follows_a_base_that_was_written_again(valkey, folder, serve):
+    save(catalogue_ranker(), folder / "1" / "model.onnx")
+    with FeaturePublisher(folder, "item_id") as items:
+        items.update(range(ITEMS), catalogue())
+        sync(folder, valkey)
+        served = serve(folder, *remote(valkey, "hot_rows_bytes=0"))
+        items.update([3], {"price": [9.5]})
+        until(lambda: served.status().features[0].version == 2)
+        with written_again_unseen(valkey, folder, (1, {"item_id": 2})):
+            items.update([4], {"price": [8.5]})
+    until(lambda: served.status().features[0].version == 3)

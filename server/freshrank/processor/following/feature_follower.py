@@ -66,6 +66,8 @@ class FeatureFollower:
             if remote.refresh(listing):
                 self._refusals.forget(NOT_SYNCED)
             self._is_stale = self._is_stale or remote.has_left(self._set)
+            if listing.versions and not self._is_stale:  # first too, since a delta reads the records that it changes
+                remote.follow(listing, self._set, self._content_id)
         while not self._catch_up(listing):
             listing = self._folder.list()
         if remote and listing.versions:

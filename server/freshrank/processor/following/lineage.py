@@ -82,6 +82,7 @@ class Lineage:
             self._drop()
         self.stranded = stranded and self.live
         if not self.stranded:
+            remote.follow(listing, self._versions)  # first too, since a delta's guards may need the higher floor
             self._catch_up(listing)
             remote.follow(listing, self._versions)
             wanted = next(filter(self._may_serve, reversed(listing.versions)), -1)
