@@ -148,6 +148,14 @@ def test_mismatched_libraries_are_problems(tmp_path, monkeypatch):
         assert "uninstall" in problems[name].fix
 
 
+@pytest.mark.parametrize(("has_driver", "status"), [(True, "problem"), (False, "missing")])
+def test_a_library_for_another_cuda_matters_only_beside_a_driver(tmp_path, monkeypatch, has_driver, status):
+    install(tmp_path, some_library_cu12="9.1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(software, "has_nvidia_driver", lambda: has_driver)
+    assert software._library("it", "libabsent.so.9", "some-library-cu13", "9.", "some-library-cu12").status == status
+
+
 def test_the_int8_engine_is_tried_on_the_stand_in(tmp_path):
     finding = run_trial("INT8 engine", "tensorrt", 0, tmp_path, Machine().backend)
     assert (finding.status, "TensorRT has" in finding.detail) == ("ok", True), finding

@@ -9,6 +9,7 @@ from freshrank import __version__
 from freshrank.api.grpc.choice import choose_transport, describe_transport
 from freshrank.doctor.finding import Finding
 from session_group.backends.cpu.instruction_sets import usable_instruction_sets
+from session_group.backends.select import has_nvidia_driver
 from session_group.backends.tensorrt.libraries import installed_wheels, load_tensorrt
 from session_group.errors import DeviceError
 from session_group.machine import usable_cores
@@ -48,8 +49,8 @@ def _library(name: str, file: str, wheel: str, major: str, other_cuda_wheel: str
     try:
         ctypes.CDLL(file)
     except OSError:
-        if found:
-            return Finding(name, "problem", f"{_listed(found)}, but it needs {file} for CUDA 13", _EXTRA)
+        if found and has_nvidia_driver():  # else they are only another package's, such as PyTorch's
+            return Finding(name, "problem", f"{_listed(found)}, but it needs the one for CUDA 13", _EXTRA)
         return Finding(name, "missing", f"there is no {file}", f"to use a GPU, {_EXTRA}")
     return Finding(name, "ok", f"the system's {file}")
 
