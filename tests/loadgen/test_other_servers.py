@@ -112,6 +112,18 @@ def test_a_wrong_model_or_address_is_named(bench):
                 bench(f"{scheme}://127.0.0.1:{closed.getsockname()[1]}/peer")
 
 
+def test_a_search_ends_with_an_error_once_the_server_answers_nothing(bench):
+    broken = threading.Event()
+    with serving(fails=lambda _: broken.is_set()) as peer, pytest.raises(BenchmarkError, match="no longer answers"):
+        bench(
+            peer.grpc,
+            qps=None,
+            latency_ms=500,
+            timeout_s=1,
+            progress=lambda progress: progress.phase == "searching" and broken.set(),
+        )
+
+
 def test_cancelling_stops_the_load_and_leaves_no_process(bench):
     cancel = threading.Event()
     with serving() as peer, pytest.raises(CancelledError):

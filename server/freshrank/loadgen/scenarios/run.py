@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -104,6 +105,8 @@ class Runner:
         def attempt(rate: float, duration_s: float, phase: Progress) -> bool:
             found = runs[rate] = self._paced(rate, duration_s, phase, min(spec.warmup_s, 0.2))
             trials.append(Trial(rate, not found.outcome.reasons, found.outcome.latency_ms.p99))
+            if found.outcome.tally.errors:
+                self._require_recovery()
             return trials[-1].valid
 
         while rate := next_rate(trials, capacity, least, most):
@@ -118,6 +121,13 @@ class Runner:
         found = runs[peak]
         outcome = replace(found.outcome, limited=limited or found.outcome.limited)
         return Measurement(outcome, peak, found.before, found.after, tuple(trials))
+
+    def _require_recovery(self) -> None:
+        """A server that has gone would otherwise pass for one that is overloaded at every further rate."""
+        deadline = time.monotonic() + self._driver.route.timeout_s
+        while not (tally := self._warm(0.5, 1, qps=10)).answered:
+            if time.monotonic() > deadline:
+                raise BenchmarkError(f"the server no longer answers, so the search ends: {quote(tally.first_error)}")
 
     def _unpaced(self) -> Measurement:
         """LoadGen makes its queries from an expected speed, and a run that uses them up early is tried again."""
