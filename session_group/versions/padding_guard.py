@@ -17,10 +17,10 @@ from session_group.tables.version import Version
 from session_group.tensors import Array, quote
 
 _MASK = "mask that value in the model, even in a list of nothing else, or name another, or remove pad_inputs"
-_SHORTEN = "check that value, and keep pad_lengths within what the model takes"
+_SHORTEN = "check that value, name every input of that length, and keep pad_lengths within what the model takes"
 _ALL_MASKED = (
     "its padding counts when all of a list is masked, as in a softmax; "
-    "multiply the weights by the mask after that, or remove pad_inputs"
+    "mask with a finite value such as -1e9 and multiply the weights by the mask afterwards, or remove pad_inputs"
 )
 
 
