@@ -1,6 +1,6 @@
 """The client's end of one HTTP/2 connection, for many requests with the same headers.
 
-grpcio takes several times a GPU server's own CPU for each call, so a load generator built on it would be the limit.
+It takes much less CPU for a call than grpcio, with which the load generator is the limit at high rates.
 """
 
 import asyncio
