@@ -6,6 +6,7 @@ every shared input repeats. An input with one row beside longer ones is broadcas
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,17 @@ from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
 
-_SHORT_BYTES = 2**18  # are copied in about the time that it takes to hand the GIL over
 _BYTES_START = (ctypes.cast(ctypes.c_char_p(b""), ctypes.c_void_p).value or 0) - id(b"")  # within a `bytes` object
+
+
+def address_of(buffer: Any) -> int:
+    """Of a writable array or `memoryview`. `array.ctypes` takes three times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if buffer.nbytes else 0
 
 
 def addresses_of(data: Sequence[bytes]) -> Array:
     """Each must be exactly a `bytes` or a writable `memoryview`, and be kept while its address is in use."""
-    first_byte, address = ctypes.c_char.from_buffer, ctypes.addressof
-    return np.array(
-        [id(one) + _BYTES_START if type(one) is bytes else address(first_byte(one)) for one in data], np.int64
-    )
+    return np.array([id(one) + _BYTES_START if type(one) is bytes else address_of(one) for one in data], np.int64)
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
@@ -46,7 +48,7 @@ def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: 
         sent, total = sent + recipes[request], total + recipes[request + 1]
     for j in range(inputs):
         all_row_bytes += 0 if shared[j] else row_bytes[j]
-    thread = gil.release_if(max(sent, total * all_row_bytes) > _SHORT_BYTES)
+    thread = gil.release_if(max(sent, total * all_row_bytes) > gil.SHORT_COPY_BYTES)
     owner = out[:total]
 
     first = 0

@@ -100,7 +100,8 @@ class Signature:
         return self._arrays(self._bindings.get(key) or self._remember(Layout.from_key(key)), data)
 
     def _arrays(self, binding: Binding, data: bytes) -> dict[str, Array]:
-        given = unpack(binding.layout, binding.hasher.hash(bytes(data)) if binding.hasher else bytes(data))
+        data = bytes(data)  # it may be a view
+        given = unpack(binding.layout, binding.hasher.hash(data) if binding.hasher else data)
         return {
             port.name: convert(port, given[port.name]).reshape(shape)
             for port, shape in zip(self._coded, binding.shapes, strict=True)

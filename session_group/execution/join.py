@@ -126,7 +126,7 @@ class Joiner:
         if size < 0:
             self._refuse(size, recipe, sets, work, data, out)
         request.layout_key, request.features = recipe.layout_key, Joined(recipe, sets, work) if recipe.keys else None
-        request.data = request.packed = out[:size].tobytes()
+        request.data = out[:size].tobytes()
 
     def check_layout(self, layout_key: bytes) -> None:
         """Raises if these names, types and shapes would be refused, whatever their values."""

@@ -51,7 +51,7 @@ class _Step(NamedTuple):
 class _Recipe(NamedTuple):
     binding: Binding
     steps: list[_Step]
-    oddities: frozenset[Oddity]  # those that shapes show
+    oddities: frozenset[Oddity]
 
 
 class LengthPadder:

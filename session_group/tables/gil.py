@@ -7,6 +7,7 @@ from numba import types
 
 from session_group.native import INT, inlined
 
+SHORT_COPY_BYTES = 2**18  # are copied in about the time that it takes to hand the GIL over
 _save_thread = types.ExternalFunction("PyEval_SaveThread", INT())
 _restore_thread = types.ExternalFunction("PyEval_RestoreThread", types.void(INT))
 

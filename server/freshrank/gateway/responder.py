@@ -29,11 +29,9 @@ class Responder:
         del self._memory  # this object waits for a collection, which is rare
 
     def _receive(self, messages: list[frames.FromGateway]) -> None:
-        if calls := [message for message in messages if type(message) is Call]:
+        if calls := [message for message in messages if isinstance(message, Call)]:
             self._submit(calls)
-        for message in messages if len(calls) < len(messages) else ():
-            if isinstance(message, Call):
-                continue
+        for message in [message for message in messages if not isinstance(message, Call)]:
             if isinstance(message, frames.Abandon):
                 if request := self._running.get(message.ticket):
                     request.abandoned = True

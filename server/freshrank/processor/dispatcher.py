@@ -275,7 +275,7 @@ class Dispatcher:
 def _own_data(requests: list[Request]) -> None:
     for request in requests:
         if (call := request.context.call).span:
-            request.data = request.packed = call.data = bytes(call.data)
+            request.data = call.data = bytes(call.data)
             call.span = None
 
 

@@ -9,8 +9,6 @@ from session_group.native import MATRIX, kernel
 from session_group.tables import gil
 from session_group.tensors import Array
 
-_SHORT_BYTES = 2**18  # are copied in about the time that it takes to hand the GIL over
-
 
 class Targets:
     """Where each feed goes. One that has fewer rows than its target is padded with copies of its last."""
@@ -34,7 +32,7 @@ def _fill(spans: Array) -> None:
     total = 0
     for i in range(len(spans)):
         total += spans[i, 1]
-    thread = gil.release_if(total > _SHORT_BYTES)
+    thread = gil.release_if(total > gil.SHORT_COPY_BYTES)
     for i in range(len(spans)):
         target, room, row_bytes, source = spans[i, 0], spans[i, 1], spans[i, 2], spans[i, 3]
         size = min(spans[i, 4], room)

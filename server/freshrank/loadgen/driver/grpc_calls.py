@@ -32,8 +32,7 @@ class GrpcCalls:
 
     def __init__(self, route: Route, payloads: Payloads, done: Done) -> None:
         self._payloads, self._done, self._timeout_s = payloads, done, route.timeout_s
-        host, _, port = route.address.rpartition(":")
-        self._host, self._port, self._context = host.strip("[]"), int(port), ssl_context(route.tls)
+        (self._host, self._port), self._context = route.host_and_port, ssl_context(route.tls)
         if self._context:
             self._context.set_alpn_protocols(["h2"])
         self._headers = encode_headers(

@@ -35,8 +35,7 @@ class HttpCalls:
         self._waiting: deque[tuple[int, int, float, float]] = deque()  # bounded by the driver
         self._callers: set[asyncio.Task[None]] = set()
         self._active = 0
-        host, _, port = route.address.rpartition(":")
-        self._host, self._port, self._context = host.strip("[]"), int(port), ssl_context(route.tls)
+        (self._host, self._port), self._context = route.host_and_port, ssl_context(route.tls)
         self._idle: list[_Connection] = []
         self._decode = msgspec.json.Decoder(_Document).decode
 

@@ -35,6 +35,11 @@ class Route:
     tls: Tls | None = None
 
     @property
+    def host_and_port(self) -> tuple[str, int]:
+        host, _, port = self.address.rpartition(":")
+        return host.strip("[]"), int(port)
+
+    @property
     def model_path(self) -> str:
         return f"/v2/models/{quote_url(self.model, safe='')}"
 
