@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -128,6 +129,28 @@ prefetch = _operation(
 @inlined
 def address(array: Any) -> int:
     return numba.int64(array.ctypes.data)  # type: ignore[no-any-return]
+
+
+_list_size = types.ExternalFunction("PyList_Size", INT(INT))
+_list_item = types.ExternalFunction("PyList_GetItem", INT(INT, INT))
+_get_buffer = types.ExternalFunction("PyObject_GetBuffer", types.int32(INT, INT, types.int32))
+_release_buffer = types.ExternalFunction("PyBuffer_Release", types.void(INT))
+_BUFFER_WORDS, _START, _BYTES = 10, 0, 2  # of a `Py_buffer`, which is in Python's stable ABI
+
+
+@inlined
+def locate(list_id: int) -> Any:
+    """The address and the size of each contiguous buffer in a list, given by its `id`. It needs the GIL.
+
+    From Python, `ctypes` takes ten times as long for each.
+    """
+    spans, view = np.empty((_list_size(list_id), 2), np.int64), np.empty(_BUFFER_WORDS, np.int64)
+    for i in range(len(spans)):
+        if _get_buffer(_list_item(list_id, i), address(view), numba.int32(0)):
+            raise TypeError("the data is not one contiguous buffer")
+        _release_buffer(address(view))
+        spans[i, 0], spans[i, 1] = view[_START], view[_BYTES]
+    return spans
 
 
 @inlined

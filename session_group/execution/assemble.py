@@ -5,28 +5,18 @@ every shared input repeats. An input with one row beside longer ones is broadcas
 """
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from session_group import native
-from session_group.native import MATRIX, READ_VECTOR, VECTOR, kernel
+from session_group.native import INT, MATRIX, READ_VECTOR, VECTOR, kernel
 from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
 
-_BYTES_START = (ctypes.cast(ctypes.c_char_p(b""), ctypes.c_void_p).value or 0) - id(b"")  # within a `bytes` object
-
 
 def address_of(buffer: Any) -> int:
-    """Of a writable array or `memoryview`. `array.ctypes` takes three times as long."""
+    """Of a writable array. `array.ctypes` takes three times as long."""
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if buffer.nbytes else 0
-
-
-def addresses_of(data: Sequence[bytes]) -> Array:
-    """Each must be exactly a `bytes` or a writable `memoryview`, and be kept while its address is in use."""
-    return np.array([id(one) + _BYTES_START if type(one) is bytes else address_of(one) for one in data], np.int64)
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
@@ -34,14 +24,14 @@ def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
     return rows * (row_bytes + 8) + 64 * (inputs + 1)
 
 
-@kernel(READ_VECTOR, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
-def assemble(data: Array, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
+@kernel(INT, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
+def assemble(data_id: int, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
     """Returns the number of users. `sources` gets each input's place in `out`, and then that of `owner[rows]`.
 
-    `data` has the address of each request's bytes, and `recipes` their recipes, joined. A recipe is the number of the
-    request's bytes and rows, and then the offset and rows of each input.
+    `data_id` is the `id` of a list of each request's bytes, and `recipes` has their recipes, joined. A recipe is the
+    number of the request's bytes and rows, and then the offset and rows of each input.
     """
-    inputs = len(row_bytes)
+    data, inputs = native.locate(data_id)[:, 0], len(row_bytes)
     width = 2 + 2 * inputs
     sent = total = all_row_bytes = 0
     for request in range(0, len(recipes), width):

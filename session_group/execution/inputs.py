@@ -9,7 +9,7 @@ import numpy as np
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.delta import key_codes
 from session_group.errors import TooLargeError, UnknownIdError
-from session_group.execution.assemble import address_of, addresses_of, assemble, room_bytes
+from session_group.execution.assemble import address_of, assemble, room_bytes
 from session_group.execution.id_steps import IdComputer, names_in
 from session_group.execution.ids import NO_SUCH_ROW, KeyedInput, KeyMode
 from session_group.execution.program import Program
@@ -170,9 +170,9 @@ class Feeder:
     def _assemble(self, batch: Sequence[Request], rows: int) -> int:
         first = batch[0].binding
         self._staged.ensure(room_bytes(rows, first.all_row_bytes, len(first.shapes)))
-        data = [r.packed if type(r.packed) in (bytes, memoryview) else bytes(r.packed) for r in batch]
+        data = [r.packed for r in batch]
         recipes = np.frombuffer(b"".join([r.binding.recipe for r in batch]), np.int64)
-        return assemble(addresses_of(data), recipes, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
+        return assemble(id(data), recipes, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
 
     def _staged_arrays(self, batch: Sequence[Request], rows: int, users: int) -> dict[str, Array]:
         row_shapes, arrays = batch[0].binding.row_shapes, {}

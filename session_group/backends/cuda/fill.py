@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from session_group import native
-from session_group.native import MATRIX, kernel
+from session_group.native import INT, MATRIX, kernel
 from session_group.tables import gil
 from session_group.tensors import Array
 
@@ -15,27 +15,25 @@ class Targets:
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self.arrays = arrays
-        self._places = {
-            name: (array.ctypes.data, array.nbytes, array.nbytes // len(array) if array.ndim and array.size else 0)
-            for name, array in arrays.items()
-        }
+        self._types = [(name, array.dtype) for name, array in arrays.items()]
+        places = [(a.ctypes.data, a.nbytes, a.nbytes // len(a) if a.ndim and a.size else 0) for a in arrays.values()]
+        self._places = np.array(places, np.int64).reshape(-1, 3)
 
     def fill(self, feeds: Mapping[str, Array]) -> None:
-        """A feed may be the first rows of its own target, to pad those again."""
-        sources = {name: np.asarray(array, self.arrays[name].dtype, order="C") for name, array in feeds.items()}
-        if sources:
-            _fill(np.array([(*self._places[name], one.ctypes.data, one.nbytes) for name, one in sources.items()]))
+        """A target with no feed stays as it is. A feed may be the first rows of its own target, to pad those again."""
+        sources = [np.asarray(feeds[name], dtype, "C") if name in feeds else b"" for name, dtype in self._types]
+        _fill(self._places, id(sources))
 
 
-@kernel(MATRIX, release_gil=False)
-def _fill(spans: Array) -> None:
-    total = 0
-    for i in range(len(spans)):
-        total += spans[i, 1]
+@kernel(MATRIX, INT, release_gil=False)
+def _fill(places: Array, sources_id: int) -> None:
+    sources, total = native.locate(sources_id), 0
+    for i in range(len(places)):
+        total += places[i, 1] if sources[i, 1] else 0
     thread = gil.release_if(total > gil.SHORT_COPY_BYTES)
-    for i in range(len(spans)):
-        target, room, row_bytes, source = spans[i, 0], spans[i, 1], spans[i, 2], spans[i, 3]
-        size = min(spans[i, 4], room)
+    for i in range(len(places)):
+        target, room, row_bytes, source = places[i, 0], places[i, 1], places[i, 2], sources[i, 0]
+        size = min(sources[i, 1], room)
         if source != target:
             native.copy(target, source, size)
         last, copied = target + size - row_bytes, row_bytes if size else 0
