@@ -29,11 +29,12 @@ class Totals:
 
     def answered(self, batch: list[Request], now: float) -> None:
         """The requests are all or part of one batch, and count as their share of one execution."""
-        first, rows = batch[0], 0
+        first, rows, total_s, queue_s = batch[0], 0, self._total_s, self._queue_s
         for request in batch:
             rows += request.binding.rows
-            self._total_s += now - request.context.call.received
-            self._queue_s += request.queue_s
+            total_s += now - request.context.call.received
+            queue_s += request.queue_s
+        self._total_s, self._queue_s = total_s, queue_s
         size = first.batch_rows
         if self.counts_first_axis:
             rows = size = max((shape[0] for shape in first.binding.shapes if shape), default=1)

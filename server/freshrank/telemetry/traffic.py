@@ -3,10 +3,8 @@
 import threading
 import time
 from bisect import bisect_left, bisect_right
-from typing import Any
 
-import numpy as np
-
+from freshrank.telemetry.score_buckets import ScoreBuckets
 from session_group.request import Request
 from session_group.tensors import DTYPES
 
@@ -23,7 +21,6 @@ BOUNDS_SCORE = (-10.0, -3.0, -1.0, 0.0, 0.001, 0.01, 0.03, *(n / 10 for n in ran
 MAX_SCORED_OUTPUTS = 16
 
 _PENDING_BYTES = 2**15
-_SORTED_VALUES = 2**15
 
 
 class Histogram:
@@ -53,7 +50,7 @@ class Scores:
         self.non_finite = 0
         self.pending: list[bytes] = []
         self.pending_bytes = 0
-        self._bounds = np.array(BOUNDS_SCORE, DTYPES[datatype])
+        self._buckets = ScoreBuckets(BOUNDS_SCORE, DTYPES[datatype])
         self._lock = threading.Lock()
 
     def count_pending(self) -> None:
@@ -62,18 +59,11 @@ class Scores:
             taken = self.pending[:]
             del self.pending[: len(taken)]
             self.pending_bytes = 0
-            values: Any = np.frombuffer(b"".join(taken), self._bounds.dtype)
-            if not (finite := np.isfinite(values)).all():
-                values = values[finite]
-                self.non_finite += len(finite) - len(values)
-            # A large output is sampled. The step is odd, so that it does not keep to one of two columns.
-            step = len(values) // _SORTED_VALUES | 1
-            sample = np.sort(values[::step])
-            ends = [*sample.searchsorted(self._bounds, "right").tolist(), len(sample)]
-            for bucket, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-                self.histogram.counts[bucket] += step * (end - start)
-            with np.errstate(all="ignore"):
-                self.histogram.sum += step * float(sample.sum(dtype=np.float64))
+            counts, total, non_finite = self._buckets.count(bytearray().join(taken))
+            for bucket, count in enumerate(counts):
+                self.histogram.counts[bucket] += count
+            self.histogram.sum += total
+            self.non_finite += non_finite
 
 
 class Traffic:
@@ -99,21 +89,29 @@ class Traffic:
         self.batch_rows.sum += first.batch_rows * count
         total.add([now - request.context.call.received for request in batch])
         queue.add([request.queue_s for request in batch])
-        for request in batch if self._scored else ():
-            for name, datatype, _, data in request.results:
-                if datatype[0] != "F":
-                    continue
-                scores = self.scores.get(name)
-                if (scores is None or scores.datatype != datatype) and not (scores := self._watch(name, datatype)):
-                    continue
-                scores.pending.append(data)
-                scores.pending_bytes += len(data) + 8  # so that empty outputs add up too
-                if scores.pending_bytes > _PENDING_BYTES:
-                    scores.count_pending()
+        if self._scored:
+            self._keep_scores(batch)
 
     def failed(self, kind: str, cause: str) -> None:
         self.outcomes[kind if kind in OUTCOMES else "internal"] += 1
         self.causes[cause if cause in CAUSES else "internal"] += 1
+
+    def _keep_scores(self, batch: list[Request]) -> None:
+        outputs: dict[str, tuple[str, list[bytes]]] = {}
+        for request in batch:
+            for tensor in request.results:
+                if found := outputs.get(tensor.name):
+                    found[1].append(tensor.data)
+                elif tensor.datatype[0] == "F":
+                    outputs[tensor.name] = tensor.datatype, [tensor.data]
+        for name, (datatype, data) in outputs.items():
+            scores = self.scores.get(name)
+            if (scores is None or scores.datatype != datatype) and not (scores := self._watch(name, datatype)):
+                continue
+            scores.pending += data
+            scores.pending_bytes += sum(map(len, data)) + 8 * len(data)  # so that empty outputs add up too
+            if scores.pending_bytes > _PENDING_BYTES:
+                scores.count_pending()
 
     def _watch(self, name: str, datatype: str) -> Scores | None:
         if name not in self.scores and len(self.scores) >= MAX_SCORED_OUTPUTS:
