@@ -140,10 +140,7 @@ _BUFFER_WORDS, _START, _BYTES = 10, 0, 2  # of a `Py_buffer`, which is in Python
 
 @inlined
 def locate(list_id: int) -> Any:
-    """The address and the size of each contiguous buffer in a list, given by its `id`. It needs the GIL.
-
-    From Python, `ctypes` takes ten times as long for each.
-    """
+    """The address and the size of each contiguous buffer in a list, given by its `id`. It needs the GIL."""
     spans, view = np.empty((_list_size(list_id), 2), np.int64), np.empty(_BUFFER_WORDS, np.int64)
     for i in range(len(spans)):
         if _get_buffer(_list_item(list_id, i), address(view), numba.int32(0)):

@@ -17,7 +17,7 @@ class Request:
     with all of that batch's requests that name it (by equality). It must be quick and must not raise. By then a request
     has either `error`, or `results` and `version`.
 
-    Under `SessionGroup.submit_all`, `data` may be a writable `memoryview`. It is not read once the sink is called.
+    Under `SessionGroup.submit_all`, `data` may be a `memoryview`. It is not read once the sink is called.
     """
 
     __slots__ = (

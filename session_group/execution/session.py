@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from session_group.tables.remote.batch_rows import BatchRows
 
 _log = logging.getLogger(__name__)
-_new_tensor = partial(tuple.__new__, Tensor)  # a named tuple's own constructor is written in Python
+_NARROW_ROW_BYTES = 32  # up to here, copying an output once more costs less than slicing its array for each request
 
 
 class Session:
@@ -177,20 +177,31 @@ class Session:
                 request.error = request_failure(error)
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
-        """The outputs of a lone request need not have an axis of rows."""
-        whole = len(batch) == 1
-        columns = {name: (datatype, outputs[position]) for name, (position, datatype) in self._outputs.items()}
-        start = 0
-        for request in batch:
-            stop = start + request.binding.rows
+        columns: dict[str, list[Tensor]] = {}  # each output that is asked for, divided among all the requests
+        for index, request in enumerate(batch):
             request.version = number
             request.results = results = []
-            for name in request.outputs or columns:
-                datatype, output = columns[name]
-                own = output if whole else output[start:stop]
-                data = encode(own) if datatype == "BYTES" else own.tobytes()
-                results.append(_new_tensor((name, datatype, own.shape, data)))
-            start = stop
+            for name in request.outputs or self._outputs:
+                if name not in columns:
+                    position, datatype = self._outputs[name]
+                    columns[name] = _divide(name, datatype, outputs[position], batch)
+                results.append(columns[name][index])
+
+
+def _divide(name: str, datatype: str, output: Array, batch: list[Request]) -> list[Tensor]:
+    """The output of a lone request need not have an axis of rows."""
+    new = tuple.__new__  # a named tuple's own constructor is written in Python
+    if len(batch) == 1:
+        return [new(Tensor, (name, datatype, output.shape, encode(output)))]
+    tensors, start, row = [], 0, output.shape[1:]
+    row_bytes = output.nbytes // len(output)
+    data = output.tobytes() if datatype != "BYTES" and row_bytes <= _NARROW_ROW_BYTES else b""
+    for request in batch:
+        stop = start + (rows := request.binding.rows)
+        own = data[start * row_bytes : stop * row_bytes] if data else encode(output[start:stop])
+        tensors.append(new(Tensor, (name, datatype, (rows,) + row, own)))  # noqa: RUF005  # the quicker form
+        start = stop
+    return tensors
 
 
 def request_failure(error: Exception) -> FreshrankError:

@@ -55,7 +55,9 @@ class RequestQueue:
 
     def form_batch(self, max_rows: int, now: float, cost: Cost) -> Batch:
         """The most urgent request, and those of its priority that can run with it and make none of them late."""
-        batch, dropped, rows = list[Request](), list[Request](), 0
+        batch: list[Request] = []
+        dropped: list[Request] = []
+        rows = 0
         for priority, level in list(self._levels.items()):
             waiting, count, already_dropped = level.waiting, len(level.waiting), len(dropped)
             # With others waiting, one that can no longer finish in time gives way to them.
@@ -86,7 +88,8 @@ def _fill(
 ) -> int:
     first = waiting.popleft()
     batch.append(first)
-    rows, deadline, passed = first.binding.rows, first.deadline, list[Request]()
+    passed: list[Request] = []
+    rows, deadline = first.binding.rows, first.deadline
     unhurried = now + 2 * cost.of(len(waiting) + 1, max_rows)  # no batch could endanger a later deadline
     while waiting and 0 < rows < max_rows and len(passed) < _LOOK_AHEAD:
         request = waiting.popleft()

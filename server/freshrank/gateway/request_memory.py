@@ -5,7 +5,7 @@ copy whatever it keeps beyond that.
 """
 
 import mmap
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -47,4 +47,4 @@ class RequestMemory:
         """Gives the calls that the processor has received a view of their data."""
         for call in calls:
             if call.span:
-                call.data = cast(bytes, self._view[call.span[0] : call.span[1]])
+                call.data = self._view[call.span[0] : call.span[1]]  # type: ignore[assignment]

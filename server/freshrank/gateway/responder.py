@@ -31,7 +31,9 @@ class Responder:
     def _receive(self, messages: list[frames.FromGateway]) -> None:
         if calls := [message for message in messages if isinstance(message, Call)]:
             self._submit(calls)
-        for message in [message for message in messages if not isinstance(message, Call)]:
+        if len(calls) == len(messages):
+            return
+        for message in messages:
             if isinstance(message, frames.Abandon):
                 if request := self._running.get(message.ticket):
                     request.abandoned = True
@@ -40,7 +42,7 @@ class Responder:
             elif isinstance(message, frames.Control):
                 self._orders.add(task := asyncio.create_task(self._control(message)))
                 task.add_done_callback(self._orders.discard)
-            else:
+            elif not isinstance(message, Call):
                 self.link.send(self._reply(message))
 
     def _submit(self, calls: list[Call]) -> None:

@@ -63,9 +63,11 @@ class Dispatcher:
 
         The data of a call that has a `span` is a view, which lasts only until its outcome is delivered.
         """
-        requests, left = [self._request(call, sink, handle) for call in calls], list[Request]()
+        requests: list[Request] = []
+        left: list[Request] = []
         usual: defaultdict[str, list[Request]] = defaultdict(list)
-        for call, request in zip(calls, requests, strict=True):
+        for call in calls:
+            requests.append(request := self._request(call, sink, handle))
             is_usual = call.version is None and call.top is None and not (call.priority or call.min_version)
             (usual[call.model] if is_usual else left).append(request)
         for name, own in usual.items():

@@ -1,14 +1,16 @@
 import os
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
 
 from session_group.delta import Delta
-from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
+from session_group.errors import FreshrankError, InvalidRequestError, TooLargeError, UnknownIdError
 from session_group.request import Request
 from session_group.tensors import pack
 from tests.session_group.holding import held
@@ -51,6 +53,43 @@ def test_chosen_outputs_and_no_candidates(serve):
     assert call(group.submit, ranking_request(candidates=0))["score"].shape == (0, 1)
     with pytest.raises(InvalidRequestError, match='no output "scores"; did you mean "score"'):
         call(group.submit, ranking_request(), outputs=("scores",))
+
+
+def test_each_request_of_a_batch_gets_its_own_rows_of_narrow_wide_and_text_outputs(serve):
+    net = Net()
+    x, text = net.input("x", np.float32, "batch", 40), net.input("text", object, "batch", 2)
+    model = net.model(narrow=net.ReduceMax(x, axes=[1]), wide=net.Neg(x))
+    model.graph.node.append(helper.make_node("Identity", [text], ["same"]))
+    model.graph.output.append(helper.make_tensor_value_info("same", TensorProto.STRING, None))
+    group, random = serve(model, sessions=1), np.random.default_rng(0)
+    chosen = [(3, ("wide",)), (1, ()), (7, ("same", "narrow")), (2, ("narrow",))]
+    requests = [
+        {"x": random.random((rows, 40), np.float32), "text": random.integers(10**6, size=(rows, 2)).astype(bytes)}
+        for rows, _ in chosen
+    ]
+    with held(group, requests[0]):
+        answers = [send(group.submit, one, outputs=outputs) for one, (_, outputs) in zip(requests, chosen, strict=True)]
+    for request, (_, outputs), answer in zip(requests, chosen, answers, strict=True):
+        wanted = {"narrow": request["x"].max(1, keepdims=True), "wide": -request["x"], "same": request["text"]}
+        got = [(name, values.tolist()) for name, values in answer.result().items()]
+        assert got == [(name, wanted[name].tolist()) for name in outputs or wanted]
+    assert group.sessions[0].batches == 2
+
+
+def test_data_may_be_any_contiguous_buffer(serve):
+    group, ids = serve(echo()), np.arange(3)
+
+    def submit_as(kind, request):
+        request.data = kind(request.data)
+        group.submit(request)
+
+    def scattered(data):
+        return memoryview(np.repeat(np.frombuffer(data, np.uint8), 2))[::2]
+
+    with pytest.raises(FreshrankError, match="not one contiguous buffer"):
+        call(partial(submit_as, scattered), {"id": ids})
+    for kind in (bytearray, memoryview, lambda data: memoryview(bytearray(b"x" + data))[1:]):
+        assert_close(call(partial(submit_as, kind), {"id": ids}), reference(echo(), {"id": ids}))
 
 
 def test_a_request_that_fails_inside_the_graph_fails_alone(serve):
