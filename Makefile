@@ -36,7 +36,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks deploy/image/probe.py docs/generate.py
+	$(BIN)/mypy benchmarks deploy/image/*.py docs/generate.py
 	$(BIN)/lint-imports
 
 # The S3 server, Valkey, Kafka, grpcurl and the Kubernetes programs that some tests need; without them, those skip. It needs micromamba.

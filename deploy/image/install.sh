@@ -30,9 +30,8 @@ install -m 644 deploy/image/kernel-target.sh "$prefix/bin/freshrank-kernel-targe
 { echo "#!$prefix/bin/python -IS" && cat deploy/image/probe.py; } >"$prefix/bin/freshrank-probe"
 chmod 755 "$prefix/bin/freshrank-probe"
 
-# Importing the processor and the prediction log's writer compiles every kernel. -I keeps the sources in this folder off the path.
+# -I keeps the sources in this folder off the path.
 . deploy/image/kernel-target.sh
 choose_kernel_target /proc/cpuinfo
-NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I \
-    -c "import freshrank.processor.processor, freshrank.prediction_log.writer"
+NUMBA_CACHE_DIR="$prefix/kernels" ORT_DISABLE_TELEMETRY=1 "$prefix/bin/python" -I deploy/image/compile_kernels.py
 chmod -R a+rX "$prefix/kernels"

@@ -1,5 +1,7 @@
+import ast
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,21 @@ def test_the_build_context_is_what_the_dockerfile_copies():
     patterns = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
     assert patterns[0] == "*"
     assert {line[1:] for line in patterns if line.startswith("!")} == set(copied_sources())
+
+
+def test_the_build_compiles_the_kernels_of_every_module():
+    def imports_kernel(path):
+        imports = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
+        return any(
+            node.module == "session_group.native" and "kernel" in [a.name for a in node.names] for node in imports
+        )
+
+    packages = ROOT / "session_group", ROOT / "server/freshrank"
+    sources = [path.relative_to(top.parent) for top in packages for path in top.rglob("*.py") if imports_kernel(path)]
+    wanted = {".".join(path.with_suffix("").parts) for path in sources}
+    assert "session_group.backends.cuda.fill" in wanted
+    script = "import runpy, sys; runpy.run_path(sys.argv[1]); print(*sys.modules)"
+    assert wanted <= set(run(sys.executable, "-c", script, DEPLOY / "image/compile_kernels.py").split())
 
 
 def test_the_image_has_a_numeric_user_that_is_not_root():
