@@ -72,6 +72,14 @@ def inspect(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.parametrize("setting", ["pad_inputs={histroy: 0}", "unknown_ids={histroy: zeros}"])
+def test_inspect_refuses_a_setting_for_an_input_that_is_not_there(tmp_path, setting):
+    path = save(ranker(), tmp_path / "ctr.onnx")
+    done = inspect(path, "--set", setting)
+    assert (done.returncode, 'did you mean "history"' in done.stderr) == (1, True), done.stderr
+    assert inspect(path, "--set", setting.replace("histroy", "history")).returncode == 0
+
+
 def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
     save(ranker(width=16, hidden=64), tmp_path / "ctr" / "1" / "model.onnx")
     np.savez(tmp_path / "ctr" / "warmup.npz", **ranking_request())

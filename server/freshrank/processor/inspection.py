@@ -16,6 +16,8 @@ from session_group.backends.tensorrt.partitions import Parser, Partitions, find_
 from session_group.backends.tensorrt.provider import excluded_operators
 from session_group.errors import DeviceError
 from session_group.execution.binding import Signature
+from session_group.execution.ids import IdRules
+from session_group.execution.length_padding import LengthPadder
 from session_group.features.fills import FillFinder
 from session_group.graph.lookups import Lookups
 from session_group.machine import allowed_cpus
@@ -132,6 +134,9 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
     except DeviceError as error:  # a model can be inspected away from the machine that will serve it
         options, note = builder.group_options(settings, settings.gpu_backend), f"it cannot run here: {error}"
         gpu_bytes = options.gpu_memory_budget_bytes or 2**62
+    rules = IdRules(plan, opened.base.vocabularies, options)  # these refuse settings that name the wrong inputs
+    if options.pad_inputs:
+        LengthPadder(plan, rules, options)
     ram_bytes = Budget(options.memory_budget_bytes).free_bytes()
     storable = Lookups(graph_of(opened.base.export)).only_looked_up() if settings.has_remote_tables else ()
     homes = lay_out_tables(plan, types, opened.base.vocabularies, options, ram_bytes, gpu_bytes, storable)
