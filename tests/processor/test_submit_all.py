@@ -11,6 +11,7 @@ import pytest
 from freshrank import Publisher
 from freshrank.processor.dispatcher import Dispatcher
 from freshrank.service.interface import Answer, Call
+from freshrank.service.top_k import TopK
 from freshrank.telemetry.metrics import Metrics
 from session_group.scheduling.batcher import Batcher
 from session_group.tensors import pack
@@ -22,8 +23,8 @@ def call(ticket, ids, model="m", version=None, outputs=(), name="id", **fields):
     return Call(model, version, outputs, layout.key, data, 0, time.monotonic(), ticket=ticket, **fields)
 
 
-def outcomes_of(served, calls):
-    """By ticket, the first column of the first output, or the kind of error.
+def outcomes_of(served, calls, output=0):
+    """By ticket, the first column of one output, or the kind of error.
 
     Each call's data is a view that is overwritten as soon as it may be, as in a gateway's memory.
     """
@@ -41,9 +42,12 @@ def outcomes_of(served, calls):
         _, ended = dispatcher.submit_all(calls, dispatcher.sink(deliver), None)
         return ended + [await asyncio.wait_for(outcomes.get(), 60) for _ in range(len(calls) - len(ended))]
 
+    def column(tensor):
+        return tensor.array().reshape(tensor.shape[0], -1)[:, 0].tolist()
+
     outcomes = asyncio.Queue()
     return {
-        one.ticket: outcome.results[0].array()[:, 0].tolist() if isinstance(outcome, Answer) else outcome.kind
+        one.ticket: column(outcome.results[output]) if isinstance(outcome, Answer) else outcome.kind
         for one, outcome in asyncio.run(run())
     }
 
@@ -70,10 +74,37 @@ def test_usual_and_other_calls_in_one_frame(publisher, folder, serve, together):
         call(8, [3], min_version=2),
         call(9, [999]),
         call(10, np.array([2], np.int32)),
+        call(11, [3], min_version=3),
+        call(12, [3], model="none", min_version=1),
     ]
-    wanted = [[7, 4], [12], "invalid", [1], "invalid", "not_found", [7], [7], "invalid", [8]]
+    wanted = [
+        [7, 4],
+        [12],
+        "invalid",
+        [1],
+        "invalid",
+        "not_found",
+        [7],
+        [7],
+        "invalid",
+        [8],
+        "unavailable",
+        "not_found",
+    ]
     assert outcomes_of(served, calls) == dict(enumerate(wanted, 1))
-    assert together == [4]
+    assert together == [5]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights", "blended"),
+    [((), (), False), ((), (("rows[0]", 2.0),), True), (("top_k_weights={'rows[0]': 2}",), (), True)],
+)
+def test_top_k_is_queued_with_the_others_unless_it_blends(
+    publisher, folder, serve, together, settings, weights, blended
+):
+    calls = [call(ticket, [ticket], outputs=("rows",), top=TopK(1, weights=weights)) for ticket in (1, 2)]
+    got = outcomes_of(serve(folder, "sessions=1", *settings), calls, output=-1)
+    assert (got, together) == (({1: [8], 2: [16]}, []) if blended else ({1: [4], 2: [8]}, [2]))
 
 
 def test_a_call_that_is_too_late_is_refused_alone_and_leaves_no_pin(publisher, folder, serve, together):

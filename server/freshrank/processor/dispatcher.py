@@ -68,13 +68,18 @@ class Dispatcher:
         usual: defaultdict[str, list[Request]] = defaultdict(list)
         for call in calls:
             requests.append(request := self._request(call, sink, handle))
-            is_usual = call.version is None and call.top is None and not (call.priority or call.min_version)
-            (usual[call.model] if is_usual else left).append(request)
+            is_alone = call.version is not None or call.priority or (call.min_version and self._is_behind(call))
+            is_ranked_here = call.top is not None and (call.top.candidates or call.top.weights)
+            (left if is_alone or is_ranked_here else usual[call.model]).append(request)
         for name, own in usual.items():
             model = None if name in self._processor.routes else self._processor.find(name)
             left += model.submit_all(own) if model else own
         _own_data(left)
         return requests, [(request.context.call, error) for request in left if (error := self._enter(request))]
+
+    def _is_behind(self, call: Call) -> bool:
+        model = self._processor.find(call.model)
+        return model is None or (model.newest_version or 0) < call.min_version
 
     def _request(self, call: Call, sink: Sink, handle: object) -> Request:
         connection = self._peers.get(call.peer)

@@ -114,9 +114,14 @@ class Model:
             del entry  # before the lock is released
 
     def submit_all(self, requests: list[Request]) -> list[Request]:
-        """For requests to the newest version, with no `top`. Returns those that are left for `submit`."""
+        """For requests to the newest version, whose `top` has no candidates or weights.
+
+        Returns those that are left for `submit`.
+        """
         with self._lock:
             if self.features or not self._versions.newest:
+                return requests
+            if self._versions.newest.group.options.top_k_weights and any(request.top for request in requests):
                 return requests
             return self._versions.newest.group.submit_all(requests, self._versions.newest.version)
 
