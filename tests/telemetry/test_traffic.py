@@ -14,7 +14,7 @@ def test_a_batch_of_values_is_counted_with_each_bound_in_its_own_bucket():
 
 def counted(datatype, *outputs):
     scores = Scores(datatype)
-    scores.pending += [np.asarray(values, DTYPES[datatype]).tobytes() for values in outputs]
+    scores.add([np.asarray(values, DTYPES[datatype]).tobytes() for values in outputs])
     scores.count_pending()
     return scores
 
@@ -32,10 +32,17 @@ def test_scores_of_every_float_type_are_counted_as_a_search_would(datatype):
     assert counted(datatype).histogram.counts == [0] * (len(bounds) + 1)
 
 
-def test_a_large_output_is_sampled_from_both_its_columns_and_misses_no_nan():
-    values = np.tile([0.05, 0.95], 150_000)
-    values[[1, 7, 100_003]] = np.nan
+@pytest.mark.parametrize(("width", "rows"), [(2, 50_000), (3, 33_000), (10, 17_000), (21, 11_000)])
+def test_a_large_output_is_sampled_from_every_column_and_misses_no_nan(width, rows):
+    values = np.tile([0.95] + [0.05] * (width - 1), rows)
+    values[[1, 8, 50_003]] = np.nan
     scores = counted("FP32", values)
     assert scores.non_finite == 3
-    assert [count for count in scores.histogram.counts if count] == pytest.approx([150_000] * 2, rel=0.001)
-    assert scores.histogram.sum == pytest.approx(150_000, rel=0.001)
+    assert [n for n in scores.histogram.counts if n] == pytest.approx([rows * (width - 1), rows], rel=0.005)
+    assert scores.histogram.sum == pytest.approx(np.nansum(values), rel=0.005)
+
+
+def test_a_large_batch_of_small_outputs_is_not_sampled():
+    outputs = np.random.default_rng(0).random((41, 5000), np.float32)
+    wanted = np.bincount(np.float32(BOUNDS_SCORE).searchsorted(outputs.ravel()), minlength=len(BOUNDS_SCORE) + 1)
+    assert counted("FP32", *outputs).histogram.counts == wanted.tolist()

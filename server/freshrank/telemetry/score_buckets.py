@@ -1,14 +1,16 @@
 """Counts a float output's values into buckets. It keeps the GIL, which NumPy would hand over at every step."""
 
-from itertools import pairwise
+import itertools
+import math
 
 import numba
 import numpy as np
 
-from session_group.native import BYTES, INT, VECTOR, kernel
+from session_group.native import VECTOR, kernel
 from session_group.tensors import Array
 
 _COUNTED_VALUES = 2**15
+_FP32, _FP64 = (numba.types.Array(kind, 1, "C", readonly=True) for kind in (numba.float32, numba.float64))
 
 
 class ScoreBuckets:
@@ -16,23 +18,23 @@ class ScoreBuckets:
         """The bounds are rounded as the values were, so that a score of 0.1 is at most 0.1 in every type."""
         self._dtype, self._wide = dtype, np.promote_types(dtype, np.float32)
         self._edges = np.array([-np.inf, *bounds, np.finfo(dtype).max], dtype).astype(self._wide)
+        self._count = _count_fp64 if self._wide == np.float64 else _count_fp32
 
-    def count(self, data: bytearray) -> tuple[list[int], float, int]:
+    def count(self, data: bytes) -> tuple[list[int], float, int]:
         """The finite values in each bucket, their sum, and how many others there are."""
         values, at_most = np.frombuffer(data, self._dtype), np.empty(len(self._edges), np.int64)
-        if (given := len(values)) > _COUNTED_VALUES:
-            values = values[np.isfinite(values)]  # so that a sample misses none of the others
-        # A large output is sampled. The step is odd, so that it does not keep to one of two columns.
-        step = len(values) // _COUNTED_VALUES | 1
-        sample = np.ascontiguousarray(values[::step], self._wide)
-        total = _count(sample.view(np.uint8), self._edges.view(np.uint8), self._wide.itemsize, at_most)
-        ends = at_most.tolist()
-        counts = [step * (end - start) for start, end in pairwise(ends)]
-        return counts, step * total, given - len(values) + len(sample) - (ends[-1] - ends[0])
+        # A large output is sampled. The step shares no factor with its size, so it visits every column alike.
+        step = max(1, len(values) // _COUNTED_VALUES)
+        while math.gcd(step, len(values)) > 1:
+            step += 1
+        total = self._count(np.ascontiguousarray(values[::step], self._wide), self._edges, at_most)
+        counts = [step * (end - start) for start, end in itertools.pairwise(at_most.tolist())]
+        finite = sum(counts) if step == 1 else np.count_nonzero(np.isfinite(values))
+        return counts, step * total, len(values) - int(finite)
 
 
 @numba.njit(fastmath={"reassoc"})  # type: ignore[untyped-decorator]
-def _count_as(values: Array, edges: Array, at_most: Array) -> float:
+def _count(values: Array, edges: Array, at_most: Array) -> float:
     """A pass for each edge has no branch and uses vectors, so it is quicker than a search for each value.
 
     The sum may add in any order, which lets it use vectors too.
@@ -48,8 +50,11 @@ def _count_as(values: Array, edges: Array, at_most: Array) -> float:
     return total
 
 
-@kernel(BYTES, BYTES, INT, VECTOR, release_gil=False)
-def _count(values: Array, edges: Array, item_bytes: int, at_most: Array) -> float:
-    if item_bytes == 8:
-        return _count_as(values.view(np.float64), edges.view(np.float64), at_most)  # type: ignore[no-any-return]
-    return _count_as(values.view(np.float32), edges.view(np.float32), at_most)  # type: ignore[no-any-return]
+@kernel(_FP32, _FP32, VECTOR, release_gil=False)
+def _count_fp32(values: Array, edges: Array, at_most: Array) -> float:
+    return _count(values, edges, at_most)  # type: ignore[no-any-return]
+
+
+@kernel(_FP64, _FP64, VECTOR, release_gil=False)
+def _count_fp64(values: Array, edges: Array, at_most: Array) -> float:
+    return _count(values, edges, at_most)  # type: ignore[no-any-return]

@@ -53,13 +53,24 @@ class Scores:
         self._buckets = ScoreBuckets(BOUNDS_SCORE, DTYPES[datatype])
         self._lock = threading.Lock()
 
+    def add(self, outputs: list[bytes]) -> None:
+        size = sum(map(len, outputs)) + 8 * len(outputs)  # so that empty outputs add up too
+        if size > _PENDING_BYTES and len(outputs) > 1:  # large ones are never copied together
+            self.add(outputs[: len(outputs) // 2])
+            self.add(outputs[len(outputs) // 2 :])
+            return
+        self.pending += outputs
+        self.pending_bytes += size
+        if self.pending_bytes > _PENDING_BYTES:
+            self.count_pending()
+
     def count_pending(self) -> None:
         """Any thread may call it, while the recording thread appends."""
         with self._lock:
             taken = self.pending[:]
             del self.pending[: len(taken)]
             self.pending_bytes = 0
-            counts, total, non_finite = self._buckets.count(bytearray().join(taken))
+            counts, total, non_finite = self._buckets.count(b"".join(taken))
             for bucket, count in enumerate(counts):
                 self.histogram.counts[bucket] += count
             self.histogram.sum += total
@@ -108,10 +119,7 @@ class Traffic:
             scores = self.scores.get(name)
             if (scores is None or scores.datatype != datatype) and not (scores := self._watch(name, datatype)):
                 continue
-            scores.pending += data
-            scores.pending_bytes += sum(map(len, data)) + 8 * len(data)  # so that empty outputs add up too
-            if scores.pending_bytes > _PENDING_BYTES:
-                scores.count_pending()
+            scores.add(data)
 
     def _watch(self, name: str, datatype: str) -> Scores | None:
         if name not in self.scores and len(self.scores) >= MAX_SCORED_OUTPUTS:
