@@ -64,7 +64,9 @@ def test_the_entry_point_serves_as_its_own_user_on_the_native_transport(command,
 
 def test_kernels_that_only_some_models_need_are_compiled_too(command, container):
     folder = Path(run(*command, "mount", container).strip(), "opt/freshrank/kernels")
-    assert {"fill", "join_kernel", "namespace"} <= {path.name.partition(".")[0] for path in folder.rglob("*.nbc")}
+    assert {"driver", "fill", "join_kernel", "namespace"} <= {
+        path.name.partition(".")[0] for path in folder.rglob("*.nbc")
+    }
 
 
 def test_it_has_the_clients_for_valkey_and_kafka(command, container):
