@@ -80,6 +80,13 @@ def test_inspect_refuses_a_setting_for_an_input_that_is_not_there(tmp_path, sett
     assert inspect(path, "--set", setting.replace("histroy", "history")).returncode == 0
 
 
+def test_inspect_refuses_a_default_row_that_is_not_there(tmp_path):
+    done = inspect(
+        save(ranker(), tmp_path / "ctr.onnx"), "--set=unknown_ids=default", "--set=default_row={history: 80}"
+    )
+    assert (done.returncode, 'row 80 is outside table "item"' in done.stderr) == (1, True), done.stderr
+
+
 def test_inspect_reports_tables_sharing_precision_and_placement(tmp_path):
     save(ranker(width=16, hidden=64), tmp_path / "ctr" / "1" / "model.onnx")
     np.savez(tmp_path / "ctr" / "warmup.npz", **ranking_request())

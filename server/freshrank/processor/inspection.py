@@ -134,7 +134,8 @@ def inspect_model(opened: Opened, builder: Builder) -> Report:
     except DeviceError as error:  # a model can be inspected away from the machine that will serve it
         options, note = builder.group_options(settings, settings.gpu_backend), f"it cannot run here: {error}"
         gpu_bytes = options.gpu_memory_budget_bytes or 2**62
-    rules = IdRules(plan, opened.base.vocabularies, options)  # these refuse settings that name the wrong inputs
+    rules = IdRules(plan, opened.base.vocabularies, options)  # these refuse settings that name a wrong input or row
+    rules.check_rows(plan, {name: shape for name, (_, shape) in types.items()})
     if options.pad_inputs:
         LengthPadder(plan, rules, options)
     ram_bytes = Budget(options.memory_budget_bytes).free_bytes()
