@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -135,19 +134,22 @@ _list_size = types.ExternalFunction("PyList_Size", INT(INT))
 _list_item = types.ExternalFunction("PyList_GetItem", INT(INT, INT))
 _get_buffer = types.ExternalFunction("PyObject_GetBuffer", types.int32(INT, INT, types.int32))
 _release_buffer = types.ExternalFunction("PyBuffer_Release", types.void(INT))
-_BUFFER_WORDS, _START, _BYTES = 10, 0, 2  # of a `Py_buffer`, which is in Python's stable ABI
+# Room on the stack for a `Py_buffer`, whose layout is part of Python's stable ABI.
+_new_buffer = _operation(INT, 1, lambda b, _: b.ptrtoint(cgutils.alloca_once(b, _I64, size=10), _I64))
+_BUFFER_START, _BUFFER_BYTES = 0, 16
 
 
 @inlined
-def locate(list_id: int) -> Any:
-    """The address and the size of each contiguous buffer in a list, given by its `id`. It needs the GIL."""
-    spans, view = np.empty((_list_size(list_id), 2), np.int64), np.empty(_BUFFER_WORDS, np.int64)
+def locate(list_id: int, spans: Any) -> None:
+    """Gives each row of `spans` the address and the size of one buffer in the list with that `id`. It needs the GIL."""
+    view = _new_buffer(0)
+    if _list_size(list_id) != len(spans):
+        raise ValueError("there must be a row for each buffer")
     for i in range(len(spans)):
-        if _get_buffer(_list_item(list_id, i), address(view), numba.int32(0)):
+        if _get_buffer(_list_item(list_id, i), view, numba.int32(0)):
             raise TypeError("the data is not one contiguous buffer")
-        _release_buffer(address(view))
-        spans[i, 0], spans[i, 1] = view[_START], view[_BYTES]
-    return spans
+        spans[i, 0], spans[i, 1] = load64(view + _BUFFER_START), load64(view + _BUFFER_BYTES)
+        _release_buffer(view)
 
 
 @inlined

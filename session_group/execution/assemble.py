@@ -24,14 +24,17 @@ def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:
     return rows * (row_bytes + 8) + 64 * (inputs + 1)
 
 
-@kernel(INT, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
-def assemble(data_id: int, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array) -> int:
+@kernel(INT, MATRIX, READ_VECTOR, READ_VECTOR, READ_VECTOR, VECTOR, MATRIX, release_gil=False)
+def assemble(
+    data_id: int, data: Array, recipes: Array, row_bytes: Array, shared: Array, out: Array, sources: Array
+) -> int:
     """Returns the number of users. `sources` gets each input's place in `out`, and then that of `owner[rows]`.
 
-    `data_id` is the `id` of a list of each request's bytes, and `recipes` has their recipes, joined. A recipe is the
-    number of the request's bytes and rows, and then the offset and rows of each input.
+    `data_id` is the `id` of a list of each request's bytes, and `data` is room for their places. `recipes` has their
+    recipes, joined: the number of a request's bytes and rows, and then the offset and rows of each input.
     """
-    data, inputs = native.locate(data_id)[:, 0], len(row_bytes)
+    native.locate(data_id, data)
+    inputs = len(row_bytes)
     width = 2 + 2 * inputs
     sent = total = all_row_bytes = 0
     for request in range(0, len(recipes), width):
@@ -43,7 +46,7 @@ def assemble(data_id: int, recipes: Array, row_bytes: Array, shared: Array, out:
 
     first = 0
     for request in range(0, len(recipes), width):
-        base, rows = data[request // width], recipes[request + 1]
+        base, rows = data[request // width, ADDRESS], recipes[request + 1]
         for row in range(rows):
             owner[first + row] = row == 0
         for j in range(inputs):
@@ -67,7 +70,7 @@ def assemble(data_id: int, recipes: Array, row_bytes: Array, shared: Array, out:
 
     first = 0
     for request in range(0, len(recipes), width):
-        base, rows = data[request // width], recipes[request + 1]
+        base, rows = data[request // width, ADDRESS], recipes[request + 1]
         for j in range(inputs):
             at, size, target = base + recipes[request + 2 + 2 * j], row_bytes[j], sources[j, ADDRESS]
             step = size if recipes[request + 3 + 2 * j] == rows else 0

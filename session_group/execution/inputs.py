@@ -170,9 +170,9 @@ class Feeder:
     def _assemble(self, batch: Sequence[Request], rows: int) -> int:
         first = batch[0].binding
         self._staged.ensure(room_bytes(rows, first.all_row_bytes, len(first.shapes)))
-        data = [r.packed for r in batch]
+        data, places = [r.packed for r in batch], np.empty((len(batch), 2), np.int64)
         recipes = np.frombuffer(b"".join([r.binding.recipe for r in batch]), np.int64)
-        return assemble(id(data), recipes, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
+        return assemble(id(data), places, recipes, first.row_bytes, self._shared, self._staged.words, self.sources)  # type: ignore[no-any-return]
 
     def _staged_arrays(self, batch: Sequence[Request], rows: int, users: int) -> dict[str, Array]:
         row_shapes, arrays = batch[0].binding.row_shapes, {}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from session_group.tables.remote.batch_rows import BatchRows
 
 _log = logging.getLogger(__name__)
+_new_tuple = tuple.__new__  # a named tuple's own constructor is written in Python
 _NARROW_ROW_BYTES = 32  # up to here, copying an output once more costs less than slicing its array for each request
 
 
@@ -177,31 +178,26 @@ class Session:
                 request.error = request_failure(error)
 
     def _answer(self, batch: list[Request], outputs: list[Array], number: int) -> None:
-        columns: dict[str, list[Tensor]] = {}  # each output that is asked for, divided among all the requests
-        for index, request in enumerate(batch):
+        """The outputs of a lone request need not have an axis of rows."""
+        whole, columns, start = len(batch) == 1, {}, 0
+        for name, (position, datatype) in self._outputs.items():
+            output = outputs[position]
+            row_bytes = 0 if whole or datatype == "BYTES" else output.nbytes // len(output)
+            narrow = output.tobytes() if 0 < row_bytes <= _NARROW_ROW_BYTES else b""
+            columns[name] = datatype, output, narrow, row_bytes, output.shape[1:]
+        for request in batch:
+            stop = start + (rows := request.binding.rows)
             request.version = number
             request.results = results = []
-            for name in request.outputs or self._outputs:
-                if name not in columns:
-                    position, datatype = self._outputs[name]
-                    columns[name] = _divide(name, datatype, outputs[position], batch)
-                results.append(columns[name][index])
-
-
-def _divide(name: str, datatype: str, output: Array, batch: list[Request]) -> list[Tensor]:
-    """The output of a lone request need not have an axis of rows."""
-    new = tuple.__new__  # a named tuple's own constructor is written in Python
-    if len(batch) == 1:
-        return [new(Tensor, (name, datatype, output.shape, encode(output)))]
-    tensors, start, row = [], 0, output.shape[1:]
-    row_bytes = output.nbytes // len(output)
-    data = output.tobytes() if datatype != "BYTES" and row_bytes <= _NARROW_ROW_BYTES else b""
-    for request in batch:
-        stop = start + (rows := request.binding.rows)
-        own = data[start * row_bytes : stop * row_bytes] if data else encode(output[start:stop])
-        tensors.append(new(Tensor, (name, datatype, (rows,) + row, own)))  # noqa: RUF005  # the quicker form
-        start = stop
-    return tensors
+            for name in request.outputs or columns:
+                datatype, output, narrow, row_bytes, row_shape = columns[name]
+                if narrow:
+                    shape, data = (rows,) + row_shape, narrow[start * row_bytes : stop * row_bytes]  # noqa: RUF005
+                else:
+                    own = output if whole else output[start:stop]
+                    shape, data = own.shape, encode(own)
+                results.append(_new_tuple(Tensor, (name, datatype, shape, data)))
+            start = stop
 
 
 def request_failure(error: Exception) -> FreshrankError:

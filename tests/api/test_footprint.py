@@ -12,6 +12,7 @@ from tests.api import calls, models
 
 UNUSED = (
     *("scipy", "cffi", "numba.np.arraymath", "torch", "pandas", "pyarrow", "charset_normalizer", "json5", "rich"),
+    "numba.np.arrayobj",
     *("obstore", "cupy", "session_group.backends.cuda.backend", "session_group.planning.planner"),
     *("mlperf_loadgen", "freshrank.loadgen.driver", "freshrank.demo", "freshrank.checkpoints.publishing"),
 )

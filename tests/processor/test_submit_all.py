@@ -76,21 +76,10 @@ def test_usual_and_other_calls_in_one_frame(publisher, folder, serve, together):
         call(10, np.array([2], np.int32)),
         call(11, [3], min_version=3),
         call(12, [3], model="none", min_version=1),
+        call(13, [3], top=TopK(1, candidates="id")),
     ]
-    wanted = [
-        [7, 4],
-        [12],
-        "invalid",
-        [1],
-        "invalid",
-        "not_found",
-        [7],
-        [7],
-        "invalid",
-        [8],
-        "unavailable",
-        "not_found",
-    ]
+    wanted = [[7, 4], [12], "invalid", [1], "invalid", "not_found", [7], [7], "invalid", [8]]
+    wanted += ["unavailable", "not_found", "invalid"]
     assert outcomes_of(served, calls) == dict(enumerate(wanted, 1))
     assert together == [5]
 

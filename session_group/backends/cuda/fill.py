@@ -18,16 +18,19 @@ class Targets:
         self._types = [(name, array.dtype) for name, array in arrays.items()]
         places = [(a.ctypes.data, a.nbytes, a.nbytes // len(a) if a.ndim and a.size else 0) for a in arrays.values()]
         self._places = np.array(places, np.int64).reshape(-1, 3)
+        self._sources = np.empty((len(places), 2), np.int64)
 
     def fill(self, feeds: Mapping[str, Array]) -> None:
         """A target with no feed stays as it is. A feed may be the first rows of its own target, to pad those again."""
+        assert feeds.keys() <= self.arrays.keys()
         sources = [np.asarray(feeds[name], dtype, "C") if name in feeds else b"" for name, dtype in self._types]
-        _fill(self._places, id(sources))
+        _fill(self._places, id(sources), self._sources)
 
 
-@kernel(MATRIX, INT, release_gil=False)
-def _fill(places: Array, sources_id: int) -> None:
-    sources, total = native.locate(sources_id), 0
+@kernel(MATRIX, INT, MATRIX, release_gil=False)
+def _fill(places: Array, sources_id: int, sources: Array) -> None:
+    native.locate(sources_id, sources)
+    total = 0
     for i in range(len(places)):
         total += places[i, 1] if sources[i, 1] else 0
     thread = gil.release_if(total > gil.SHORT_COPY_BYTES)
