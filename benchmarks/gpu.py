@@ -198,7 +198,8 @@ class Bench:
     def _verdict(self, group: SessionGroup, errors: Array) -> Result:
         worst, mean = float(errors.max()), float(errors.mean())
         passed = mean <= 0.01 if group.plan.lowering else worst <= self._tolerance
-        return {"passed": passed, "device": group.sessions[0].device, "max_error": worst, "mean_error": mean}
+        where = {"device": group.sessions[0].device, "exact_rows": sum(one.exact_rows for one in group.sessions)}
+        return {"passed": passed, **where, "max_error": worst, "mean_error": mean}
 
     def _median_us(self, calls: Mapping[str, list[Callable[[], object]]]) -> dict[str, float]:
         """The contenders take turns, so that a drift of the machine touches each alike."""

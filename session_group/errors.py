@@ -24,6 +24,10 @@ class UnknownIdError(InvalidRequestError):
     """An id or key has no row in the version that answered."""
 
 
+class NotOnDeviceError(InvalidRequestError):
+    """A GPU's kernels cannot run this batch, though the CPU's may."""
+
+
 class NotFoundError(FreshrankError):
     """No such model, or no such version among those retained."""
 

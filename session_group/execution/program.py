@@ -30,7 +30,9 @@ class Program:
         self.plan, self.rules, self.tables = plan, rules, tables
         self.max_batch_bytes = limit = options.max_batch_bytes
         self.index = CpuGraph(plan.index_graph, max_bytes=limit) if plan.index_graph and not plan.id_steps else None
-        self.exact = Reference(plan.lowering.exact, limit) if plan.lowering else None
+        self.exact: Reference | None = None  # in FP32 on the CPU, for what low precision or a GPU cannot answer
+        if plan.lowering or options.backend != "cpu":
+            self.exact = Reference(plan.lowering.exact if plan.lowering else plan.dense, limit)
         self.passed_shapes: set[tuple[Shape, ...]] = set()  # those that `concat_check` need not see again
         self.max_batch_rows = 1 if plan.unbatched else options.max_batch_rows
         self.block_rows = min(self.max_batch_rows, _BLOCK_ROWS)  # a catalogue is ranked in blocks of this many

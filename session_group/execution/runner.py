@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from session_group.backends.interface import Executor, Feeds, PartExecutor
-from session_group.errors import DeadlineError, InvalidRequestError, TooLargeError
+from session_group.errors import DeadlineError, InvalidRequestError, NotOnDeviceError, TooLargeError
 from session_group.execution.binding import Binding
 from session_group.execution.ids import KeyMode
 from session_group.execution.inputs import Feeder
@@ -42,10 +42,12 @@ class Runner:
         lowering = self._plan.lowering if limited else None
         self._limits = lowering.input_limits.arrays() if lowering else {}
         self._counts_clipped = bool(lowering and lowering.counts_clipped)
-        exact = program.exact if self._limits or self._counts_clipped else None
+        self._is_limited = bool(self._limits or self._counts_clipped)
+        exact = program.exact if self._is_limited or executor.place else None
         self._exact = Runner(program, exact, limited=False) if exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
-        self.exact_rows = 0
+        self.exact_rows = 0  # answered in FP32 on the CPU instead
+        self._warned: set[str] = set()
         self.lookup_s = 0.0  # spent on assembling batches and reading their rows, since its owner last reset it
         self.items = None
         if program.item_store and self._plan.items and isinstance(executor, PartExecutor):
@@ -139,22 +141,31 @@ class Runner:
         self, batch: Sequence[Request], rows: int, version: Version, keys: KeyMode, view: View
     ) -> list[Array]:
         copies = -(-self._plan.min_rows // rows)  # padding is a copy of the real rows
-        began = time.monotonic()
+        feeder = self._feeder
         try:
+            if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
+                feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
+                self._check_concats(feeder.feed([*batch] * copies, rows * copies, view, keys), batch[0], version)
+                feeder.trim()
+            feeder, began = self._feeder, time.monotonic()
             if self.items and any(request.item_rows is not None for request in batch):
                 feeds, outputs = self.items.run([*batch] * copies, rows * copies, version, view, keys)
                 self.lookup_s += self.items.looked_up_at - began
             else:
-                feeds = self._feeder.feed([*batch] * copies, rows * copies, view, keys)
+                feeds = feeder.feed([*batch] * copies, rows * copies, view, keys)
                 self.lookup_s += time.monotonic() - began
                 outputs = self.executor.run(version, feeds)
+        except NotOnDeviceError as error:
+            assert self._exact is not None
+            outputs = self._exact._run_once(batch, rows, version, keys, view)
+            self.exact_rows += rows
+            self._warn_once("some batches run on the CPU, since the GPU does not take them: %s", error)
+            return outputs
         finally:
-            self._feeder.trim()
-            for name, count in () if view.remote and view.remote.missing else self._feeder.unknown_ids.items():
+            feeder.trim()
+            for name, count in () if view.remote and view.remote.missing else feeder.unknown_ids.items():
                 self.unknown_ids[name] += -(-count // copies)
         clipped = outputs.pop() if self._counts_clipped else None
-        if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
-            self._check_concats([*batch] * copies, rows * copies, version, view, keys)
         if self._plan.unbatched is None:
             for port, output in zip(self._plan.outputs, outputs, strict=True):
                 if output.shape[:1] != (rows * copies,):
@@ -164,7 +175,7 @@ class Runner:
                     )
         if copies > 1:
             outputs = [output[:rows] for output in outputs]
-        if self._exact and (beyond := self._beyond_limits(feeds, clipped, rows)) is not None:
+        if self._exact and self._is_limited and (beyond := self._beyond_limits(feeds, clipped, rows)) is not None:
             if self._plan.unbatched:
                 return self._exact.run(batch, rows, version, keys)
             start = 0
@@ -182,14 +193,12 @@ class Runner:
             return binding.has_empty_input
         return binding.row_shapes not in self._program.passed_shapes
 
-    def _check_concats(self, batch: Sequence[Request], rows: int, version: Version, view: View, keys: KeyMode) -> None:
-        """Raises if ONNX Runtime has filled a gap in some Concat's result with whatever its memory held."""
+    def _check_concats(self, feeds: Feeds, first: Request, version: Version) -> None:
+        """Raises if some Concat's result would have a gap. The CPU leaves old values there, and a GPU faults."""
         if check := self._program.concat_check:
-            feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
-            given = {**feeder.feed(batch, rows, view, keys).arrays, **version.weights}
-            feeder.trim()
+            given = {**feeds.arrays, **version.weights}
             check.run({name: given[name] for name in check.inputs})
-        binding, passed = batch[0].binding, self._program.passed_shapes
+        binding, passed = first.binding, self._program.passed_shapes
         if self._plan.emptied_by == "shapes" and not binding.has_empty_input:
             if len(passed) >= _MAX_PASSED_SHAPES:
                 passed.clear()
@@ -208,14 +217,18 @@ class Runner:
             found.append(("an INT8 layer's input", clipped != 0))
         if not found:
             return None
-        if not self.exact_rows:
-            _log.warning(
-                "%s has values beyond those that low precision was judged on, so those rows run in FP32 on the CPU; "
-                "give the model a warm-up file of real requests",
-                found[0][0],
-            )
+        self._warn_once(
+            "%s has values beyond those that low precision was judged on, so those rows run in FP32 on the CPU; "
+            "give the model a warm-up file of real requests",
+            found[0][0],
+        )
         beyond = np.zeros(rows, np.bool_)
         for _, over in found:
             beyond |= over[:rows]  # one entry stands for all rows
         self.exact_rows += int(beyond.sum())
         return beyond
+
+    def _warn_once(self, message: str, cause: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning(message, cause)

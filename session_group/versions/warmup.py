@@ -72,7 +72,8 @@ class Warmup:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
         feeds += [runner.feeds(request, version, "rows") for request, _ in self._checks]
         forms = [runner.feeds(request, version, keys) for request, keys in self._forms]
-        runner.executor.warm(version, forms + feeds)  # a GPU captures the first lengths that it is given
+        usable = [one for one in forms + feeds if not (runner.executor.place and one.has_empty)]
+        runner.executor.warm(version, usable)  # a GPU captures the first lengths that it is given
         timings = []
         for request, wanted in self._checks:
             started = time.thread_time()  # not the clock, since all sessions warm at once

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,6 +18,7 @@ from freshrank.doctor.report import examine, run_checks
 from freshrank.doctor.trials import run_trial
 from session_group.backends.cuda.executor import CudaExecutor
 from session_group.backends.select import has_nvidia_driver, open_backend
+from session_group.errors import NotOnDeviceError
 from session_group.group import SessionGroup
 from tests.support.host_device import Machine
 
@@ -175,6 +177,12 @@ def test_an_int8_engine_that_miscounts_clipped_values_is_a_problem(tmp_path, mon
     monkeypatch.setattr(SessionGroup, "start", started)
     finding = run_trial("INT8 engine", "tensorrt", 0, tmp_path, Machine().backend)
     assert (finding.status, words in finding.detail) == ("problem", True), finding
+
+
+def test_a_gpu_that_leaves_every_request_to_the_cpu_is_a_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(CudaExecutor, "run", Mock(side_effect=NotOnDeviceError("no kernel")))
+    finding = run_trial("ranker", "cuda", 0, tmp_path, Machine().backend)
+    assert (finding.status, "ran on the CPU" in finding.detail) == ("problem", True), finding
 
 
 def test_a_failed_capture_and_a_lost_delta_are_problems(tmp_path, monkeypatch):

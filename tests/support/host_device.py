@@ -267,6 +267,7 @@ class _Session(GpuSession):
         machine = self._queue.machine
         machine.enter("run", self._queue.gpu)
         machine.uncaptured_runs += 1
+        assert all(0 not in tensor.shape for tensor in inputs.values()), "CUDA's kernels are not safe on an empty value"
         self._count(inputs)
         outputs = super().run(self._on_host(inputs))  # without what is queued, as a node on the CPU would read them
         error = machine.rounding[self._tf32]

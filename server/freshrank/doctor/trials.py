@@ -61,6 +61,9 @@ def run_trial(name: str, backend: BackendName, gpu: int, folder: Path, make_back
         return Finding(name, "problem", device, fix)
     if int8 and not ((lowering := source.plan.lowering) and "int8 calibrated" in lowering.layers.values()):
         return Finding(name, "problem", "; ".join(["no layer is in INT8", *source.plan.notes]), "use `precision: fp16`")
+    if all_in_fp32 and not int8:
+        fix = "serve on the CPU; report it with the output of `freshrank doctor --json`"
+        return Finding(name, "problem", f"the requests ran on the CPU instead of {device}", fix)
     if all_in_fp32:
         return Finding(name, "problem", f"rows within INT8's range ran in FP32, on {device}", "use `precision: fp16`")
     return Finding(name, "ok", f"scores are within {error:.1g} of plain ONNX Runtime's, on {device}")

@@ -49,7 +49,7 @@ class SessionStatus(Struct, frozen=True):
     rows: int
     busy_s: float
     device_bytes: int | None = None  # of tables on its GPU, which the sessions there share
-    exact_rows: int = 0  # answered in FP32, being outside the range in which low precision was judged
+    exact_rows: int = 0  # answered in FP32 on the CPU, since low precision or the GPU could not answer them
 
 
 class TableStatus(Struct, frozen=True):

@@ -22,7 +22,7 @@ from session_group.backends.cuda.fixed_shapes import with_fixed_shapes
 from session_group.backends.device import TENSORRT, DenseSession, DeviceTensor, Gather, Memory, Stream
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.backends.tensorrt.provider import Engines, tensorrt_buckets
-from session_group.errors import DeviceError, FreshrankError, TooLargeError
+from session_group.errors import DeviceError, FreshrankError, NotOnDeviceError, TooLargeError
 from session_group.options import GroupOptions
 from session_group.plan import OWNER, USER_PREFIX, Block, Part, Plan, Side
 from session_group.tables.formats import PLAIN
@@ -186,6 +186,8 @@ class CudaExecutor:
         return session
 
     def _run_uncaptured(self, version: Version, feeds: Feeds) -> list[Array]:
+        if feeds.has_empty:  # some of CUDA's kernels refuse an empty value, and some read through its null pointer
+            raise NotOnDeviceError("an input is empty")
         staging = self._stage(feeds, self._scratch.at_least)
         self._fill(staging.feeds, version, feeds)
         staging.queue(self._stream)

@@ -12,7 +12,7 @@ import onnxruntime
 
 from session_group.backends.device import CUDA, TENSORRT, DeviceTensor
 from session_group.backends.runtime import CPU, as_tensors, explain, open_session, session_options
-from session_group.errors import CapacityError, FreshrankError, InvalidRequestError
+from session_group.errors import CapacityError, FreshrankError, NotOnDeviceError
 from session_group.plan import engine_name
 from session_group.tensors import Array
 
@@ -98,4 +98,4 @@ def run_error(error: Exception, gpu: int) -> FreshrankError:
         return CapacityError(f"GPU {gpu} is full: {explain(error)}; lower max_batch_rows")
     if _LIBRARY_FAILED.search(str(error)):
         return FreshrankError(f"GPU {gpu} failed to run the batch: {explain(error)}")
-    return InvalidRequestError(f"the model cannot run this request: {explain(error)}")
+    return NotOnDeviceError(f"the model cannot run this request: {explain(error)}")

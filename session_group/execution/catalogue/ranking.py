@@ -16,7 +16,7 @@ import numpy as np
 
 from session_group.backends.interface import Feeds
 from session_group.delta import key_codes
-from session_group.errors import InvalidRequestError, TooLargeError, UnknownIdError
+from session_group.errors import InvalidRequestError, NotOnDeviceError, TooLargeError, UnknownIdError
 from session_group.execution.catalogue.best import Best
 from session_group.execution.join import Joined
 from session_group.execution.program import Program
@@ -172,7 +172,7 @@ class CatalogueRanking:
                 arrays[OWNER] = np.zeros(count, np.int64)
             try:
                 outputs = items.executor.one_user.run(version, Feeds(arrays, count, 1))
-            except TooLargeError:
+            except (TooLargeError, NotOnDeviceError):
                 self._token, self._user = 0, {}
                 return 0
             states = store.states[start:stop]

@@ -228,11 +228,38 @@ def test_a_runtime_error_that_cost_the_device_is_a_device_error(serve):
     [
         ("CUBLAS failure 13: CUBLAS_STATUS_EXECUTION_FAILED", "FreshrankError"),
         ("CUDA failure 2: out of memory", "CapacityError"),
-        ("Concat: non concat axis dimensions must match", "InvalidRequestError"),
+        ("Concat: non concat axis dimensions must match", "NotOnDeviceError"),
     ],
 )
 def test_only_the_requests_own_fault_is_blamed_on_it(text, kind):
     assert type(run_error(RuntimeError(text), 0)).__name__ == kind
+
+
+def refuse_runs(name, gpu):
+    if name == "run":
+        raise run_error(RuntimeError("Can't reduce on dim with value of 0 if 'keepdims' is false"), gpu)
+
+
+def test_a_batch_that_the_gpu_refuses_is_answered_on_the_cpu_and_counted(serve, caplog):
+    group = serve(ranker(), machine := Machine(), cuda_graphs=False, sessions=1, unknown_ids={"*": "default"})
+    machine.before, request = refuse_runs, ranking_request(candidates=5)
+    request["item_id"][0] = 0
+    for _ in range(2):
+        unknown = request | {"item_id": np.array([999, *request["item_id"][1:]])}
+        assert_close(call(group.submit, unknown), reference(ranker(), request))
+    assert (group.sessions[0].exact_rows, group.unknown_ids()["item_id"]) == (10, 2)
+    assert caplog.text.count("run on the CPU, since the GPU does not take them") == 1
+
+
+def test_a_catalogue_that_the_gpu_refuses_is_not_ranked_for_the_last_user(tmp_path):
+    planned, machine = shops.plan_for(shops.two_towers(), tmp_path, shared_inputs=("user_id",)), Machine()
+    choices = {"backend": "cuda", "sessions": 1, "max_batch_rows": 8, "cuda_graphs": False}
+    with shops.Shop(planned, make_backend=machine.backend, **choices) as shop:
+        for user, allowed in enumerate((1000, 1000, 0, 1, 2, 1000)):
+            runs = machine.calls["run"] + allowed
+            machine.before = lambda name, gpu, runs=runs: machine.calls["run"] > runs and refuse_runs(name, gpu)
+            shop.assert_best(shop.recommend(user, 5).result(), user, list(range(1000, 1040)), 5, tolerance=1e-4)
+        assert shop.group.sessions[0].exact_rows
 
 
 def test_whichever_call_of_a_delta_fails_the_old_version_serves_and_nothing_leaks(serve):

@@ -1,8 +1,12 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 from onnx import helper, parser
 
 from session_group.errors import InvalidRequestError, TooLargeError
+from session_group.group import SessionGroup, Source
+from session_group.options import GroupOptions
 from tests.support.calls import call
 from tests.support.host_device import Machine
 from tests.support.models import Net, assert_close, reference
@@ -86,8 +90,24 @@ def test_an_empty_history_is_scored_unless_the_score_would_come_from_unwritten_m
     assert_close(call(group.submit, usual), reference(model, usual))
 
 
+def test_a_gpu_warms_up_with_an_empty_history_and_leaves_it_to_the_cpu(planned):
+    model, machine = pooled_history(False), Machine()
+    usual, empty = ({"history": np.arange(length)[None], "item": np.array([7])} for length in (3, 0))
+    plan, export = planned(model, [empty, usual])
+    options = GroupOptions("cuda", sessions=1, max_batch_rows=16)
+    with closing(
+        SessionGroup(Source(1, plan, export.tensors, warmup=[empty, usual]), options, machine.backend)
+    ) as group:
+        group.start()
+        replays = machine.replays
+        for request in (empty, usual):
+            assert_close(call(group.submit, request), reference(model, request))
+        assert (machine.replays - replays, group.sessions[0].device) == (1, "cuda:0")
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("emptied_by", ["shapes", "values"])
-def test_a_value_that_the_graph_empties_is_not_joined_either(serve, emptied_by):
+def test_a_value_that_the_graph_empties_is_not_joined_either(serve, emptied_by, on_gpu):
     net = Net()
     x = net.input("x", np.float32, "batch", 2)
     if emptied_by == "shapes":
@@ -97,12 +117,15 @@ def test_a_value_that_the_graph_empties_is_not_joined_either(serve, emptied_by):
             x, net.Greater(net.ReduceSum(x, net.constant([1]), keepdims=0), net.constant(0, np.float32)), axis=0
         )
     model = net.model(y=net.Concat(net.ReduceMax(x, axes=[0]), rest, axis=1))
-    group, usual = serve(model), {"x": np.array([[-1, -2], [3, 4]], np.float32)}
+    machine, usual = Machine(), {"x": np.array([[-1, -2], [3, 4]], np.float32)}
+    group = serve(model, machine if on_gpu else None)
     emptying = {"x": usual["x"][:1] if emptied_by == "shapes" else -abs(usual["x"])}
     for _ in range(2):
         assert_close(call(group.submit, usual), reference(model, usual))
+        runs = machine.uncaptured_runs
         with pytest.raises(InvalidRequestError, match="Concat cannot join an empty value to a longer one"):
             call(group.submit, emptying)
+        assert machine.uncaptured_runs == runs, "CUDA's Concat would read through a null pointer"
 
 
 JOINS = {
