@@ -1,5 +1,6 @@
 """The device layer on a real GPU, through CuPy and ONNX Runtime's CUDA provider."""
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -40,9 +41,9 @@ def check_usable(gpu: int = 0) -> None:
     if gpu >= count:
         raise DeviceError(f"there is no GPU {gpu}; this machine has {count}")
     try:
+        _kernels(gpu)  # first, since NVRTC 13.0 finds its builtins only if CuPy is the one to load it
         with redirect_stdout(sys.stderr):
             onnxruntime.preload_dlls()
-        _kernels(gpu)
         value = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
         graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "check", value[:1], value[1:])
         model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
@@ -103,6 +104,18 @@ class CupyDevice:
             raise (CapacityError(shortage()) if full else DeviceError(str(error))) from None
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A collection could free an old model's memory on the thread that captures, where CUDA refuses that."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _DeviceErrors:  # a class, since a generator would add a microsecond to every launch
     def __enter__(self) -> None:
         pass
@@ -156,7 +169,7 @@ class _Stream:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         try:
-            with _OPENING_OR_CAPTURING:
+            with _OPENING_OR_CAPTURING, _no_collection():
                 cuda.setDevice(self._gpu)
                 # Thread-local, so that other sessions and the updater may allocate meanwhile.
                 self._stream.begin_capture(cuda.streamCaptureModeThreadLocal)

@@ -1,8 +1,10 @@
 """The real CuPy where there is no GPU, so that every call fails as it does after a fault."""
 
+import gc
 import mmap
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -60,6 +62,24 @@ def test_only_a_lack_of_memory_is_a_capacity_error(layer, monkeypatch):
         full(8)
     with pytest.raises(CapacityError, match="8 bytes are needed, and 3 are free"):
         opened(layer.CupyDevice).allocate(8)
+
+
+def test_no_collection_runs_during_a_capture(layer, monkeypatch):
+    monkeypatch.setattr(layer.cuda, "setDevice", lambda _: None)
+    stream, seen = opened(layer._Stream), []
+    stream._stream = Mock()
+    stream.capture(lambda: seen.append(gc.isenabled()))
+    assert (seen, gc.isenabled()) == ([False], True)
+
+
+def test_cupy_loads_the_compiler_before_the_runtime_can(layer, monkeypatch):
+    order = []
+    monkeypatch.setattr(layer.cuda, "getDeviceCount", lambda: 1)
+    monkeypatch.setattr(layer, "_kernels", lambda _: order.append("compile"))
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: order.append("preload"))
+    monkeypatch.setattr(layer, "open_session", Mock())
+    layer.check_usable()
+    assert order == ["compile", "preload"]
 
 
 def test_cupy_has_every_name_that_only_a_gpu_would_reach(layer):
