@@ -19,10 +19,6 @@ class Feeds(NamedTuple):
     rows: int
     users: int
 
-    @property
-    def has_empty(self) -> bool:
-        return not all(array.size for array in self.arrays.values())
-
 
 class Executor(Protocol):
     """One session's part of a backend, used by that session's thread alone."""

@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from session_group.accuracy.compare import disagreement
-from session_group.errors import InvalidRequestError, ModelError
+from session_group.backends.interface import Feeds
+from session_group.errors import InvalidRequestError, ModelError, NotOnDeviceError
 from session_group.execution.ids import KeyMode
 from session_group.execution.length_padding import LengthPadder
 from session_group.execution.program import Program
@@ -57,9 +58,25 @@ class Warmup:
 
     def disagreement(self, runner: Runner, tolerance: float) -> str | None:
         """Only compares, so the runner need not be warm."""
+        samples = [runner.feeds(request, self._version, "rows") for request, _ in self._checks]
+        if refusal := self._usable(runner, samples)[1]:
+            return refusal
         allowed = self._plan.lowering.tolerance if self._plan.lowering else tolerance
         answers = ((runner.answer(request, self._version, "rows"), wanted) for request, wanted in self._checks)
         return next(filter(None, (disagreement(got, wanted, allowed) for got, wanted in answers)), None)
+
+    def _usable(self, runner: Runner, samples: list[Feeds]) -> tuple[list[Feeds], str | None]:
+        """Those that a GPU does not leave to the CPU and, if that is none, why."""
+        if not runner.executor.place:
+            return samples, None
+        usable, refusal = [], None
+        for feeds in samples:
+            try:
+                runner.executor.run(self._version, feeds)
+                usable.append(feeds)
+            except NotOnDeviceError as error:
+                refusal = f"no sample runs: {error}"
+        return usable, None if usable else refusal
 
     def run(self, runner: Runner, tolerance: float, cost: Cost) -> None:
         version = self._version
@@ -72,7 +89,9 @@ class Warmup:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
         feeds += [runner.feeds(request, version, "rows") for request, _ in self._checks]
         forms = [runner.feeds(request, version, keys) for request, keys in self._forms]
-        usable = [one for one in forms + feeds if not (runner.executor.place and one.has_empty)]
+        usable, refusal = self._usable(runner, forms + feeds)
+        if refusal:
+            raise ModelError(f"on the GPU {refusal}; set backend to cpu")
         runner.executor.warm(version, usable)  # a GPU captures the first lengths that it is given
         timings = []
         for request, wanted in self._checks:

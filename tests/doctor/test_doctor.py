@@ -180,7 +180,11 @@ def test_an_int8_engine_that_miscounts_clipped_values_is_a_problem(tmp_path, mon
 
 
 def test_a_gpu_that_leaves_every_request_to_the_cpu_is_a_problem(tmp_path, monkeypatch):
-    monkeypatch.setattr(CudaExecutor, "run", Mock(side_effect=NotOnDeviceError("no kernel")))
+    def start_then_refuse(group, start=SessionGroup.start):
+        start(group)
+        monkeypatch.setattr(CudaExecutor, "run", Mock(side_effect=NotOnDeviceError("no kernel")))
+
+    monkeypatch.setattr(SessionGroup, "start", start_then_refuse)
     finding = run_trial("ranker", "cuda", 0, tmp_path, Machine().backend)
     assert (finding.status, "ran on the CPU" in finding.detail) == ("problem", True), finding
 

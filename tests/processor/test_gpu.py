@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from session_group.backends import cuda
-from session_group.errors import DeviceError
+from session_group.errors import DeviceError, NotOnDeviceError
 from tests.support.calls import send, until
 from tests.support.host_device import Machine, installed
 
@@ -32,6 +32,17 @@ def test_a_model_that_still_disagrees_takes_the_cpu_unless_a_gpu_was_asked_for(
     assert (served.values(3), served.status().sessions[0].device) == ([12], "cpu")
     assert "runs on the CPU, since on the GPU output" in caplog.text
     assert "even without TF32" in serve(folder, device="cuda").refusal(1).reason
+
+
+def test_a_model_that_the_gpu_refuses_takes_the_cpu_unless_a_gpu_was_asked_for(machine, publisher, folder, serve):
+    def refuse(call, gpu):
+        if call == "run":
+            raise NotOnDeviceError("no such kernel")
+
+    machine.before = refuse
+    served = serve(folder, device="auto")
+    assert (served.values(3), served.status().sessions[0].device) == ([12], "cpu")
+    assert "no sample runs: no such kernel" in serve(folder, device="cuda").refusal(1).reason
 
 
 @pytest.mark.parametrize("works", [True, False])

@@ -186,7 +186,8 @@ class CudaExecutor:
         return session
 
     def _run_uncaptured(self, version: Version, feeds: Feeds) -> list[Array]:
-        if feeds.has_empty:  # some of CUDA's kernels refuse an empty value, and some read through its null pointer
+        # Some of CUDA's kernels refuse an empty value, and some read through its null pointer.
+        if not all(array.size for array in feeds.arrays.values()):
             raise NotOnDeviceError("an input is empty")
         staging = self._stage(feeds, self._scratch.at_least)
         self._fill(staging.feeds, version, feeds)
