@@ -94,6 +94,9 @@ def test_a_list_of_candidates_is_ranked_by_the_blend_and_fills_the_store(server,
         ranking = client.rank("shop", {"user_id": 3}, {"sku": KEYS}, 6, weights=weights, outputs=["click"])
         assert KEYS[ranking.positions].tolist() == best(6, buy=buy)[0]
         np.testing.assert_allclose(ranking.scores, best(6, buy=buy)[1], atol=1e-5)
+    given = {"top_k": 6, "top_k_weights": {"buy": 0.5}}
+    reply = client.predict("shop", {"user_id": [3], "sku": KEYS}, parameters=given)
+    assert KEYS[reply["top_k_positions"]].tolist() == best(6, buy=0.5)[0]
     by_click = client.rank("shop", {"user_id": 3}, {"sku": KEYS}, 6, by="click")
     assert (KEYS[by_click.positions].tolist(), list(by_click)) == (best(6, buy=0)[0], ["click", "buy"])
     lines = calls.get(server.admin, "/metrics").body.decode().splitlines()

@@ -126,7 +126,7 @@ class Calls:
         min_version: int | None = None,
         priority: int | None = None,
         timeout_s: float | None = None,
-        parameters: Mapping[str, int | str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Steps[Prediction]:
         """Scores one request: by default all outputs, from the newest version. Strings come back as `bytes`.
 
@@ -149,7 +149,7 @@ class Calls:
         min_version: int | None = None,
         priority: int | None = None,
         timeout_s: float | None = None,
-        parameters: Mapping[str, int | str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Steps[Ranking]:
         """The best `top_k` of one user's candidates, best first; by default all of them.
 
@@ -179,7 +179,7 @@ class Calls:
         min_version: int | None = None,
         priority: int | None = None,
         timeout_s: float | None = None,
-        parameters: Mapping[str, int | str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
     ) -> Steps[Recommendation]:
         """The best `top_k` for one user of all the items that the server holds under `key`, ordered as by `rank`.
 
@@ -366,9 +366,11 @@ def _top_k(
     return [*outputs, by] if outputs and by is not None and by not in outputs else outputs, given
 
 
-def _as_text(parameters: Mapping[str, int | str] | None) -> list[tuple[str, int | str]]:
+def _as_text(parameters: Mapping[str, Any] | None) -> list[tuple[str, int | str]]:
     """The server reads numbers from text, which also holds an id that is too large for the integer form."""
-    return [(name, str(value)) for name, value in parameters.items()] if parameters else []
+    if not parameters:
+        return []
+    return [(name, as_json(name, one) if isinstance(one, Mapping) else str(one)) for name, one in parameters.items()]
 
 
 def _may_be_overload(error: UnavailableError) -> bool:
