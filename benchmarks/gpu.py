@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import queue
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -311,7 +312,7 @@ def run_part(flags: argparse.Namespace) -> None:
 
     try:
         for name, check in getattr(Bench(flags), flags.part)():
-            record(name, {"passed": False, "error": "it crashed or ran out of time"})
+            record(name, {"passed": False, "error": "it did not end"})
             try:
                 record(name, check())
             except SkippedError as reason:
@@ -321,6 +322,18 @@ def run_part(flags: argparse.Namespace) -> None:
                 record(name, {"passed": False, "error": repr(error)})
     except SkippedError as reason:
         record("all", {"skipped": str(reason)})
+
+
+def run_child(command: list[str], env: Mapping[str, str], limit_s: float) -> str | None:
+    """Why it failed. What it has started ends with it, so as not to load the GPU during the next part."""
+    with subprocess.Popen(command, env=env, start_new_session=True) as child:
+        try:
+            return f"it crashed, with status {child.returncode}" if child.wait(limit_s) else None
+        except subprocess.TimeoutExpired:
+            return f"its {limit_s:.0f} s ran out; raise --seconds, or run it alone with --only"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
 
 
 def run_parts(flags: argparse.Namespace, scratch: Path) -> bool:
@@ -333,23 +346,24 @@ def run_parts(flags: argparse.Namespace, scratch: Path) -> bool:
 
         report["gpu"] = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))}
-    for part in flags.only or PARTS:
+    for part in flags.only or (part for part in PARTS if (part, flags.backend) != ("tensorrt", "cpu")):
         limit_s = max(0, min(deadline - time.monotonic(), flags.seconds * (1 if flags.only else PARTS[part])))
         command = [sys.executable, __file__, *sys.argv[1:], "--part", part, "--scratch", str(scratch)]
-        try:
-            status: int | str = subprocess.run(command, env=env, timeout=limit_s, check=False).returncode
-        except subprocess.TimeoutExpired:
-            status = f"no end in {limit_s:.0f} s"
+        failure = run_child(command, env, limit_s)
         lines = scratch / f"{part}.jsonl"
         results = report["parts"][part] = {}
         for line in lines.read_text().splitlines() if lines.exists() else ():
             results.update(json.loads(line))
-        if status:
-            results["process"] = {"passed": False, "error": f"exit: {status}"}
+        if failure:
+            results["process"] = {"passed": False, "error": failure}
         for name, result in results.items():
             print(f"{part}, {name}: {json.dumps(result)}", flush=True)
         flags.out.write_text(json.dumps(report, indent=1))
-    return all(result.get("passed", True) for part in report["parts"].values() for result in part.values())
+    failed = [
+        part for part, found in report["parts"].items() if not all(one.get("passed", True) for one in found.values())
+    ]
+    print(f"Parts that failed: {', '.join(failed) or 'none'}")
+    return not failed
 
 
 def main() -> None:

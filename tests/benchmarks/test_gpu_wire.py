@@ -29,6 +29,13 @@ def test_the_plain_server_gives_the_graphs_answers(tmp_path, monkeypatch):
         pass
 
 
+def test_a_part_that_runs_out_of_time_says_so_and_fails_the_script(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--backend=cpu", "--only=speed", "--seconds=0"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "raise --seconds" in done.stdout) == (1, True), done.stderr
+    assert done.stdout.endswith("Parts that failed: speed\n")
+
+
 @pytest.mark.full
 @pytest.mark.timeout(700)
 def test_the_speed_up_is_over_the_plain_servers_best(tmp_path):
@@ -38,7 +45,6 @@ def test_the_speed_up_is_over_the_plain_servers_best(tmp_path):
     found = json.loads((tmp_path / "gpu.json").read_text())["parts"]["wire"]["rank"]
     plain, peak = found["plain_by_processes"], found["freshrank"]["peak_qps"]
     assert list(plain) == ["1", "2"]
-    flags.append("--wire-bound-ms=2000")  # which a busy machine can meet too
     best = max(one["qps"] for one in plain.values())
     assert peak > 0
     assert found["speed_up"] == pytest.approx(peak / best, abs=0.01)
