@@ -20,7 +20,9 @@ class ServerSettings(BaseSettings):
     gateways: int | None = Field(
         None, ge=0, le=256, description="Front-end processes. By default none on up to three cores, else one in three."
     )
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where models run, unless they say otherwise.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where models run, unless they say otherwise: auto, cpu or cuda."
+    )
     drain_delay_s: float = Field(1, ge=0, le=3600, description="How long to keep accepting requests after SIGTERM.")
     max_request_bytes: int = Field(64 * 2**20, ge=1024, le=2**30, description="The largest request body.")
     max_bytes_in_flight: int = Field(
