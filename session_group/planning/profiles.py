@@ -29,7 +29,8 @@ def plan_engine(model: OriginalModel, pieces: Lifted, served: Graph, shared: tup
         points = [sample] * 3
     else:
         users = {view for block in pieces.blocks if block.side == "users" for view in block.views}
-        sizes = (least, 1), (min(most, _USUAL_ROWS), min(most, _USUAL_USERS)), (most, most)
+        usual_users = min(max(1, most - 1), _USUAL_USERS)  # fewer than the rows, or the two would pass for one axis
+        sizes = (least, 1), (min(most, _USUAL_ROWS), usual_users), (most, most)
         points = [_resized(sample, users, *size) for size in sizes]
 
     every_value = replace(runnable, outputs={name: ValueInfoProto(name=name) for name in graph.producers})

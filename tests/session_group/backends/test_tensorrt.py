@@ -339,3 +339,10 @@ def test_a_real_export_gives_the_frameworks_answers(on_tensorrt, name):
     case = Case(name)
     group = on_tensorrt(case.path, shared_inputs=case.shared)
     assert_close(call(group.submit, case.inputs), case.expected, 2e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16])
+def test_users_and_rows_are_different_axes_however_small_the_batch(serve, tmp_path, rows):
+    model, choices = ranker(width=16, hidden=64), CHOICES | {"tensorrt_rows": rows, "max_batch_rows": rows}
+    group = serve(model, Machine(), cache_dir=tmp_path, **choices | {"shared_inputs": ("user_id", "history")})
+    assert_close(call(group.submit, request := ranking_request(length=4)), reference(model, request))
