@@ -199,7 +199,9 @@ class Bench:
     def _verdict(self, group: SessionGroup, errors: Array) -> Result:
         worst, mean = float(errors.max()), float(errors.mean())
         passed = mean <= 0.01 if group.plan.lowering else worst <= self._tolerance
-        where = {"device": group.sessions[0].device, "exact_rows": sum(one.exact_rows for one in group.sessions)}
+        exact_rows = sum(one.exact_rows for one in group.sessions)  # which the CPU answered instead
+        passed = passed and exact_rows < sum(one.rows for one in group.sessions) / 2
+        where = {"device": group.sessions[0].device, "exact_rows": exact_rows}
         return {"passed": passed, **where, "max_error": worst, "mean_error": mean}
 
     def _median_us(self, calls: Mapping[str, list[Callable[[], object]]]) -> dict[str, float]:
@@ -386,6 +388,8 @@ def main() -> None:
     for folder in flags.exports:
         if not any(folder.glob("*/model.onnx")):
             parser.error(f"--exports: {folder} has no NAME/model.onnx")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the running part is ended too
+        signal.signal(number, signal.default_int_handler)
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="gpu-benchmark-") as scratch:
         sys.exit(not run_parts(flags, Path(scratch)))
