@@ -87,8 +87,11 @@ class Runner:
         if request.binding.rows > self._program.max_batch_rows:
             request = self._program.piece(request, 0, self._program.max_batch_rows, keys)
         copies = -(-self._plan.min_rows // request.binding.rows)
-        feed = partial(self._feeder.feed, [request] * copies, request.binding.rows * copies, keys=keys)
-        feeds = self._reading(version, feed)
+        batch, rows = [request] * copies, request.binding.rows * copies
+        if self.executor.place and self._may_leave_a_gap(request.binding) and not request.binding.has_empty_input:
+            checked = self._reading(version, partial(self._feeder_for_checks().feed, batch, rows, keys=keys))
+            self._check_concats(checked, request, version)
+        feeds = self._reading(version, partial(self._feeder.feed, batch, rows, keys=keys))
         return feeds._replace(arrays={name: array.copy() for name, array in feeds.arrays.items()})
 
     def refused_rows(self, request: Request, version: Version, inputs: Collection[str]) -> Array:
@@ -144,7 +147,7 @@ class Runner:
         feeder = self._feeder
         try:
             if self._plan.concat_check and self._may_leave_a_gap(batch[0].binding):
-                feeder = self._check_feeder = self._check_feeder or Feeder(self._program, 0)
+                feeder = self._feeder_for_checks()
                 self._check_concats(feeder.feed([*batch] * copies, rows * copies, view, keys), batch[0], version)
                 feeder.trim()
             feeder, began = self._feeder, time.monotonic()
@@ -187,6 +190,10 @@ class Runner:
                         output[start:stop][own] = values[own]
                 start = stop
         return outputs
+
+    def _feeder_for_checks(self) -> Feeder:
+        self._check_feeder = self._check_feeder or Feeder(self._program, 0)
+        return self._check_feeder
 
     def _may_leave_a_gap(self, binding: Binding) -> bool:
         if self._plan.emptied_by == "empty inputs":

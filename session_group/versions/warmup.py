@@ -58,43 +58,45 @@ class Warmup:
 
     def disagreement(self, runner: Runner, tolerance: float) -> str | None:
         """Only compares, so the runner need not be warm."""
-        samples = [runner.feeds(request, self._version, "rows") for request, _ in self._checks]
-        if refusal := self._usable(runner, samples)[1]:
-            return refusal
+        checks, refusal = self._checks_for(runner)
         allowed = self._plan.lowering.tolerance if self._plan.lowering else tolerance
-        answers = ((runner.answer(request, self._version, "rows"), wanted) for request, wanted in self._checks)
-        return next(filter(None, (disagreement(got, wanted, allowed) for got, wanted in answers)), None)
+        answers = ((runner.answer(request, self._version, "rows"), wanted) for request, wanted in checks)
+        return refusal or next(filter(None, (disagreement(got, wanted, allowed) for got, wanted in answers)), None)
 
-    def _usable(self, runner: Runner, samples: list[Feeds]) -> tuple[list[Feeds], str | None]:
-        """Those that a GPU does not leave to the CPU and, if that is none, why."""
+    def _checks_for(self, runner: Runner) -> tuple[list[tuple[Request, dict[str, Array]]], str | None]:
+        """Those that a GPU does not leave to the CPU, where they would prove nothing. If that is none, it says why."""
         if not runner.executor.place:
-            return samples, None
-        usable, refusal = [], None
-        for feeds in samples:
-            try:
+            return self._checks, None
+        refusals = [self._refusal(runner, runner.feeds(request, self._version, "rows")) for request, _ in self._checks]
+        if refusals and all(refusals):
+            return [], f"no sample runs: {refusals[0]} (samples take the shapes of the first warm-up request)"
+        return [check for check, refusal in zip(self._checks, refusals, strict=True) if not refusal], None
+
+    def _refusal(self, runner: Runner, feeds: Feeds) -> str | None:
+        try:
+            if runner.executor.place:
                 runner.executor.run(self._version, feeds)
-                usable.append(feeds)
-            except NotOnDeviceError as error:
-                refusal = f"no sample runs: {error}"
-        return usable, None if usable else refusal
+        except NotOnDeviceError as error:
+            return str(error)
+        return None
 
     def run(self, runner: Runner, tolerance: float, cost: Cost) -> None:
-        version = self._version
-        feeds = []
+        checks, refusal = self._checks_for(runner)
+        if refusal:
+            raise ModelError(f"on the GPU {refusal}; set backend to cpu")
+        version, feeds = self._version, []
         for number, request in enumerate(self._examples, 1):
             try:
                 if request.binding.rows:
                     feeds.append(runner.feeds(request, version, "lenient"))
             except InvalidRequestError as error:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
-        feeds += [runner.feeds(request, version, "rows") for request, _ in self._checks]
+        feeds += [runner.feeds(request, version, "rows") for request, _ in checks]
         forms = [runner.feeds(request, version, keys) for request, keys in self._forms]
-        usable, refusal = self._usable(runner, forms + feeds)
-        if refusal:
-            raise ModelError(f"on the GPU {refusal}; set backend to cpu")
+        usable = [one for one in forms + feeds if not self._refusal(runner, one)]
         runner.executor.warm(version, usable)  # a GPU captures the first lengths that it is given
         timings = []
-        for request, wanted in self._checks:
+        for request, wanted in checks:
             started = time.thread_time()  # not the clock, since all sessions warm at once
             got = runner.answer(request, version, "rows")
             timings.append((request.binding.rows, time.thread_time() - started))

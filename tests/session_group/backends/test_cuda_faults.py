@@ -251,14 +251,23 @@ def test_a_batch_that_the_gpu_refuses_is_answered_on_the_cpu_and_counted(serve, 
     assert caplog.text.count("run on the CPU, since the GPU does not take them") == 1
 
 
-def test_a_catalogue_that_the_gpu_refuses_is_not_ranked_for_the_last_user(tmp_path):
+def test_the_cpu_answers_for_a_gpu_in_fp32(serve):
+    model, request = ranker(width=16, hidden=64), ranking_request()
+    group = serve(model, machine := Machine(), cuda_graphs=False, precision="fp16")
+    machine.before = refuse_runs
+    assert group.plan.lowering.layers
+    assert_close(call(group.submit, request), reference(model, request), 1e-6)
+
+
+def test_a_catalogue_that_the_gpu_refuses_is_never_ranked_from_stale_values(tmp_path):
     planned, machine = shops.plan_for(shops.two_towers(), tmp_path, shared_inputs=("user_id",)), Machine()
     choices = {"backend": "cuda", "sessions": 1, "max_batch_rows": 8, "cuda_graphs": False}
     with shops.Shop(planned, make_backend=machine.backend, **choices) as shop:
-        for user, allowed in enumerate((1000, 1000, 0, 1, 2, 1000)):
-            runs = machine.calls["run"] + allowed
-            machine.before = lambda name, gpu, runs=runs: machine.calls["run"] > runs and refuse_runs(name, gpu)
-            shop.assert_best(shop.recommend(user, 5).result(), user, list(range(1000, 1040)), 5, tolerance=1e-4)
+        # Which of a request's runs is refused: the first block's items, twice, and then the pass over the store.
+        for user, refused in enumerate((1, 1, None, 2, None)):
+            run = refused and machine.calls["run"] + refused
+            machine.before = lambda name, gpu, run=run: machine.calls["run"] == run and refuse_runs(name, gpu)
+            shop.assert_best(shop.recommend(user, 40).result(), user, list(range(1000, 1040)), 40, tolerance=1e-4)
         assert shop.group.sessions[0].exact_rows
 
 

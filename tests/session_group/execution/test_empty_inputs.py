@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, parser
 
-from session_group.errors import InvalidRequestError, TooLargeError
+from session_group.errors import InvalidRequestError, ModelError, TooLargeError
 from session_group.group import SessionGroup, Source
 from session_group.options import GroupOptions
 from tests.support.calls import call
@@ -102,7 +102,20 @@ def test_a_gpu_warms_up_with_an_empty_history_and_leaves_it_to_the_cpu(planned):
         replays = machine.replays
         for request in (empty, usual):
             assert_close(call(group.submit, request), reference(model, request))
+        assert group.sessions[0].exact_rows == 1
         assert (machine.replays - replays, group.sessions[0].device) == (1, "cuda:0")
+
+
+def test_a_gpu_does_not_serve_if_only_the_cpu_could_answer_the_samples(planned):
+    net = Net()
+    rows = net.Gather(net.weight("table", 20, 4), net.input("history", np.int64, "batch", "length"))
+    day = net.Sub(net.input("day", np.int64, "batch"), net.constant(20240101))  # so no generated request is answered
+    pooled = net.ReduceSum(rows, net.constant([1]), keepdims=0)
+    warmup = [{"history": np.arange(length)[None], "day": np.array([20240105])} for length in (0, 3)]
+    plan, export = planned(net.model(y=net.Add(pooled, net.Gather(net.weight("days", 400, 4), day))), warmup)
+    group = SessionGroup(Source(1, plan, export.tensors, warmup=warmup), GroupOptions("cuda"), Machine().backend)
+    with pytest.raises(ModelError, match="no sample runs: an input is empty"):
+        group.start()
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
