@@ -4,19 +4,11 @@ Shared inputs keep one row for each user. Rows are compared, never assumed equal
 every shared input repeats. An input with one row beside longer ones is broadcast.
 """
 
-import ctypes
-from typing import Any
-
 from session_group import native
 from session_group.native import INT, MATRIX, READ_VECTOR, VECTOR, kernel
 from session_group.tables import gil
 from session_group.tables.gather import ADDRESS, LENGTH
 from session_group.tensors import Array
-
-
-def address_of(buffer: Any) -> int:
-    """Of a writable array. `array.ctypes` takes three times as long."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if buffer.nbytes else 0
 
 
 def room_bytes(rows: int, row_bytes: int, inputs: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from session_group.backends.interface import HOST_PART, Feeds
 from session_group.delta import key_codes
 from session_group.errors import TooLargeError, UnknownIdError
-from session_group.execution.assemble import address_of, assemble, room_bytes
+from session_group.execution.assemble import assemble, room_bytes
 from session_group.execution.id_steps import IdComputer, names_in
 from session_group.execution.ids import NO_SUCH_ROW, KeyedInput, KeyMode
 from session_group.execution.program import Program
@@ -249,6 +249,11 @@ class Feeder:
             (Strip(rest, False), _Target(block, [(block.name + HOST_PART, dtype, (width,))])),
         ]
         return [pair for pair in strips if pair[0].reads]
+
+
+def address_of(array: Array) -> int:
+    """Of a writable array. `array.ctypes` takes three times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
 def _shown_key(name: str, code: int, batch: Sequence[Request]) -> str:

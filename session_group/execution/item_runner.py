@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from session_group.backends.interface import Feeds, PartExecutor
-from session_group.execution.assemble import address_of
 from session_group.execution.ids import KeyMode
-from session_group.execution.inputs import Feeder
+from session_group.execution.inputs import Feeder, address_of
 from session_group.features.item_store import ItemStore, take_rows
 from session_group.plan import Block, ItemSide, Plan
 from session_group.request import Request

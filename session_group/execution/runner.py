@@ -42,8 +42,7 @@ class Runner:
         lowering = self._plan.lowering if limited else None
         self._limits = lowering.input_limits.arrays() if lowering else {}
         self._counts_clipped = bool(lowering and lowering.counts_clipped)
-        self._is_limited = bool(self._limits or self._counts_clipped)
-        exact = program.exact if self._is_limited or executor.place else None
+        exact = program.exact if self._limits or self._counts_clipped or executor.place else None
         self._exact = Runner(program, exact, limited=False) if exact else None
         self.unknown_ids: Counter[str] = Counter()  # in the last run, by input
         self.exact_rows = 0  # answered in FP32 on the CPU instead
@@ -178,7 +177,7 @@ class Runner:
                     )
         if copies > 1:
             outputs = [output[:rows] for output in outputs]
-        if self._exact and self._is_limited and (beyond := self._beyond_limits(feeds, clipped, rows)) is not None:
+        if self._exact and (beyond := self._beyond_limits(feeds, clipped, rows)) is not None:
             if self._plan.unbatched:
                 return self._exact.run(batch, rows, version, keys)
             start = 0

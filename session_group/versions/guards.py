@@ -32,7 +32,8 @@ class Guards:
         self._requests = [program.request(sample) for sample in samples]
         self._padding = None
         if program.padder:
-            exact = Runner(program, program.exact, limited=False) if program.exact else self._runner
+            fp32 = program.exact if program.plan.lowering else None
+            exact = Runner(program, fp32, limited=False) if fp32 else self._runner
             self._padding = PaddingGuard(program, program.padder, exact, self._requests)
         plan = program.plan
         self._template = (

@@ -91,9 +91,9 @@ class Warmup:
                     feeds.append(runner.feeds(request, version, "lenient"))
             except InvalidRequestError as error:
                 raise ModelError(f"warm-up request {number} fails: {error}") from None
-        feeds += [runner.feeds(request, version, "rows") for request, _ in checks]
         forms = [runner.feeds(request, version, keys) for request, keys in self._forms]
         usable = [one for one in forms + feeds if not self._refusal(runner, one)]
+        usable += [runner.feeds(request, version, "rows") for request, _ in checks]
         runner.executor.warm(version, usable)  # a GPU captures the first lengths that it is given
         timings = []
         for request, wanted in checks:
