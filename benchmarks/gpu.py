@@ -348,7 +348,7 @@ def run_parts(flags: argparse.Namespace, scratch: Path) -> bool:
 
         report["gpu"] = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))}
-    for part in flags.only or (part for part in PARTS if (part, flags.backend) != ("tensorrt", "cpu")):
+    for part in flags.only or PARTS:
         limit_s = max(0, min(deadline - time.monotonic(), flags.seconds * (1 if flags.only else PARTS[part])))
         command = [sys.executable, __file__, *sys.argv[1:], "--part", part, "--scratch", str(scratch)]
         failure = run_child(command, env, limit_s)
